@@ -3,13 +3,23 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu test-versions lint bench
 
+# On the CPU, so that it runs on a machine with fewer than two GPUs.
 demo: $(INSTALLED)
-	$(BIN)/trainer-ext train gpt2 --nproc 2 --pipeline_parallel_degree 2 --output_dir out/demo
+	$(BIN)/trainer-ext train gpt2 --nproc 2 --use_cpu --pipeline_parallel_degree 2 --output_dir out/demo
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest
+
+# Fails where there is no GPU. Ranks share one where there are too few.
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m pytest --device cuda -m twin
+
+# The twin tests on the oldest and the newest versions, each in an environment of its own.
+test-versions: .venv-oldest/.installed .venv-newest/.installed
+	.venv-oldest/bin/python -m pytest -m twin
+	.venv-newest/bin/python -m pytest -m twin
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -24,4 +34,9 @@ $(INSTALLED): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet torch==2.13.0
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[test]'
+	touch $@
+
+.venv-%/.installed: requirements/%.txt setup.cfg
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $< --editable '.[test]'
 	touch $@

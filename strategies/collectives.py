@@ -1,19 +1,14 @@
-"""Collectives over one group of ranks. Each starts at once and returns something to wait on.
+"""Collectives over one group of ranks. Each starts at once and returns something to wait on."""
 
-NCCL runs its own. Gloo's all-gather and reduce-scatter are several times slower than its send and
-receive, so on gloo they are built from those.
-"""
-
-import contextlib
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from strategies import compat
 
 
 @dataclass
@@ -45,13 +40,9 @@ class Group:
         self.size = process_group.size() if process_group else 1
         self.rank = process_group.rank() if process_group else 0
         self.peers = [peer for peer in range(self.size) if peer != self.rank]
-        self._is_gloo = process_group is not None and dist.get_backend(process_group) == "gloo"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
-
-    def prefers_send_recv(self, tensor: Tensor) -> bool:
-        return self._is_gloo and tensor.is_cpu
 
     def send(self, tensor: Tensor, peer: int) -> Pending:
         return Pending(tensor, [dist.isend(tensor, group=self.process_group, group_dst=peer)])
@@ -68,26 +59,29 @@ class Group:
         ]
         return dist.batch_isend_irecv(operations) if operations else []
 
+    def connect(self, pairs: Iterable[tuple[int, int]], device: torch.device) -> None:
+        """Have NCCL make the communicator that each pair sends over. All ranks give the same pairs."""
+        for low, high in sorted({(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]}):
+            if self.rank in (low, high):
+                self.swap(torch.zeros(1, device=device), low + high - self.rank)
+
+    def swap(self, tensor: Tensor, peer: int) -> Tensor:
+        """The peer's tensor. The lower rank sends first, as a send may wait for its receive."""
+        other = torch.empty_like(tensor)
+        transfers = [(self.send, tensor), (self.recv, other)]
+        for transfer, buffer in transfers if self.rank < peer else reversed(transfers):
+            transfer(buffer, peer).wait()
+        return other
+
     def all_gather(self, part: Tensor, out: Tensor | None = None) -> Pending:
         """Equal parts, joined along dim 0."""
-        part = part.contiguous()
         whole = part.new_empty((self.size * len(part), *part.shape[1:])) if out is None else out
-        if self.size > 1 and not self.prefers_send_recv(part):
-            return Pending(whole, [dist.all_gather_single(whole, part, self.process_group, async_op=True)])
-        blocks = whole.tensor_split(self.size)
-        works = self.exchange(dict.fromkeys(self.peers, part), {peer: blocks[peer] for peer in self.peers})
-        if blocks[self.rank].data_ptr() != part.data_ptr():
-            blocks[self.rank].copy_(part)
-        return Pending(whole, works)
+        return self._gather_into(whole, part.contiguous()) if self.peers else Pending(whole.copy_(part))
 
     def reduce_scatter(self, whole: Tensor, out: Tensor | None = None) -> Pending:
         """This rank's block of the sum, along dim 0."""
-        blocks = whole.tensor_split(self.size)
-        part = torch.empty_like(blocks[self.rank]) if out is None else out
-        if self.size > 1 and not self.prefers_send_recv(whole):
-            work = dist.reduce_scatter_single(part, whole, group=self.process_group, async_op=True)
-            return Pending(part, [work])
-        return self.reduce_scatter_blocks(blocks, part)
+        part = whole.new_empty((len(whole) // self.size, *whole.shape[1:])) if out is None else out
+        return self._scatter_into(part, whole) if self.peers else Pending(part.copy_(whole))
 
     def reduce_scatter_blocks(self, blocks: Sequence[Tensor], out: Tensor) -> Pending:
         """As `reduce_scatter`, by send and receive. This rank's own block is read only in `wait`."""
@@ -106,9 +100,6 @@ class Group:
         """In place. Every rank ends with the same bits."""
         if self.size == 1:
             return Pending(tensor)
-        if self.size == 2 and op == dist.ReduceOp.SUM and self.prefers_send_recv(tensor):
-            other, (peer,) = torch.empty_like(tensor), self.peers
-            return Pending(tensor, self.exchange({peer: tensor}, {peer: other}), lambda: tensor.add_(other))
         return Pending(tensor, [dist.all_reduce(tensor, op, self.process_group, async_op=True)])
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
@@ -133,14 +124,28 @@ class Group:
             dist.all_gather_object(values, value, self.process_group)
         return values
 
+    def _gather_into(self, whole: Tensor, part: Tensor) -> Pending:
+        return Pending(whole, [compat.all_gather_single(whole, part, self.process_group, async_op=True)])
 
-def stop_gloo_preempting() -> None:
-    """Let gloo's socket threads wait for a free core, on Linux.
+    def _scatter_into(self, part: Tensor, whole: Tensor) -> Pending:
+        return Pending(part, [compat.reduce_scatter_single(part, whole, group=self.process_group, async_op=True)])
 
-    Where every core computes, one that wakes takes the core from the thread that holds its lock, and
-    then spins on that lock for a whole time slice.
-    """
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):  # the thread has ended, or a sandbox forbids this
-            if name.read_text().startswith("gloo_tcp_loop"):
-                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+
+class GlooGroup(Group):
+    """For CPU tensors. Gloo's own all-gather and reduce-scatter are several times slower than its send and receive."""
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
+        if self.size != 2 or op != dist.ReduceOp.SUM:
+            return super().all_reduce(tensor, op)
+        other, (peer,) = torch.empty_like(tensor), self.peers
+        return Pending(tensor, self.exchange({peer: tensor}, {peer: other}), lambda: tensor.add_(other))
+
+    def _gather_into(self, whole: Tensor, part: Tensor) -> Pending:
+        blocks = whole.tensor_split(self.size)
+        works = self.exchange(dict.fromkeys(self.peers, part), {peer: blocks[peer] for peer in self.peers})
+        if blocks[self.rank].data_ptr() != part.data_ptr():
+            blocks[self.rank].copy_(part)
+        return Pending(whole, works)
+
+    def _scatter_into(self, part: Tensor, whole: Tensor) -> Pending:
+        return self.reduce_scatter_blocks(whole.tensor_split(self.size), part)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from strategies import compat
 from strategies.placements import Placement, Placements, local_part
 
 
@@ -58,7 +59,7 @@ def gradient_norm(placements: Placements, chosen: Iterable[Placement], order: fl
 def clip_gradients(chosen: Iterable[Placement], max_norm: float, norm: Tensor) -> None:
     gradients = [_local_gradient(placement) for placement in chosen if placement.tensor.grad is not None]
     if gradients:
-        torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        compat.multiply_all_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
 
 
 def _local_gradient(placement: Placement) -> Tensor:
@@ -92,13 +93,8 @@ def _sum_shared_spans(placements: Placements, placement: Placement) -> None:
 
 
 def _sum_tied(placements: Placements, placement: Placement) -> None:
-    """The two ends of a pipeline swap gradients. One sends first, as a send may wait for its receive."""
+    """The two ends of a pipeline swap gradients."""
     group, gradient = placements.topology.pipeline, _local_gradient(placement)
-    if not gradient.numel():
-        return
-    (peer,) = set(placement.stages) - {group.rank}
-    other = torch.empty_like(gradient)
-    transfers = [(group.send, gradient), (group.recv, other)]
-    for transfer, tensor in transfers if group.rank < peer else reversed(transfers):
-        transfer(tensor, peer).wait()
-    gradient.add_(other)
+    if gradient.numel():
+        (peer,) = set(placement.stages) - {group.rank}
+        gradient.add_(group.swap(gradient, peer))

@@ -1,6 +1,34 @@
 import os
 from pathlib import Path
 
+import pytest
+
 # Set before torch loads; the fork server and every rank inherit them.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a process may ask whether there is a GPU, and still fork
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the ranks of the tests train")
+
+
+def pytest_configure(config):
+    os.environ["TEST_DEVICE"] = device = config.getoption("device")
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        raise pytest.UsageError(f"--device cuda needs a GPU, and torch {torch.__version__} finds none. No test ran.")
+
+
+def pytest_report_header(config):
+    return f"device: {config.getoption('device')} (`make test` takes the CPU, `make test-gpu` a GPU)"
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = [item for item in items if item.get_closest_marker("cuda") and config.getoption("device") == "cpu"]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import cloudpickle
 
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
 
@@ -24,6 +26,7 @@ def free_port():
 
 def _rank_main(task, rank, world_size, port, folder):
     import torch
+    from torch.utils._pytree import tree_map_only
 
     warnings.simplefilter("ignore")
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a fresh interpreter
@@ -39,9 +42,14 @@ def _rank_main(task, rank, world_size, port, folder):
             MASTER_ADDR="127.0.0.1",
             MASTER_PORT=str(port),
         )
+    if DEVICE == "cuda":
+        torch.backends.cudnn.allow_tf32 = False
+        if world_size > torch.cuda.device_count():
+            # NCCL lets ranks share a GPU if it takes them for different machines.
+            os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     try:
         function, args, kwargs = pickle.loads(task)
-        result = function(*args, **kwargs)
+        result = tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*args, **kwargs))
         if torch.distributed.is_initialized():
             torch.distributed.barrier()
     except BaseException:
@@ -49,6 +57,13 @@ def _rank_main(task, rank, world_size, port, folder):
         os._exit(1)
     (folder / f"{rank}.result").write_bytes(cloudpickle.dumps(result))
     os._exit(0)
+
+
+def use_native_collectives():
+    """On this rank, from now on: the backend's own all-gather and reduce-scatter, as on every GPU."""
+    from strategies import collectives, process_groups
+
+    process_groups.GlooGroup = collectives.Group
 
 
 def run_ranks(world_size, function, *args, limit_s=180, **kwargs):

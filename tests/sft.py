@@ -4,6 +4,7 @@ import datasets
 import tokenizers
 import transformers
 import trl
+from ranks import DEVICE
 from twins import VOCABULARY, text_rows, tiny_model
 
 from trainer_ext import AutoParallelArguments, AutoParallelTrainer
@@ -29,7 +30,7 @@ def train(folder, layout, micro_batches):
         optim="sgd",
         learning_rate=0.1,
         bf16=False,
-        use_cpu=True,
+        use_cpu=DEVICE == "cpu",
         logging_steps=1,
         save_strategy="no",
         max_length=12,

@@ -37,6 +37,8 @@ from trainer_ext.checkpoints.mixin import Checkpointing
 from trainer_ext.checkpoints.resuming import choose_checkpoint
 from trainer_ext.checkpoints.values import read_json, write_json
 
+pytestmark = pytest.mark.twin
+
 SAVING = ADAMW | {"save_strategy": "steps", "save_steps": 1, "max_steps": 5}
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-v1"
 small = functools.partial(tiny_model, num_hidden_layers=2)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from ranks import run_ranks
+from ranks import DEVICE, run_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from twins import ADAMW, PP2, SP2, STAGE1, STAGE2, STAGE3, TP2, Script, assert_matches_twin, assert_refused, on_ranks
@@ -16,6 +16,8 @@ from strategies.gradient_sync import complete_gradients
 from strategies.layout import Layout
 from strategies.placements import Placements
 from strategies.topology import Topology
+
+pytestmark = pytest.mark.twin
 
 CONVNEXT = {"num_stages": 2, "hidden_sizes": [4, 8], "depths": [1, 1], "initializer_range": 0.2}
 CONFIGS = {
@@ -168,7 +170,7 @@ def test_a_rank_saves_half_of_the_activations_and_gathers_nothing(family):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            trainer.model(torch.randn(2, 3, 32, 512))
+            trainer.model(torch.randn(2, 3, 32, 512, device=DEVICE))
         split = hasattr(trainer, "_steps") and trainer._steps.parallel.width_group
         return sum(storage.nbytes() for storage in storages.values()), split and split.gathered_by
 

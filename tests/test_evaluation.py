@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from ranks import DEVICE
 from twins import (
     PP2,
     SP2,
@@ -23,6 +24,8 @@ from twins import (
 )
 
 from trainer_ext import AutoParallelTrainer
+
+pytestmark = pytest.mark.twin
 
 ZBV = PP2 | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}
 
@@ -86,7 +89,7 @@ def test_rows_without_labels_and_metrics_by_batch():
 def test_generating_from_a_callback_and_afterwards(lora):
     def run(trainer):
         prompts, texts = collate(text_rows(2), side="left"), []
-        del prompts["labels"]
+        prompts = {name: value.to(DEVICE) for name, value in prompts.items() if name != "labels"}
         generate = trainer.generate if isinstance(trainer, AutoParallelTrainer) else trainer.model.generate
 
         class Samples(transformers.TrainerCallback):
@@ -114,7 +117,7 @@ def test_calling_the_model_directly():
     def run(trainer):
         trainer.train()
         with torch.no_grad():
-            return trainer.model(torch.tensor([[5, 6, 7]])).logits
+            return trainer.model(torch.tensor([[5, 6, 7]], device=DEVICE)).logits
 
     assert_matches_twin(Script(run=run), STAGE1, STAGE3, SP2)
     assert_refused(Script(run=lambda trainer: trainer.model(torch.tensor([[5]]))), PP2, "trainer.generate")

@@ -33,6 +33,8 @@ from strategies.layout import Layout
 from trainer_ext.blueprint import draw_blueprint
 from trainer_ext.options import ParallelOptions
 
+pytestmark = pytest.mark.twin
+
 
 def schedule(name, chunks=1, stages=2):
     return {"pipeline_parallel_degree": stages, "pipeline_schedule_mode": name, "virtual_pp_degree": chunks}

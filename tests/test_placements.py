@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from ranks import run_ranks
 
-from strategies.collectives import Group
+from strategies.collectives import GlooGroup, Group
 from strategies.pipeline.balance import balance
 from strategies.placements import Span, cut_pieces
 from strategies.tensor.heads import split_heads
@@ -64,8 +64,7 @@ def test_the_head_counts_in_the_balance():
 def test_send_recv_collectives_equal_the_native_ones():
     def compare():
         dist.init_process_group("gloo")
-        ours, native = Group(dist.group.WORLD), Group(dist.group.WORLD)
-        native.prefers_send_recv = lambda _: False  # the path that NCCL takes
+        ours, native = GlooGroup(dist.group.WORLD), Group(dist.group.WORLD)
         own = torch.arange(6.0 * ours.size).view(-1, 2) * (ours.rank + 1)
         total = own / (ours.rank + 1) * sum(range(1, ours.size + 1))
         for group in (ours, native):

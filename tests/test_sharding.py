@@ -6,10 +6,13 @@ import functools
 import pytest
 import torch
 import transformers
-from ranks import run_ranks
+from ranks import run_ranks, use_native_collectives
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from twins import (
     ADAMW,
     PP2,
+    SP2,
     STAGE1,
     STAGE2,
     STAGE3,
@@ -24,8 +27,9 @@ from twins import (
     tiny_model,
 )
 
-from strategies.collectives import Group
 from strategies.placements import local_part
+
+pytestmark = pytest.mark.twin
 
 
 def test_one_process_matches_the_stock_trainer_even_with_dropout():
@@ -72,27 +76,56 @@ def test_replicas_that_use_different_parameters():
     assert_matches_twin(script, {}, STAGE1, STAGE2, STAGE3)
 
 
+class WithNativeCollectives(Script):
+    def trainer(self, layout, folder):
+        use_native_collectives()
+        return super().trainer(layout, folder)
+
+
+def test_fsdps_own_collectives_match_one_process():
+    script = WithNativeCollectives(family("gpt2").model, args={"max_grad_norm": 0.3}, micro_batches=8)
+    deferring = PP2 | {"pipeline_schedule_mode": "ZBH1"}
+    assert_matches_twin(
+        script, STAGE1, STAGE2 | {"sharding_parallel_degree": 2}, STAGE3 | SP2, STAGE3 | deferring, ranks=4
+    )
+
+
 @pytest.mark.parametrize(("stage", "gathers", "reductions"), [(STAGE1, 1, 1), (STAGE2, 1, 3), (STAGE3, 6, 3)])
 def test_each_stage_sends_what_it_promises_and_keeps_half(stage, gathers, reductions):
     def count(trainer):
         calls = collections.Counter()
-        exchange = Group.exchange
 
-        def counting(group, sends, recvs):
-            for sent, received in zip(sends.values(), recvs.values(), strict=True):
-                is_gather = sent.untyped_storage().data_ptr() == received.untyped_storage().data_ptr()
-                calls[2 * sent.numel(), is_gather] += 1
-            return exchange(group, sends, recvs)
+        class Counting(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                if func is torch.ops.c10d._allgather_base_.default:
+                    calls[args[0].numel(), True] += 1
+                elif func is torch.ops.c10d._reduce_scatter_base_.default:
+                    calls[args[1].numel(), False] += 1
+                return NotImplemented if DTensor in types else func(*args, **kwargs or {})
 
-        Group.exchange = counting
-        trainer.train()
+        with Counting():
+            trainer.train()
         layer = sum(p.numel() for p in trainer.model.model.layers[0].parameters())
         held = [*trainer.model.parameters(), *(s["exp_avg"] for s in trainer.optimizer.state.values())]
         share = sum(local_part(tensor).numel() for tensor in held) / (2 * trainer.model.num_parameters())
         return calls[layer, True] / 4, calls[layer, False] / 4, round(share, 1)
 
-    script = Script(args=ADAMW | {"max_steps": 1}, micro_batches=6)
+    script = WithNativeCollectives(args=ADAMW | {"max_steps": 1}, micro_batches=6)
     assert on_ranks(script, stage, count) == [(gathers, reductions, 0.5)] * 2
+
+
+def test_gradients_that_no_update_used_are_added_to():
+    """transformers 5.26 leaves them so where a stream ends in the middle of a step."""
+
+    def run(trainer):
+        trainer.create_optimizer()
+        for rows in (text_rows(2), text_rows(2, seed=1)):
+            share = getattr(trainer.args, "dataset_world_size", 1)
+            trainer.current_gradient_accumulation_steps = 1
+            trainer.training_step(trainer.model, collate(rows), torch.tensor(10.0 * share, device=trainer.args.device))
+        trainer.optimizer.step()
+
+    assert_matches_twin(Script(run=run), {}, STAGE2, SP2, PP2)
 
 
 def test_plain_arguments_mean_data_parallelism_from_one_set_of_weights(tmp_path):

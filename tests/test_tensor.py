@@ -24,10 +24,12 @@ from twins import (
 
 import trainer_ext
 from strategies.layout import Layout
-from strategies.tensor import cross_entropy, matmul
+from strategies.tensor import cross_entropy
 from strategies.tensor.products import JoinAlong
 from trainer_ext.blueprint import draw_blueprint
 from trainer_ext.options import ParallelOptions
+
+pytestmark = pytest.mark.twin
 
 SPLIT_FORWARD = SP2 | {"tensor_parallel_split_forward": True}
 FAMILIES = {
@@ -133,17 +135,6 @@ def test_the_models_own_loss_gathers_no_logits(name):
             return super().trainer(layout, folder)
 
     assert_matches_twin(Chunked(family(name, **FAMILIES[name]).model), TP2, {})
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-def test_products_through_onednn():
-    class OnOneDnn(Script):
-        def trainer(self, layout, folder):
-            matmul.PREFERS_ONEDNN, matmul.MIN_MULTIPLY_ADDS = True, 1
-            return super().trainer(layout, folder)
-
-    for name in ("gpt2", "llama"):
-        assert_matches_twin(OnOneDnn(family(name).model), {}, TP2, SPLIT_FORWARD)
 
 
 class SumOfSquares(torch.autograd.Function):

@@ -36,6 +36,8 @@ import trainer_ext
 from strategies.placements import local_part
 from trainer_ext import model_calls
 
+pytestmark = pytest.mark.twin
+
 ZBV = PP2 | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}
 WITHOUT_PIPELINE = ({}, STAGE1, STAGE3, SP2)
 LAYOUTS = (*WITHOUT_PIPELINE, PP2, ZBV)
@@ -43,7 +45,7 @@ LAYOUTS = (*WITHOUT_PIPELINE, PP2, ZBV)
 
 def token_loss(outputs, labels, num_items_in_batch=None):
     logits, targets = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
-    total = F.cross_entropy(logits, targets, torch.linspace(1, 2, VOCABULARY), reduction="sum")
+    total = F.cross_entropy(logits, targets, torch.linspace(1, 2, VOCABULARY).to(logits), reduction="sum")
     return total / num_items_in_batch
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from ranks import run_ranks
+from ranks import DEVICE, run_ranks
 from safetensors.torch import load_file
 
 VOCABULARY = 67  # prime, so that no degree divides it
@@ -39,7 +39,7 @@ TRAINING = {
     "logging_nan_inf_filter": False,
     "save_strategy": "no",
     "disable_tqdm": True,
-    "use_cpu": True,
+    "use_cpu": DEVICE == "cpu",
 }
 ADAMW = {"optim": "adamw_torch_fused", "learning_rate": 0.01, "adam_epsilon": 1e-3, "weight_decay": 0.3}
 TP2, PP2 = {"tensor_parallel_degree": 2}, {"pipeline_parallel_degree": 2}
@@ -129,6 +129,7 @@ class Script:
         extras = self.extras(model) if callable(self.extras) else self.extras or {}
         cls = type("UsersTrainer", (self.mixin, base), {}) if self.mixin else base
         trainer = cls(**{"model": model, "args": args, "train_dataset": self.rows, "data_collator": collate} | extras)
+        assert trainer.args.device.type == ("cpu" if settings["use_cpu"] else DEVICE)
         trainer.remove_callback(transformers.PrinterCallback)
         return trainer
 

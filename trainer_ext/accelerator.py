@@ -8,10 +8,10 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from strategies import gradient_sync
 from strategies.collectives import Group
+from strategies.compat import tree_leaves
 from strategies.refusal import Refusal
 from strategies.topology import Topology
 from trainer_ext.data import ReplicaLoader, Round

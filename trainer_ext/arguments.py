@@ -9,8 +9,7 @@ from transformers import TrainingArguments
 
 from strategies.layout import Layout
 from trainer_ext.options import ParallelOptions
-from trainer_ext.processes import has_accelerator, launched_world_size
-from trainer_ext.restarts import join_this_attempt
+from trainer_ext.processes import has_accelerator, joining, launched_world_size, shared_gpu_problems
 from trainer_ext.stock_fields import refused_fields
 
 
@@ -25,12 +24,12 @@ class AutoParallelArguments(ParallelOptions, TrainingArguments):
     def __post_init__(self) -> None:
         # Ahead of the base class, which joins the process group: a mistake then costs no rendezvous.
         world_size = launched_world_size()
-        problems = refused_fields(self, world_size)
+        problems = refused_fields(self, world_size) + shared_gpu_problems(self)
         self.resolve(world_size, self.gradient_accumulation_steps, problems)
         self.use_cpu = self.use_cpu or not has_accelerator(world_size)
         is_open = self.activation_checkpointing is None and self.gradient_checkpointing is None
-        join_this_attempt(self)
-        super().__post_init__()
+        with joining(self):
+            super().__post_init__()
         if self.auto_parallel and is_open:  # the base class reads None as False, and the planner must tell them apart
             self.activation_checkpointing = self.gradient_checkpointing = None
 

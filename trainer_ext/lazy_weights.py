@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from strategies import compat
+from strategies.compat import tree_leaves
 from strategies.placements import Placement, Placements, named_slots, placeholder
 from trainer_ext.checkpoints.errors import together
 from trainer_ext.checkpoints.storage import Boxes
@@ -42,7 +43,7 @@ class LazyParameter(nn.Parameter):
         for leaf in () if name in _NEEDS_NO_VALUES else tree_leaves((args, kwargs)):
             if isinstance(leaf, LazyParameter):
                 leaf.load()
-        with torch._C.DisableTorchFunctionSubclass():
+        with compat.without_subclass_dispatch():
             return func(*args, **kwargs or {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LazyParameter":

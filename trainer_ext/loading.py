@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel, logging
-from transformers.integrations.hub_kernels import _kernels_enabled
 from transformers.utils import cached_file
 
 from strategies.placements import Slot, named_slots
@@ -62,8 +61,6 @@ def load_lazily(
         _replace(
             slots[tensor], LazyParameter.like(tensor, source, key) if is_lazy else read_whole(source, key, tensor.dtype)
         )
-    if kwargs.get("use_kernels") is not False and _kernels_enabled():  # there are none for the meta device
-        model.set_use_kernels(True, mode=kwargs.get("kernels_mode"))
     return model
 
 

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from strategies import compat
 from strategies.placements import local_part
 from strategies.topology import Topology
 
@@ -24,5 +25,5 @@ class SharedGradScaler(torch.amp.GradScaler):
             raise ValueError("fp16=True needs fp32 master weights. Load the model in float32.")
         for dtype in {gradient.dtype for gradient in gradients}:
             alike = [gradient for gradient in gradients if gradient.dtype == dtype]
-            torch._amp_foreach_non_finite_check_and_unscale_(alike, found_inf, inv_scale)
+            compat.unscale_and_find_overflow_(alike, found_inf, inv_scale)
         return {found_inf.device: self._world.all_reduce(found_inf, dist.ReduceOp.MAX).wait()}

@@ -16,7 +16,8 @@ def pin_device(model: nn.Module, device: torch.device) -> None:
 
 
 def drop_hub_kernels(model: nn.Module) -> None:
-    """Each switch between training and evaluation would put kernels for whole weights over the split layers."""
+    """On every layout, so that all compute alike. Each switch between training and evaluation would put kernels
+    for whole weights over the split layers, and a kernel may read weights that sharding has not gathered."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.use_kernels = False

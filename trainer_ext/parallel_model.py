@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,7 @@ from strategies.tensor.vocabulary import Head, WholeOnRead, split_vocabulary, wh
 from strategies.tensor.weight_gradients import Deferred, WeightGradients
 from strategies.topology import Topology
 from trainer_ext.blueprint import Blueprint
+from trainer_ext.gradient_check import check_gradient_path
 from trainer_ext.lazy_weights import UnreadWeights
 from trainer_ext.model_quirks import drop_hub_kernels, pin_device
 from trainer_ext.options import ParallelOptions
@@ -64,11 +66,13 @@ class ParallelModel:
         self.gradients = WeightGradients(options.fused_grad_accumulation)
         self._remaining: Counter[DataParallel] = Counter()
         self._reduces_early = True
+        self._left_over: dict[Placement, Tensor] = {}
 
         if blueprint.splits_width and args.torch_compile:
             raise Refusal("torch_compile cannot trace a model that is split by image width. Leave one of them out.")
-        if blueprint.tensor_plan is not None:
-            drop_hub_kernels(model)  # while no weight is a meta tensor, which transformers would trip over
+        self._policy = registry.lookup("sharding", options.sharding if topology.sharding.size > 1 else "none")  # type: ignore[arg-type]
+        self._check_gradient_path(_reduction(model, args, options))
+        drop_hub_kernels(model)  # while no weight is a meta tensor, which transformers would trip over
         unread = UnreadWeights(self.placements)
         _start_alike(self.placements)
         self._cut_stages()
@@ -89,6 +93,11 @@ class ParallelModel:
     def begin_step(self, num_micro_batches: int, reduces_early: bool) -> None:
         """`reduces_early`: each micro-batch has one backward, so the last one can start the reduction."""
         self._reduces_early = reduces_early
+        self.release()
+        # Gradients that no update has used are summed already, and one process would add to them.
+        self._left_over = {p: p.tensor.grad for p in self.placements.parameters if p.tensor.grad is not None}
+        for placement in self._left_over:
+            placement.tensor.grad = None
         self._remaining = Counter(
             [each for chunk in self.chunks.values() for each in chunk.replicas] * num_micro_batches
         )
@@ -125,6 +134,9 @@ class ParallelModel:
         gradient_sync.complete_gradients(
             self.placements, {p for p, vote in zip(parameters, votes, strict=False) if vote}
         )
+        while self._left_over:
+            placement, earlier = self._left_over.popitem()
+            placement.tensor.grad = earlier if placement.tensor.grad is None else placement.tensor.grad.add_(earlier)
         return votes[len(parameters) :]
 
     def share_buffers(self) -> None:
@@ -143,6 +155,10 @@ class ParallelModel:
             yield
         finally:
             self.release()
+
+    def _check_gradient_path(self, reduction: Reduction) -> None:
+        dtype = next((p.dtype for p in self.model.parameters() if p.requires_grad), torch.float32)
+        check_gradient_path(self._policy, self.topology, reduction, dtype)
 
     def _count_down(self, each: DataParallel) -> bool:
         self._remaining[each] -= 1
@@ -182,6 +198,9 @@ class ParallelModel:
                 placement.replace(torch.empty_like(placement.tensor, device="meta"))
         if self.blueprint.cut:
             pin_device(self.model, self.topology.device)
+            neighbours = itertools.pairwise(rank for _, rank in sorted(self.rank_of_chunk.items()))
+            tied = (pair for placement in self.placements for pair in itertools.combinations(placement.stages, 2))
+            self.topology.pipeline.connect([*neighbours, *tied], self.topology.device)
 
     def _split_tensors(self, may_defer: bool) -> None:
         options, group, core = self.options, self.topology.tensor, self.blueprint.core
@@ -231,7 +250,7 @@ class ParallelModel:
 
     def _wrap_chunks(self, reduction: Reduction) -> dict[int, Chunk]:
         anatomy, cut, topology = self.blueprint.anatomy, self.blueprint.cut, self.topology
-        policy = registry.lookup("sharding", self.options.sharding if topology.sharding.size > 1 else "none")  # type: ignore[arg-type]
+        policy = self._policy
         local = [index for index, rank in sorted(self.rank_of_chunk.items()) if rank == topology.pipeline.rank]
         needs = {index: [p for p in self.placements_of(index) if p.is_parameter] for index in local}
         uses = Counter(placement for placements in needs.values() for placement in placements)

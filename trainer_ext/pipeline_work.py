@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from strategies.compat import tree_flatten, tree_unflatten
 from strategies.pipeline.jobs import Job
 from strategies.pipeline.link import Link
 from strategies.refusal import Refusal, refuse

@@ -1,11 +1,16 @@
 """What the launcher started, and on which kind of device."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 from transformers import TrainingArguments, logging
 
+from strategies.process_groups import explaining_gloo_failures
+from strategies.refusal import refuse
+from trainer_ext.network import choose_gloo_interface
 from trainer_ext.restarts import join_this_attempt
 
 logger = logging.get_logger("transformers.trainer_ext")
@@ -24,19 +29,53 @@ def has_accelerator(world_size: int) -> bool:
     return device is not None and (world_size == 1 or device.type != "mps")
 
 
+def has_gpu_for_each(num_local_ranks: int) -> bool:
+    return torch.cuda.device_count() >= num_local_ranks
+
+
+def shared_gpu_problems(args: TrainingArguments) -> list[str]:
+    """accelerate would put several ranks on one GPU, and NCCL would then fail with "Duplicate GPU detected"."""
+    env, num_gpus = os.environ, torch.cuda.device_count()
+    local_rank = env.get("LOCAL_RANK", "0")
+    num_ranks = max(int(env.get("LOCAL_WORLD_SIZE", 1)), int(local_rank) + 1)
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    # Some launchers show each rank only a GPU of its own.
+    is_pinned = num_gpus == 1 and visible and ("LOCAL_WORLD_SIZE" not in env or local_rank in ("0", visible))
+    may_share = args.use_cpu or args.ddp_backend == "gloo" or "NCCL_HOSTID" in env
+    if not num_gpus or has_gpu_for_each(num_ranks) or is_pinned or may_share:
+        return []
+    return [
+        f"{num_ranks} ranks were started on this machine, which has {num_gpus} GPU{'s' * (num_gpus > 1)}, and NCCL "
+        f"needs one for each. Start at most {num_gpus}, or pass use_cpu=True (--use_cpu) to try the layout on the CPU."
+    ]
+
+
+@contextlib.contextmanager
+def joining(args: TrainingArguments) -> Iterator[None]:
+    """Around the call in which accelerate starts the process group."""
+    if launched_world_size() > 1 and not dist.is_initialized():
+        choose_gloo_interface()
+    with explaining_gloo_failures():
+        join_this_attempt(args)
+        yield
+
+
 def join_launched_processes(args: TrainingArguments) -> None:
     """Without a GPU, stock arguments ignore the launcher, and every process would train its own copy."""
     world_size = launched_world_size()
     if args.world_size != world_size and not has_accelerator(world_size):
         args.use_cpu, args.dataloader_pin_memory = True, False
-        join_this_attempt(args)
         del args._setup_devices  # a cached property
-        _ = args.device
+        with joining(args):
+            _ = args.device
     if args.world_size != world_size:
         raise ValueError(
             f"The environment announces {world_size} processes, and {args.world_size} joined the process group. "
             "Start them with torchrun or accelerate launch, which also set LOCAL_RANK."
         )
+    refuse(shared_gpu_problems(args))  # stock arguments have not asked
+    if world_size > 1:
+        choose_gloo_interface()
     if args.n_gpu > 1:
         logger.warning(f"One process uses one GPU. To use all {args.n_gpu}, start it with torchrun.")
         args._n_gpu = 1

@@ -5,7 +5,6 @@ A thread on rank 0 holds the meetings and passes on news of failures.
 """
 
 import contextlib
-import ipaddress
 import json
 import os
 import secrets
@@ -16,6 +15,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from strategies.collectives import Group
+from trainer_ext.network import is_loopback
 
 _CONNECT_SECONDS = 10
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}  # a silent machine counts as dead after 15 s
@@ -36,7 +36,7 @@ def receive(line: Connection) -> dict[str, Any] | None:
 def connect(host: Group, patience: float) -> Connection | None:
     """This rank's line, or None on all ranks if one of them cannot reach rank 0. Collective."""
     master = os.environ.get("MASTER_ADDR", "")
-    is_local = os.environ.get("LOCAL_WORLD_SIZE") == str(host.size) or _is_loopback(master)
+    is_local = os.environ.get("LOCAL_WORLD_SIZE") == str(host.size) or is_loopback(master)
     with contextlib.ExitStack() as stack:
         invitation = listener = None
         if host.rank == 0:
@@ -111,13 +111,6 @@ class _Switchboard:
         self.waiting.pop(rank, None)
         if rank == 0:
             self.deadline = None
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
 
 
 def _dial(addresses: list[str], port: int, greeting: bytes) -> socket.socket | None:

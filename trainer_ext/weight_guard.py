@@ -3,9 +3,10 @@
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 
+from strategies import compat
+from strategies.compat import tree_leaves
 from strategies.placements import Placement, Placements
 from strategies.refusal import Refusal
 
@@ -28,7 +29,7 @@ class WeightGuard(TorchFunctionMode):
 
     def pause(self) -> None:
         # Off the stack where possible: there it would slow every call of the model down.
-        self._is_paused, self._is_popped = True, _get_current_function_mode() is self
+        self._is_paused, self._is_popped = True, compat.current_function_mode() is self
         if self._is_popped:
             super().__exit__(None, None, None)
 

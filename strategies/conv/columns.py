@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from strategies import compat
 from strategies.collectives import Group, Pending
 from strategies.conv.geometry import Run, runs
 from strategies.layout import split_evenly
@@ -144,7 +145,7 @@ class _Share(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, term: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        is_for_the_step = torch.autograd._is_checkpoint_valid()  # not for `autograd.grad`, which wants it whole now
+        is_for_the_step = compat.is_full_backward()  # not for `autograd.grad`, which wants it whole now
         if ctx.is_averaged and is_for_the_step:
             return term * ctx.group.size, None, None
         return ctx.group.all_reduce(term.clone(memory_format=torch.contiguous_format)).wait(), None, None

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from strategies import randomness
+from strategies.compat import tree_leaves, tree_map_only
 from strategies.conv.strip import Strip, rule
 
 

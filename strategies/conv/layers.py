@@ -6,7 +6,6 @@ own way through the model's code, and whatever the model returns is gathered.
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from strategies import registry
@@ -46,8 +45,6 @@ def split_width(model: nn.Module, placements: Placements, overlaps: bool = True)
     """Collective over the tensor group."""
     topology = placements.topology
     ranks = WidthGroup(topology.tensor, lambda: (p.tensor for p in placements.parameters), overlaps)
-    # NCCL needs every rank in a group's first call, and a halo exchange may leave some out.
-    topology.tensor.all_reduce(torch.zeros(1, device=topology.device)).wait()
     for placement in placements.parameters:
         placement.is_averaged = True
     for module in model.modules():

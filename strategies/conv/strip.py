@@ -15,8 +15,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from strategies import compat
+from strategies.compat import tree_leaves, tree_map_only
 from strategies.conv.columns import WidthGroup, resized
 from strategies.refusal import Refusal
 
@@ -81,7 +82,7 @@ class Strip(Tensor):
 
     @staticmethod
     def __new__(cls: Any, local: Tensor, ranks: WidthGroup, dim: int, width: int) -> "Strip":
-        strip = Tensor._make_wrapper_subclass(cls, resized(local, width, dim), dtype=local.dtype, device=local.device)
+        strip = compat.make_wrapper_subclass(cls, resized(local, width, dim), dtype=local.dtype, device=local.device)
         vars(strip).update(ranks=ranks, split_dim=dim % local.ndim, width=width)
         vars(strip).update(_local=local, _copies=[], _link=None)
         strip._relink()
@@ -117,7 +118,7 @@ class Strip(Tensor):
         elif self._local.requires_grad and _version_of(self._local) != self._linked_version:
             _refuse_stale_link()
         for copy in self._copies:
-            if copy.whole._version != copy.version:
+            if compat.version_of(copy.whole) != copy.version:
                 self._write_back(copy)
         return self._local
 
@@ -137,7 +138,7 @@ class Strip(Tensor):
         for copy in self._copies:
             if copy is not source:
                 copy.whole.copy_(self.ranks.gather(copy.local, copy.dim, self.width))
-            copy.version = copy.whole._version
+            copy.version = compat.version_of(copy.whole)
 
     def _write_back(self, copy: _Copy) -> None:
         with torch.set_grad_enabled(copy.whole.requires_grad):
@@ -154,7 +155,7 @@ class Strip(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", repr(func))
         attribute = getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
         if attribute in _METADATA and func is not torch.autograd.grad:
-            with torch._C.DisableTorchFunctionSubclass():
+            with compat.without_subclass_dispatch():
                 return func(*args, **kwargs)
         if name in _REFUSED or func is torch.autograd.grad:
             raise Refusal(
@@ -179,7 +180,7 @@ class Strip(Tensor):
             return args[0].beside(args[0]._local.detach())
         if func is torch.ops.aten.add.Tensor and _are_split_alike(*args):
             return args[0].beside(func(*(each._local for each in args), **kwargs or {}))  # two terms of a gradient
-        if func._schema.is_mutable:
+        if compat.writes_in_place(func):
             raise Refusal(f"{func} works in place, and one argument is split by width. Use its out-of-place form.")
         with torch.no_grad():
             strips = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Strip)]
@@ -213,16 +214,16 @@ def _run_on_wholes(func: Any, strips: list[Strip], args: Any, kwargs: dict[str, 
     copies: dict[Strip, _Copy] = {}
     for strip in dict.fromkeys(strips):
         whole = strip.whole()
-        copies[strip] = _Copy(whole, whole._version, strip.local, strip.split_dim)
+        copies[strip] = _Copy(whole, compat.version_of(whole), strip.local, strip.split_dim)
     args, kwargs = tree_map_only(Strip, lambda strip: copies[strip].whole, (args, kwargs))
     result = func(*args, **kwargs)
     for strip, copy in copies.items():
-        if copy.whole._version != copy.version:
+        if compat.version_of(copy.whole) != copy.version:
             strip._write_back(copy)
         if result is copy.whole:
             result = strip
         elif any(_shares_memory(leaf, copy.whole) for leaf in tree_leaves(result)):
-            copy.version = copy.whole._version
+            copy.version = compat.version_of(copy.whole)
             strip._copies.append(copy)
     return result
 
@@ -238,12 +239,12 @@ def _are_split_alike(first: Any, second: Any) -> bool:
 
 
 def _version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else compat.version_of(tensor)
 
 
 def _refuse_stale_link() -> None:
     """Only a custom Function follows the link, and only in one is forward-mode AD off."""
-    if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+    if not compat.is_forward_ad_enabled() and not torch.is_inference_mode_enabled():
         raise Refusal(
             "A custom autograd.Function got a split feature map that was changed in place through another "
             "view of it. Pass it a `.clone()`."

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from strategies.compat import tree_leaves
 from strategies.pipeline.window import Window
 from strategies.placements import Slot, named_slots
 from strategies.refusal import Refusal

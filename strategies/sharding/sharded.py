@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from strategies.collectives import Group
+from strategies import compat
+from strategies.collectives import GlooGroup, Group
 from strategies.placements import Slot, named_slots
 from strategies.registry import register
 from strategies.sharding.base import DataParallel, DeferredGradient, Part, Reduction
-from strategies.stack import hidden_output
 from strategies.topology import Topology
 
 
@@ -35,16 +35,6 @@ class _Collective:
         self.start(input_tensor, out=output_tensor).wait()
 
 
-def _reduce_now(unit: Any, *, is_root: bool) -> None:
-    """Reduce gradients that arrived outside backward. FSDP2 has no public call for this."""
-    state = unit._get_fsdp_state()
-    if is_root:
-        state._root_post_backward_final_callback()
-    else:
-        for group in state._fsdp_param_groups:
-            group.post_backward()
-
-
 class Sharded(DataParallel):
     shards_parameters = True
     reduces_each_micro_batch: bool
@@ -59,7 +49,6 @@ class Sharded(DataParallel):
             "mesh": topology.mesh["data", "sharding"],
             "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduction.dtype),
         }
-        self._root: Any = part
         self._units: list[Any] = [*part.layers, part]
         self._slots: dict[nn.Module, list[Slot]] = {part: part.loose}
         for layer in part.layers:
@@ -70,6 +59,7 @@ class Sharded(DataParallel):
         fully_shard(part, reshard_after_forward=False, **settings)
         self._shards = {slot: slot.get() for slots in self._slots.values() for slot in slots}
         self._unit_of: dict[Tensor, nn.Module] = {}  # by whole parameter
+        self._wholes: dict[nn.Module, list[Tensor]] = defaultdict(list)  # by unit
         self._reached: set[Tensor] = set()
         self._reduces = self._has_unreduced = self._has_run = False
         self._configure_units(topology.sharding)
@@ -79,9 +69,8 @@ class Sharded(DataParallel):
         for index, unit in enumerate(self._units):
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            # Otherwise replicas that used different parameters would sum unrelated gradients.
-            unit.set_reduce_scatter_unused_params(True, recurse=False)
-            if group.prefers_send_recv(torch.empty(0, device=self.topology.device)):
+            compat.before_fsdp_post_backward(unit, functools.partial(self._fill_gradients, unit))
+            if isinstance(group, GlooGroup):
                 unit.set_custom_all_gather(_Collective(group.all_gather))
                 unit.set_custom_reduce_scatter(_Collective(group.reduce_scatter))
             # FSDP2 would guess the order from the last forward, but several may be in flight.
@@ -89,8 +78,6 @@ class Sharded(DataParallel):
                 unit.set_modules_to_forward_prefetch(layers[index + 1 : index + 2])
                 unit.set_modules_to_backward_prefetch([self._units[index - 1]])
             unit.register_forward_pre_hook(self._watch_whole_parameters)
-        for layer in layers:
-            layer.register_forward_hook(self._fill_before_backward)
 
     def begin_step(self) -> None:
         self._reached = set()
@@ -105,9 +92,7 @@ class Sharded(DataParallel):
 
     def before_backward(self, output: Tensor, *, is_complete: bool, is_last: bool) -> Tensor:
         self._set_policy(is_complete, is_last and is_complete)
-        output = self.part(output.clone)
-        self._fill_gradients(self.part)
-        return output
+        return self.part(output.clone)
 
     def run_deferred(self, gradients: Sequence[DeferredGradient], *, is_last: bool) -> None:
         self._set_policy(True, is_last)
@@ -118,8 +103,8 @@ class Sharded(DataParallel):
         for unit in (*reversed(self.part.layers), self.part):
             for accumulate in by_unit.pop(unit, ()):
                 accumulate()
-            self._fill_gradients(unit)
-            _reduce_now(unit, is_root=unit is self.part)
+            compat.run_fsdp_post_backward(unit)
+        compat.end_fsdp_iteration(self.part)
 
     def finish_step(self) -> set[Tensor]:
         if self._has_unreduced:
@@ -129,7 +114,9 @@ class Sharded(DataParallel):
 
     def release(self) -> None:
         if self._has_run and not self._has_unreduced:
-            self._root.reset_iter_state()  # also drops a prefetch, which the next update would make stale
+            self._reduces = self._has_run = False
+            self._units[-1].set_requires_gradient_sync(False)
+            compat.end_fsdp_iteration(self.part)  # drops any prefetch, which the next update would make stale
         for unit in self._units:
             unit.reshard()
 
@@ -147,23 +134,18 @@ class Sharded(DataParallel):
             whole, shard = slot.get(), self._shards[slot]
             if whole.requires_grad and whole not in self._unit_of:
                 self._unit_of[whole] = unit
+                self._wholes[unit].append(whole)
                 whole.grad_dtype = self.reduction.dtype or whole.dtype  # type: ignore[attr-defined]
                 whole.register_post_accumulate_grad_hook(functools.partial(self._note_reached, shard))
 
     def _note_reached(self, shard: Tensor, _: Tensor) -> None:
         self._reached.add(shard)
 
-    def _fill_before_backward(self, layer: nn.Module, _: Any, output: Any) -> None:
-        if self.reduction.dtype is not None and hidden_output(output).requires_grad:
-            hidden_output(output).register_hook(lambda _: self._fill_gradients(layer))
-
     def _fill_gradients(self, unit: nn.Module) -> None:
-        """FSDP2's zeros for an unused parameter have the parameter's dtype, and it refuses a mix."""
-        if not self._reduces or self.reduction.dtype is None:
-            return
-        for whole, owner in self._unit_of.items():
-            if owner is unit and whole.requires_grad and whole.grad is None:
-                whole.grad = torch.zeros(whole.shape, dtype=self.reduction.dtype, device=whole.device)
+        """FSDP2 packs the gradients that exist, so replicas that used different parameters would sum unrelated ones."""
+        for whole in self._wholes[unit] if self._reduces else ():
+            if whole.requires_grad and whole.grad is None:
+                whole.grad = torch.zeros(whole.shape, dtype=self.reduction.dtype or whole.dtype, device=whole.device)
 
 
 @register("sharding", "stage1")

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from strategies import compat
+from strategies.compat import tree_map_only
 from strategies.placements import placeholder
 
 # What models do to logits on the way to the loss. Each works element by element.
@@ -71,7 +72,7 @@ class LazyLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with compat.without_subclass_dispatch():
                 return func(*args, **kwargs or {})
         first, rest = (args[0], args[1:]) if args else (None, ())
         if (

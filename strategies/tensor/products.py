@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from strategies import compat
 from strategies.collectives import Group, Pending
 from strategies.tensor.context import SplitContext
 from strategies.tensor.matmul import add_matmul, matmul
@@ -170,7 +171,7 @@ class RowProduct(torch.autograd.Function):
         else:
             grad, products = _gather_and_multiply(route, grad, matrices, [None] * len(matrices))
         # The link would idle until the column's backward, whose own dX is too short to hide a gather.
-        if products and ctx.column is not None and torch._C._will_engine_execute_node(ctx.column):
+        if products and ctx.column is not None and compat.will_backward_run(ctx.column):
             ctx.column.opened = _open_column(ctx.column)
         grad_weight = route.weight_gradient(0, ctx.weight, grad, inputs) if ctx.needs_input_grad[2] else None
         return None, products[0] if products else None, grad_weight

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from strategies import registry
+from strategies import compat, registry
 from strategies.layout import split_evenly
 from strategies.placements import Placements, Slot, Span, is_placeholder
 from strategies.refusal import Refusal
@@ -31,10 +31,10 @@ class Head(SplitLayer):
     @torch.compiler.disable
     def __call__(self, hidden: Tensor) -> Tensor:
         hidden, (weight, bias) = hidden.to(compute_dtype(hidden)), parameters_of(self.module)
-        group, version = self.context.group, weight._version
+        group, version = self.context.group, compat.version_of(weight)
 
         def multiply(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            if weight._version != version or not weight.untyped_storage().size():
+            if compat.version_of(weight) != version or not weight.untyped_storage().size():
                 raise Refusal(
                     "The logits were first read after the head's weights had changed or left this rank. "
                     "Read them inside compute_loss; `outputs.logits.detach()` keeps them for later."
@@ -87,7 +87,7 @@ class WholeOnRead:
             value: Any = nn.Module.__getattr__(owner, name)
             if not self.is_active or name not in ("weight", "bias") or value is None or is_placeholder(value):
                 return value
-            with torch._C.DisableTorchFunction():  # this read of the local part is ours, not the user's
+            with compat.without_torch_function():  # this read of the local part is ours, not the user's
                 return JoinAlong.apply(group, value, 0, split_evenly(size, group.size))
 
         def forward(*args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from strategies import compat
 from strategies.tensor.matmul import add_matmul, matmul
 
 Deferred = list[tuple[Tensor, Callable[[], None]]]
@@ -55,7 +56,9 @@ class WeightGradients:
 
     def _may_write(self, weight: Tensor) -> bool:
         """A hook on the weight expects to see, and perhaps change, each gradient."""
-        return self._is_accumulating and isinstance(weight, torch.nn.Parameter) and not weight._backward_hooks
+        return (
+            self._is_accumulating and isinstance(weight, torch.nn.Parameter) and not compat.has_gradient_hooks(weight)
+        )
 
     @torch.no_grad()
     def _accumulate(self, weight: Tensor, left: Tensor, right: Tensor) -> None:

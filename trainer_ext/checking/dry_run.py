@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import PreTrainedConfig
 
+from strategies import compat
 from strategies.collectives import Group
 from strategies.layout import Layout
 from strategies.pipeline.jobs import COMPUTE_KINDS
@@ -31,6 +31,9 @@ from trainer_ext.stock_fields import refused_fields
 
 
 class _Weightless(ParallelModel):
+    def _check_gradient_path(self, reduction: Any) -> None:
+        """A fake group sums nothing."""
+
     def _move_to_device(self) -> None:
         """Everything stays on the meta device."""
 
@@ -83,7 +86,7 @@ def dry_run(
 def _build_rank(
     rank: int, model: nn.Module, blueprint: Blueprint, args: Any, options: ParallelOptions, layout: Layout
 ) -> list[str]:
-    dist.init_process_group("fake", rank=rank, world_size=layout.world_size, store=FakeStore())
+    compat.join_fake_world(rank, layout.world_size)
     try:
         topology = Topology(layout, torch.device("cpu"))
         topology.host = Group()  # a fake group would answer the ranks' agreements with rubbish

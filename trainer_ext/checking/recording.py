@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 
 from strategies.placements import local_part
 from trainer_ext.options import ParallelOptions
+from trainer_ext.processes import has_gpu_for_each
 from trainer_ext.summary import describe
 from trainer_ext.trainer import AutoParallelTrainer
 
@@ -33,11 +34,12 @@ class Record:
     backward_order: dict[str, None] = field(default_factory=dict)
 
 
-def trial_settings(given: Mapping[str, Any], folder: str, num_micro_batches: int | None) -> dict[str, Any]:
+def trial_settings(given: Mapping[str, Any], folder: str, nproc: int, num_micro_batches: int | None) -> dict[str, Any]:
     """What overrides the user's arguments. With `num_micro_batches`, for the run in one process."""
     settings = {
         "output_dir": folder,
         "max_steps": NUM_STEPS,
+        "use_cpu": given.get("use_cpu", False) or not has_gpu_for_each(nproc),
         # Clipping would hide a wrong scale, and rounding to 16 bits a small fault.
         **{"max_grad_norm": 0.0, "bf16": False, "fp16": False, "tf32": None, "neftune_noise_alpha": None},
         **{"warmup_steps": 0, "lr_scheduler_type": "constant", "lr_scheduler_kwargs": None},

@@ -38,7 +38,7 @@ class _Finished(BaseException):
 
 def check_recipe(start: Start, settings: Mapping[str, Any], nproc: int) -> Verdict:
     with _small_model_flags(settings, layers_needed(settings, nproc)) as flags:
-        return compare_runs(functools.partial(_record_script, functools.partial(start, flags)), nproc)
+        return compare_runs(functools.partial(_record_script, functools.partial(start, flags), nproc), nproc)
 
 
 def dry_run_recipe(start: Start, settings: Mapping[str, Any], world_size: int) -> str:
@@ -47,7 +47,7 @@ def dry_run_recipe(start: Start, settings: Mapping[str, Any], world_size: int) -
     return report
 
 
-def _record_script(start: Callable[[], object], folder: str, num_micro_batches: int | None) -> Record:
+def _record_script(start: Callable[[], object], nproc: int, folder: str, num_micro_batches: int | None) -> Record:
     class Recorded(AutoParallelTrainer):
         def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
             expose_faults(_required(model))
@@ -56,7 +56,7 @@ def _record_script(start: Callable[[], object], folder: str, num_micro_batches: 
         def train(self, *args: Any, **kwargs: Any) -> Any:
             raise _Finished(record(self, super().train))
 
-    return _run_script(start, Recorded, lambda args: trial_settings(vars(args), folder, num_micro_batches))
+    return _run_script(start, Recorded, lambda args: trial_settings(vars(args), folder, nproc, num_micro_batches))
 
 
 def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], world_size: int) -> str:
@@ -64,7 +64,7 @@ def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], wo
 
     def in_one_process(args: AutoParallelArguments) -> dict[str, Any]:
         given.append(ParallelOptions.of(args))
-        return vars(ParallelOptions()) | {"report_to": "none"}
+        return vars(ParallelOptions()) | {"report_to": "none", "use_cpu": True}
 
     class Interrupted(AutoParallelTrainer):
         def __init__(self, model: Any = None, args: Any = None, *_: Any, **kwargs: Any) -> None:

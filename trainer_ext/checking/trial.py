@@ -46,7 +46,7 @@ def check(
         trainer_inputs["train_dataset"] = _random_rows(model, NUM_STEPS * rows * nproc)
 
     def train(folder: str, num_micro_batches: int | None) -> Record:
-        args = arguments_class(**{**arguments, **trial_settings(arguments, folder, num_micro_batches)})
+        args = arguments_class(**{**arguments, **trial_settings(arguments, folder, nproc, num_micro_batches)})
         inputs = trainer_inputs | ({} if num_micro_batches is None else {"tensor_plan": None})
         expose_faults(model)
         trainer = trainer_class(model=model, args=args, **{k: v for k, v in inputs.items() if v is not None})

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,7 @@ class Checkpointing(ModelSaving):
         super().__init__(*args, **kwargs)
         topology = self.accelerator.topology
         self._host = topology.host
-        self._saver = Saver(topology, getattr(self.args, "async_save", False), timedelta(seconds=self.args.ddp_timeout))
+        self._saver = Saver(topology, getattr(self.args, "async_save", False))
         self._preemption: Any = contextlib.nullcontext()
         if self.args.enable_jit_checkpoint:
             self._preemption = SaveOnSigterm.replace_stock(self, self._host)

@@ -5,14 +5,10 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
-from strategies.collectives import Group
-from strategies.topology import Topology
+from strategies.topology import CPU, Topology
 from trainer_ext.checkpoints import folders
 from trainer_ext.checkpoints.errors import together
 from trainer_ext.checkpoints.storage import SHARDS, Boxes, save_boxes
@@ -32,12 +28,12 @@ class Contents:
 class Saver:
     """Every method is collective, and so is building one."""
 
-    def __init__(self, topology: Topology, in_background: bool, timeout: timedelta) -> None:
+    def __init__(self, topology: Topology, in_background: bool) -> None:
         self.host = self._writers = topology.host
         self._thread = ThreadPoolExecutor(1, "trainer-ext-save") if in_background else None
         self._pending: Future[None] | None = None
-        if in_background and self.host.size > 1:  # two threads cannot share a group
-            self._writers = Group(dist.new_group(backend="gloo", timeout=timeout))
+        if in_background:
+            self._writers = topology.along(*topology.layout.axes, device=CPU, thread="saving")
 
     def stage(self, folder: Path) -> Path:
         """The empty folder that `save` will turn into `folder`."""

@@ -13,12 +13,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from strategies import compat
 from strategies.collectives import Group, Pending
+from strategies.compat import FakeTensorMode, TorchDispatchMode, tree_leaves, tree_map_only
 from strategies.costs import Collective, Work
 from strategies.layout import Layout
 from strategies.placements import Placements
@@ -33,8 +32,8 @@ from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
 # A prime that is in no weight's shape. A tensor whose size it divides grows with the micro-batch.
 _MARK = 61
 _CPU = torch.device("cpu")
-# The place of the left factor among the arguments. oneDNN's linear takes the right one transposed.
-_PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "_linear_pointwise": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
+# The place of the left factor among the arguments.
+_PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
 _PHASES = ("forward", "backward_input", "backward_weight")
 
 
@@ -67,15 +66,15 @@ class Trace(TorchDispatchMode):
         inputs, outputs = _tensors((args, kwargs)), _tensors(result)
         if not outputs:
             return result
-        known, name = [tensor.untyped_storage() for tensor in inputs], func._opname
+        known, name = [tensor.untyped_storage() for tensor in inputs], compat.name_of(func)
         created = [tensor for tensor in outputs if all(tensor.untyped_storage() is not old for old in known)]
         for tensor in created:
             self._note_allocation(tensor)
-        touched = inputs + outputs if (created or func._schema.is_mutable) and "empty" not in name else []
+        touched = inputs + outputs if (created or compat.writes_in_place(func)) and "empty" not in name else []
         flops = 0.0
         if name in _PRODUCTS:
             left, right = args[_PRODUCTS[name] :][:2]
-            flops = 2 * left.numel() * right.shape[0 if name == "_linear_pointwise" else -1]
+            flops = 2 * left.numel() * right.shape[-1]
             touched = [tensor for tensor in touched if not _grows(tensor)]  # the rate of products covers the rest
         elif name.startswith("_scaled_dot_product"):
             is_backward = name.endswith("backward")
@@ -211,7 +210,7 @@ def trace_layer(
 
 def _run_fake(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The experts' grouped product runs in any dtype, but its fake kernel takes only bf16."""
-    if func._opname != "_grouped_mm":
+    if compat.name_of(func) != "_grouped_mm":
         return func(*args, **kwargs)
     return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
 

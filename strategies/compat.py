@@ -1,0 +1,94 @@
+"""The one file that knows torch's versions, or calls its private parts. Each has no public equivalent in all of them.
+
+What a call does can change without its name. So `check_gradient_path` tries the ones that decide a gradient at
+start-up, and `make test-versions` runs the tests on the oldest and the newest version.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch.overrides import _get_current_function_mode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+TESTED_VERSIONS = "2.11 to 2.16"
+
+# Renamed in 2.13.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+current_function_mode = _get_current_function_mode
+without_torch_function = torch._C.DisableTorchFunction
+without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+is_forward_ad_enabled = torch._C._is_fwd_grad_enabled
+will_backward_run = torch._C._will_engine_execute_node
+is_full_backward = torch.autograd._is_checkpoint_valid  # False inside `autograd.grad` and `backward(inputs=...)`
+multiply_all_ = torch._foreach_mul_
+unscale_and_find_overflow_ = torch._amp_foreach_non_finite_check_and_unscale_
+
+
+def version_of(tensor: Tensor) -> int:
+    """Goes up with every write in place."""
+    return tensor._version
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def name_of(operator: Any) -> str:
+    """Of an operator that a dispatch mode sees, such as `addmm_`."""
+    return operator._opname
+
+
+def writes_in_place(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def join_fake_world(rank: int, world_size: int) -> None:
+    """A default process group whose collectives send nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # slow, and only dry runs need it
+
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+
+def before_fsdp_post_backward(unit: Any, hook: Callable[[], None]) -> None:
+    """Run `hook` whenever FSDP2 is about to take a unit's gradients."""
+    for group in _fsdp_param_groups(unit):
+
+        def post_backward(*args: Any, original: Any = group.post_backward) -> None:
+            hook()
+            original(*args)
+
+        group.post_backward = post_backward
+
+
+def run_fsdp_post_backward(unit: Any) -> None:
+    """Reduce and reshard one unit outside a backward pass, as its settings say."""
+    for group in _fsdp_param_groups(unit):
+        group.post_backward()
+
+
+def end_fsdp_iteration(root: Any) -> None:
+    """What FSDP2 does as a backward pass ends: post-backward where it is due, wait, and drop unused prefetches.
+
+    2.16's public `finalize_backward` refuses a step whose all-reduce is still to come, and `reset_iter_state`
+    discards the gradients.
+    """
+    state = root._get_fsdp_state()
+    state._state_ctx.iter_forward_root = None  # 2.11 keeps it after a forward that raised
+    state._state_ctx.manual_backward_finalization_active = False  # 2.16 sets it only in a real backward
+    state._root_post_backward_final_callback()
+
+
+def _fsdp_param_groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
