@@ -26,15 +26,6 @@ def ours(name: str, num_ranks: int = 2, **arguments: Any) -> Contender:
     return Contender(name, partial(train_ours, **arguments), num_ranks)
 
 
-def without_onednn(contender: Contender) -> Contender:
-    return replace(contender, train=partial(_train_without_onednn, contender.train))
-
-
-def _train_without_onednn(train: Callable[..., None], *args: Any) -> None:
-    torch.backends.mkldnn.enabled = False
-    train(*args)
-
-
 def _sharding(stage: int) -> Layout:
     peers = [Contender(f"FSDP2 as stage {stage}", partial(fsdp2.train, stage=stage))]
     if zero.is_installed():

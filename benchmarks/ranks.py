@@ -41,6 +41,8 @@ def _rank_main(task: Callable[[Connection], None], parent: Connection, environme
     logging.disable(logging.WARNING)
     try:
         torch.set_num_threads(1)
+        # Where every core computes, gloo's socket thread would preempt the thread that holds its lock, and spin.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         if torch.cuda.is_available():
             torch.cuda.set_device(local_device())
         parent.recv()

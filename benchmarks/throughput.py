@@ -3,9 +3,6 @@
 Both sides start once and warm up. Then they take turns, one asleep while the other trains,
 so a ratio compares steps that ran seconds apart. Where a side has several contenders, a trial turn picks
 the fastest; it is left out of the figures, which would otherwise favour the side with more tries.
-
-On some CPUs our layers multiply with oneDNN where the peers use MKL. That gain says nothing of a GPU, so
-ours then runs a second time with the peers' kernel, and the share of the ceiling is that run's.
 """
 
 import argparse
@@ -15,21 +12,18 @@ from statistics import median
 import torch
 
 from benchmarks.ceiling import Ceiling
-from benchmarks.layouts import LAYOUTS, without_onednn
+from benchmarks.layouts import LAYOUTS
 from benchmarks.ranks import BenchmarkError
 from benchmarks.report import Report, build_parser, mebibytes, positive
 from benchmarks.run import Contender, Run
-from strategies.tensor.matmul import PREFERS_ONEDNN
 
 NUM_WARM_UP_STEPS = 2  # the second is the first with optimizer state, so memory still grows
-USES_ONEDNN = PREFERS_ONEDNN and not torch.cuda.is_available()
 COLUMNS = [
     "layout",
     "peer",
     "tokens/s",
     "peer's tokens/s",
     "ratio (min-max)",
-    *["ratio with the peer's kernel"] * USES_ONEDNN,
     "of ceiling",
     "peer's of ceiling",
     "peak MiB",
@@ -76,8 +70,7 @@ class Race:
             products = stack.enter_context(Ceiling(self.layout.ours[0].num_ranks))
             ours = self._start_fastest(self.layout.ours, stack)
             peer = self._start_fastest(self.layout.peers, stack)
-            plain = self._start_fastest([without_onednn(ours.contender)], stack) if USES_ONEDNN else ours
-            speeds: dict[Run, list[float]] = {ours: [], peer: [], plain: []}
+            speeds: dict[Run, list[float]] = {ours: [], peer: []}
             for repeat in range(self.options.repeats):
                 products.take_turn()
                 for run in reversed(speeds) if repeat % 2 else speeds:  # cancels a steady drift
@@ -86,14 +79,13 @@ class Race:
             run.check_agrees_with(ours if run is peer else peer)
 
         ceiling = products.flops_per_second / self.workload.flops_per_step * self.workload.tokens_per_step
-        ratios = [[a / b for a, b in zip(speeds[run], speeds[peer], strict=True)] for run in (ours, plain)]
-        shown = ratios if USES_ONEDNN else ratios[:1]
+        ratios = [a / b for a, b in zip(speeds[ours], speeds[peer], strict=True)]
         cells = [
             ours.name,
             peer.name,
             *(f"{median(speeds[run]):,.0f}" for run in (ours, peer)),
-            *(f"{median(each):.2f} ({min(each):.2f}-{max(each):.2f})" for each in shown),
-            *(f"{median(speeds[run]) / ceiling:.0%}" for run in (plain, peer)),
+            f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+            *(f"{median(speeds[run]) / ceiling:.0%}" for run in (ours, peer)),
             *(mebibytes(max(step.peak_bytes for step in run.steps[1:])) for run in (ours, peer)),
         ]
         self.report.add_row(
@@ -101,8 +93,7 @@ class Race:
             row=self.row,
             workload=self.workload,
             ceiling_tokens_per_second=ceiling,
-            ratios=ratios[0],
-            ratios_with_the_peers_kernel=ratios[1],
+            ratios=ratios,
             trial_tokens_per_second=self.trials,
             ours={"name": ours.name, "tokens_per_second": speeds[ours], "steps": ours.steps},
             peer={"name": peer.name, "tokens_per_second": speeds[peer], "steps": peer.steps},

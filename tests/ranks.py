@@ -50,12 +50,13 @@ def _rank_main(task, rank, world_size, port, folder):
     try:
         function, args, kwargs = pickle.loads(task)
         result = tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*args, **kwargs))
-        if torch.distributed.is_initialized():
-            torch.distributed.barrier()
     except BaseException:
         (folder / f"{rank}.error").write_text(traceback.format_exc())
         os._exit(1)
     (folder / f"{rank}.result").write_bytes(cloudpickle.dumps(result))
+    # Not a barrier: NCCL aborts a rank that is still in one when its peer exits.
+    while len(list(folder.glob("*.result"))) < world_size:
+        time.sleep(0.01)
     os._exit(0)
 
 

@@ -115,8 +115,6 @@ def test_each_stage_sends_what_it_promises_and_keeps_half(stage, gathers, reduct
 
 
 def test_gradients_that_no_update_used_are_added_to():
-    """transformers 5.26 leaves them so where a stream ends in the middle of a step."""
-
     def run(trainer):
         trainer.create_optimizer()
         for rows in (text_rows(2), text_rows(2, seed=1)):
