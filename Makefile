@@ -10,16 +10,16 @@ demo: $(INSTALLED)
 	$(BIN)/trainer-ext train gpt2 --nproc 2 --use_cpu --pipeline_parallel_degree 2 --output_dir out/demo
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 # Fails where there is no GPU. Ranks share one where there are too few.
 test-gpu: $(INSTALLED)
-	$(BIN)/python -m pytest --device cuda -m twin
+	$(BIN)/python -m pytest --device cuda -m parity
 
-# The twin tests on the oldest and the newest versions, each in an environment of its own.
+# The parity tests on the oldest and the newest versions, each in an environment of its own.
 test-versions: .venv-oldest/.installed .venv-newest/.installed
-	.venv-oldest/bin/python -m pytest -m twin
-	.venv-newest/bin/python -m pytest -m twin
+	.venv-oldest/bin/python -m pytest -m parity
+	.venv-newest/bin/python -m pytest -m parity
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""A convolutional net on wide images: split by width over 2 ranks, beside the stock Trainer in one process.
+"""A convolutional net on wide images: split by width over 2 ranks, beside the upstream Trainer in one process.
 
 python -m benchmarks.conv                  speed and activation memory
 python -m benchmarks.conv --only logits    the pretrained ResNet-50, split and whole (downloads it)
@@ -26,7 +26,7 @@ MODELS = {"resnet": "ResNet-50", "convnext": "ConvNeXt-T"}  # the default config
 
 
 def build_trainer(model: torch.nn.Module, size: tuple[int, int], num_steps: int) -> transformers.Trainer:
-    """Ours under a launcher, and the stock one in a lone process."""
+    """Ours under a launcher, and the upstream one in a lone process."""
     is_split, count = "WORLD_SIZE" in os.environ, num_steps * NUM_MICRO_BATCHES
     images = torch.randn(NUM_MICRO_BATCHES, 3, *size, generator=torch.Generator().manual_seed(0))
     rows = [{"pixel_values": images[index % len(images)], "labels": index % 2} for index in range(count)]

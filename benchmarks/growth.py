@@ -11,7 +11,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.layouts import LAYOUTS, STOCK_TRAINER, ours
+from benchmarks.layouts import LAYOUTS, UPSTREAM_TRAINER, ours
 from benchmarks.meter import Step
 from benchmarks.report import Report, build_parser, mebibytes
 from benchmarks.run import Contender, Run
@@ -82,7 +82,7 @@ def measure_hybrid(workload: Workload, report: Report) -> None:
         cells = [f"{steps[-1].loss:.6f}", f"{difference:.1e}", _peak(steps), sent, f"{_seconds(steps):.2f}"]
         report.add_row([run.name, *cells], row="hybrid", name=run.name, steps=run.steps)
 
-    reference = _train(STOCK_TRAINER, workload, num_steps=2)
+    reference = _train(UPSTREAM_TRAINER, workload, num_steps=2)
     add_row(reference)
     for stage in (1, 2, 3):
         layout = {"pipeline_parallel_degree": 4, "virtual_pp_degree": 2, "sharding": f"stage{stage}"}

@@ -1,15 +1,12 @@
 """The rows of the tables: each layout of ours, and the peers that it has to beat."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
 from benchmarks.peers import dtensor, fsdp2, pipelining, zero
 from benchmarks.run import Contender
-from benchmarks.trainers import train_ours, train_stock
+from benchmarks.trainers import train_ours, train_upstream
 from benchmarks.workload import DISTILGPT2, W, Workload
 
 
@@ -54,11 +51,11 @@ def _torch_pipeline(schedule: str) -> Contender:
     return Contender(f"torch {schedule}", partial(pipelining.train, schedule_name=schedule))
 
 
-STOCK_TRAINER = Contender("stock Trainer", train_stock, num_ranks=1)
+UPSTREAM_TRAINER = Contender("upstream Trainer", train_upstream, num_ranks=1)
 
 LAYOUTS = {
-    "single": Layout([ours("one process", num_ranks=1)], [STOCK_TRAINER]),
-    "data": Layout([ours("data parallel")], [Contender("stock Trainer with DDP", train_stock)]),
+    "single": Layout([ours("one process", num_ranks=1)], [UPSTREAM_TRAINER]),
+    "data": Layout([ours("data parallel")], [Contender("upstream Trainer with DDP", train_upstream)]),
     "stage1": _sharding(1),
     "stage2": _sharding(2),
     "stage3": _sharding(3),

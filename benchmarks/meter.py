@@ -37,7 +37,7 @@ class Meter:
         self._start_step()
 
     def begin(self) -> None:
-        # Every rank built the whole model. What it has since dropped is not the cost of training.
+        # Every rank built the full model. What it has since dropped is not the cost of training.
         gc.collect()
         device.release_free_memory()
         self._start_step()

@@ -27,7 +27,7 @@ from benchmarks.run import Contender, Run
 from benchmarks.trainers import train_ours
 from benchmarks.workload import Workload
 from strategies.costs import Device
-from trainer_ext.options import ParallelOptions
+from trainer_ext.config.options import ParallelOptions
 from trainer_ext.planner.calibration import calibrate
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.devices import DEVICES

@@ -1,4 +1,4 @@
-"""Training through `AutoParallelTrainer` or the stock `Trainer`: the same code under two pairs of names."""
+"""Training through `AutoParallelTrainer` or the upstream `Trainer`: the same code under two pairs of names."""
 
 import os
 from typing import Any
@@ -66,7 +66,7 @@ def train_ours(workload: Workload, num_steps: int, meter: Meter, **layout: Any) 
     _train(AutoParallelTrainer, AutoParallelArguments, layout, workload, num_steps, meter)
 
 
-def train_stock(workload: Workload, num_steps: int, meter: Meter) -> None:
+def train_upstream(workload: Workload, num_steps: int, meter: Meter) -> None:
     settings = {
         "use_cpu": not torch.cuda.is_available(),  # or each rank would train a copy of its own
         "optim": "adamw_torch_fused",

@@ -75,13 +75,13 @@ class Group:
 
     def all_gather(self, part: Tensor, out: Tensor | None = None) -> Pending:
         """Equal parts, joined along dim 0."""
-        whole = part.new_empty((self.size * len(part), *part.shape[1:])) if out is None else out
-        return self._gather_into(whole, part.contiguous()) if self.peers else Pending(whole.copy_(part))
+        full = part.new_empty((self.size * len(part), *part.shape[1:])) if out is None else out
+        return self._gather_into(full, part.contiguous()) if self.peers else Pending(full.copy_(part))
 
-    def reduce_scatter(self, whole: Tensor, out: Tensor | None = None) -> Pending:
+    def reduce_scatter(self, full: Tensor, out: Tensor | None = None) -> Pending:
         """This rank's block of the sum, along dim 0."""
-        part = whole.new_empty((len(whole) // self.size, *whole.shape[1:])) if out is None else out
-        return self._scatter_into(part, whole) if self.peers else Pending(part.copy_(whole))
+        part = full.new_empty((len(full) // self.size, *full.shape[1:])) if out is None else out
+        return self._scatter_into(part, full) if self.peers else Pending(part.copy_(full))
 
     def reduce_scatter_blocks(self, blocks: Sequence[Tensor], out: Tensor) -> Pending:
         """As `reduce_scatter`, by send and receive. This rank's own block is read only in `wait`."""
@@ -108,9 +108,9 @@ class Group:
         return tensor
 
     def any(self, flags: Sequence[bool]) -> list[bool]:
-        """For each flag, whether some rank set it. For host groups."""
-        votes = torch.tensor(flags, dtype=torch.int32, device="cpu")
-        return self.all_reduce(votes).wait().bool().tolist()
+        """For each flag, whether some rank set it. For CPU groups."""
+        counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        return self.all_reduce(counts).wait().bool().tolist()
 
     def broadcast_object(self, value: Any, source: int) -> Any:
         box = [value]
@@ -124,11 +124,11 @@ class Group:
             dist.all_gather_object(values, value, self.process_group)
         return values
 
-    def _gather_into(self, whole: Tensor, part: Tensor) -> Pending:
-        return Pending(whole, [compat.all_gather_single(whole, part, self.process_group, async_op=True)])
+    def _gather_into(self, full: Tensor, part: Tensor) -> Pending:
+        return Pending(full, [compat.all_gather_single(full, part, self.process_group, async_op=True)])
 
-    def _scatter_into(self, part: Tensor, whole: Tensor) -> Pending:
-        return Pending(part, [compat.reduce_scatter_single(part, whole, group=self.process_group, async_op=True)])
+    def _scatter_into(self, part: Tensor, full: Tensor) -> Pending:
+        return Pending(part, [compat.reduce_scatter_single(part, full, group=self.process_group, async_op=True)])
 
 
 class GlooGroup(Group):
@@ -140,12 +140,12 @@ class GlooGroup(Group):
         other, (peer,) = torch.empty_like(tensor), self.peers
         return Pending(tensor, self.exchange({peer: tensor}, {peer: other}), lambda: tensor.add_(other))
 
-    def _gather_into(self, whole: Tensor, part: Tensor) -> Pending:
-        blocks = whole.tensor_split(self.size)
+    def _gather_into(self, full: Tensor, part: Tensor) -> Pending:
+        blocks = full.tensor_split(self.size)
         works = self.exchange(dict.fromkeys(self.peers, part), {peer: blocks[peer] for peer in self.peers})
         if blocks[self.rank].data_ptr() != part.data_ptr():
             blocks[self.rank].copy_(part)
-        return Pending(whole, works)
+        return Pending(full, works)
 
-    def _scatter_into(self, part: Tensor, whole: Tensor) -> Pending:
-        return self.reduce_scatter_blocks(whole.tensor_split(self.size), part)
+    def _scatter_into(self, part: Tensor, full: Tensor) -> Pending:
+        return self.reduce_scatter_blocks(full.tensor_split(self.size), part)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
 from torch.overrides import _get_current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -40,8 +41,19 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """Not of a subclass that gives operations another meaning."""
+    return type(tensor) in (Tensor, torch.nn.Parameter, FakeTensor)
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
+
+
+def called_name(func: Any) -> str:
+    """Of what `__torch_function__` sees: a function's name, or that of the property that is read or set."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
 
 
 def name_of(operator: Any) -> str:

@@ -53,7 +53,7 @@ class Link:
         return self.latency + num_bytes / self.bytes_per_second
 
     def seconds(self, kind: Collective, num_bytes: float, size: int) -> float:
-        """Round a ring of `size` ranks. `num_bytes` is the whole tensor's."""
+        """Round a ring of `size` ranks. `num_bytes` is the full tensor's."""
         return (2 if kind == "all_reduce" else 1) * (size - 1) * self.send_seconds(num_bytes / size)
 
     def exposed(self, seconds: float, beside: float) -> float:

@@ -8,12 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from strategies import compat
+from strategies.collectives import Group
 from strategies.placements import Placement, Placements, local_part
 
 
 @torch.no_grad()
 def complete_gradients(placements: Placements, produced: set[Placement]) -> None:
-    """Give every copy of a parameter its whole gradient. `produced` is the same on all ranks.
+    """Give every copy of a parameter its full gradient. `produced` is the same on all ranks.
 
     A gradient that no rank produced is None, as in one process; zeros would make AdamW decay the weight.
     """
@@ -26,19 +27,21 @@ def complete_gradients(placements: Placements, produced: set[Placement]) -> None
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         live.append(placement)
-    _sum_whole_copies(placements, [p for p in live if p.is_averaged or (p.is_partial and p.spans is None)])
-    for placement in live:
-        if placement.is_averaged:
-            _local_gradient(placement).div_(placements.topology.tensor.size)
-        if placement.is_partial and placement.spans is not None:
-            _sum_shared_spans(placements, placement)
-        if len(placement.stages) > 1:
-            _sum_tied(placements, placement)
+    for axis, group in placements.topology.axis.items():
+        partial = [p for p in live if axis in p.partial_over or axis in p.averaged_over]
+        _sum_copies(group, [p for p in partial if axis not in p.splits])
+        for placement in live:
+            if axis in placement.averaged_over:
+                _local_gradient(placement).div_(group.size)
+            if axis in placement.partial_over and axis in placement.splits:
+                _sum_shared_spans(placements, placement, axis)
+            if len(placement.holders.get(axis, ())) > 1:
+                _sum_tied(group, placement, placement.holders[axis])
 
 
 @torch.no_grad()
 def gradient_norm(placements: Placements, chosen: Iterable[Placement], order: float = 2.0) -> Tensor:
-    """The norm over the whole model, each element counted once, the same on all ranks."""
+    """The norm over the full model, each element counted once, the same on all ranks."""
     parts = [
         _local_gradient(placement)[piece.local]
         for placement in chosen
@@ -67,34 +70,32 @@ def _local_gradient(placement: Placement) -> Tensor:
     return local_part(placement.tensor.grad)
 
 
-def _sum_whole_copies(placements: Placements, partial: list[Placement]) -> None:
+def _sum_copies(group: Group, partial: list[Placement]) -> None:
     by_dtype = defaultdict(list)
     for gradient in map(_local_gradient, partial):
         by_dtype[gradient.dtype].append(gradient)
     for gradients in by_dtype.values():
         flat = torch.cat([gradient.flatten() for gradient in gradients])
         if flat.numel():
-            placements.topology.tensor.all_reduce(flat).wait()
+            group.all_reduce(flat).wait()
         for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
             gradient.copy_(total.view_as(gradient))
 
 
-def _sum_shared_spans(placements: Placements, placement: Placement) -> None:
+def _sum_shared_spans(placements: Placements, placement: Placement, axis: str) -> None:
     """Replicated key-value heads. Their holders may be sharded differently, so meet in the original."""
     gradient, pieces = _local_gradient(placement), placements.pieces(placement)
-    whole = gradient.new_zeros(placement.shape)
+    full = gradient.new_zeros(placement.shape)
     for piece in pieces:
-        whole[piece.whole] = gradient[piece.local]
-    placements.topology.tensor.all_reduce(whole).wait()
-    if placement.is_sharded:
-        placements.topology.sharding.all_reduce(whole).wait()
+        full[piece.full] = gradient[piece.local]
+    for each in (axis, *placement.sharded_over):
+        placements.topology.axis[each].all_reduce(full).wait()
     for piece in pieces:
-        gradient[piece.local] = whole[piece.whole]
+        gradient[piece.local] = full[piece.full]
 
 
-def _sum_tied(placements: Placements, placement: Placement) -> None:
+def _sum_tied(group: Group, placement: Placement, holders: tuple[int, ...]) -> None:
     """The two ends of a pipeline swap gradients."""
-    group, gradient = placements.topology.pipeline, _local_gradient(placement)
-    if gradient.numel():
-        (peer,) = set(placement.stages) - {group.rank}
+    if (gradient := _local_gradient(placement)).numel():
+        (peer,) = set(holders) - {group.rank}
         gradient.add_(group.swap(gradient, peer))

@@ -1,39 +1,69 @@
-"""Degrees of parallelism, and where each rank sits among them. Pure arithmetic."""
+"""The axes of parallelism, their degrees, and where each rank sits among them. Pure arithmetic."""
 
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
-# Outermost axis first. Tensor ranks are neighbours in both, since they talk the most.
-RANK_ORDERS = {
-    "pp_first": ("data", "pipeline", "sharding", "tensor"),
-    "sharding_first": ("data", "sharding", "pipeline", "tensor"),
-}
+RANK_ORDERS = ("pp_first", "sharding_first")
+
+
+class Axis(NamedTuple):
+    depth: int  # in the rank order. The ranks that talk the most are innermost, and so neighbours.
+    splits_batch: bool  # its ranks read different rows
+    sums_gradients: bool  # its ranks hold the same parameters, and data parallelism sums over them
+
+
+def axis(depth: int, *, splits_batch: bool = False, sums_gradients: bool = False) -> Any:
+    return field(default=1, metadata={"axis": Axis(depth, splits_batch, sums_gradients)})
 
 
 @dataclass(frozen=True)
 class Layout:
-    data: int = 1
-    sharding: int = 1
-    tensor: int = 1
-    pipeline: int = 1
+    """The one list of the axes. All but the first have an option named `<axis>_parallel_degree`."""
+
+    data: int = axis(0, splits_batch=True, sums_gradients=True)
+    sharding: int = axis(2, splits_batch=True, sums_gradients=True)
+    tensor: int = axis(3)
+    pipeline: int = axis(1)
     order: str = "pp_first"
 
-    @property
+    @classmethod
+    @functools.cache
+    def declared_axes(cls) -> dict[str, Axis]:
+        return {each.name: each.metadata["axis"] for each in fields(cls) if "axis" in each.metadata}
+
+    @functools.cached_property
     def axes(self) -> tuple[str, ...]:
-        return RANK_ORDERS[self.order]
+        """Outermost first."""
+        axes, is_batch_first = self.declared_axes(), self.order == "sharding_first"
+        return tuple(sorted(axes, key=lambda name: (is_batch_first and not axes[name].splits_batch, axes[name].depth)))
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(getattr(self, axis) for axis in self.axes)
+    def batch_axes(self) -> list[str]:
+        return [name for name, each in self.declared_axes().items() if each.splits_batch]
+
+    @property
+    def gradient_axes(self) -> list[str]:
+        return [name for name, each in self.declared_axes().items() if each.sums_gradients]
+
+    @property
+    def model_axes(self) -> list[str]:
+        """Their ranks read the same rows, and run one replica between them."""
+        return [name for name, each in self.declared_axes().items() if not each.splits_batch]
+
+    def size(self, axes: Iterable[str]) -> int:
+        return math.prod(getattr(self, name) for name in axes)
 
     @property
     def world_size(self) -> int:
-        return math.prod(self.shape)
+        return self.size(self.axes)
 
     @property
     def num_replicas(self) -> int:
         """How many different micro-batches are in work at once."""
-        return self.data * self.sharding
+        return self.size(self.batch_axes)
 
     @property
     def splits_model(self) -> bool:
@@ -41,20 +71,19 @@ class Layout:
 
     def coordinates(self, rank: int) -> dict[str, int]:
         coordinates = {}
-        for axis in reversed(self.axes):
-            rank, coordinates[axis] = divmod(rank, getattr(self, axis))
+        for name in reversed(self.axes):
+            rank, coordinates[name] = divmod(rank, getattr(self, name))
         return coordinates
 
-    def rank_at(self, **coordinates: int) -> int:
-        """The inverse of `coordinates`; an axis that is left out is at 0."""
+    def rank_at(self, within: Iterable[str] | None = None, **coordinates: int) -> int:
+        """In the world, or in the group that spans the axes `within`. An axis that is left out is at 0."""
         rank = 0
-        for axis in self.axes:
-            rank = rank * getattr(self, axis) + coordinates.get(axis, 0)
+        for name in self.axes if within is None else filter(set(within).__contains__, self.axes):
+            rank = rank * getattr(self, name) + coordinates.get(name, 0)
         return rank
 
     def replica_of(self, rank: int) -> int:
-        at = self.coordinates(rank)
-        return at["data"] * self.sharding + at["sharding"]
+        return self.rank_at(self.batch_axes, **self.coordinates(rank))
 
 
 def split_evenly(count: int, num_parts: int) -> list[range]:

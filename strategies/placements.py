@@ -1,13 +1,14 @@
 """The record of which part of each original tensor this rank holds, and who else holds it.
 
-A tensor is cut up to three times: a pipeline gives it to some stages, a tensor plan keeps spans of one
-dim, and sharding keeps a block of what is left along dim 0. Gradient sync, clipping, checkpoints and
+Along an axis, a tensor may be held by some ranks only (a pipeline), or split into spans of one dim (tensor
+parallelism). Sharding then keeps a block of what is left along dim 0. Gradient sync, clipping, checkpoints and
 export all read the outcome as `Piece`s: boxes with explicit offsets into the original.
 """
 
+import itertools
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -34,18 +35,23 @@ class Slot(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A run of indices of the original. Of the tensor ranks that hold the same span, one is primary."""
+    """A run of indices of the original. Of the ranks that hold the same span, one is primary."""
 
     start: int
     length: int
     is_primary: bool = True
 
 
+class Split(NamedTuple):
+    dim: int
+    spans: tuple[Span, ...]
+
+
 class Piece(NamedTuple):
-    """`local_tensor[local]` is `original[whole]`. The primary pieces of all ranks tile the original."""
+    """`local_tensor[local]` is `original[full]`. The primary pieces of all ranks tile the original."""
 
     local: tuple[slice, ...]
-    whole: tuple[slice, ...]
+    full: tuple[slice, ...]
     is_primary: bool
 
 
@@ -56,12 +62,12 @@ class Placement:
     shape: torch.Size  # of the original
     original: weakref.ref[Tensor]
     is_parameter: bool
-    stages: tuple[int, ...] = (0,)  # the pipeline ranks that hold it; on the others it is a meta tensor
-    dim: int = 0
-    spans: tuple[Span, ...] | None = None  # None where every tensor rank holds all of it
-    is_partial: bool = False  # tensor ranks that hold the same elements each get a term of the gradient
-    is_averaged: bool = False  # every tensor rank holds all of it, and the gradient is the mean of theirs
-    is_sharded: bool = False
+    # Each by axis. Along an axis that is in none of the first three, every rank holds a copy.
+    holders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # on other ranks it is a meta tensor
+    splits: dict[str, Split] = field(default_factory=dict)  # of different dims
+    sharded_over: tuple[str, ...] = ()
+    partial_over: set[str] = field(default_factory=set)  # ranks with the same elements each get a term of the gradient
+    averaged_over: set[str] = field(default_factory=set)  # the gradient is the mean of theirs
 
     @property
     def name(self) -> str:
@@ -77,11 +83,10 @@ class Placement:
         for slot in self.slots:
             slot.set(tensor)
 
-    def keep_spans(self, dim: int, spans: tuple[Span, ...]) -> None:
-        if self.spans is None:  # a tied weight is asked for under each of its names
-            self.dim, self.spans = dim, spans
-            whole = self.tensor.detach()
-            self.replace(torch.cat([whole.narrow(dim, span.start, span.length) for span in spans], dim))
+    def split(self, axis: str, dim: int, spans: tuple[Span, ...]) -> None:
+        if axis not in self.splits:  # a tied weight is asked for under each of its names
+            self.splits[axis], full = Split(dim, spans), self.tensor.detach()
+            self.replace(torch.cat([full.narrow(dim, span.start, span.length) for span in spans], dim))
 
 
 class Placements:
@@ -108,64 +113,54 @@ class Placements:
     def __getitem__(self, slot: Slot) -> Placement:
         return self._by_slot[slot]
 
-    @property
-    def has_spans(self) -> bool:
-        return any(placement.spans is not None for placement in self._all)
-
     def within(self, module: nn.Module) -> list[Placement]:
         return list(dict.fromkeys(self._by_slot[slot] for _, slot in named_slots(module)))
 
     def is_held(self, placement: Placement) -> bool:
-        return self.topology.pipeline.rank in placement.stages
+        return all(self.topology.axis[axis].rank in ranks for axis, ranks in placement.holders.items())
 
     def pieces(self, placement: Placement) -> list[Piece]:
         """The boxes of the original that this rank holds between steps."""
         if not self.is_held(placement):
             return []
-        ranks = self.topology
-        is_primary = (
-            ranks.data.rank == 0
-            and ranks.pipeline.rank == placement.stages[0]
-            and (placement.is_sharded or ranks.sharding.rank == 0)
-            and (placement.spans is not None or ranks.tensor.rank == 0)
-        )
-        if not placement.shape:
-            return [Piece((), (), is_primary)]
-        spans = placement.spans or (Span(0, placement.shape[placement.dim]),)
-        shard = (ranks.sharding.rank, ranks.sharding.size) if placement.is_sharded else (0, 1)
-        pieces = cut_pieces(placement.shape, placement.dim, spans, *shard)
+        layout, sharded_over = self.topology.layout, placement.sharded_over
+        at = layout.coordinates(self.topology.rank)
+        copied_over = at.keys() - {*placement.splits, *sharded_over}
+        is_primary = all(at[axis] == placement.holders.get(axis, (0,))[0] for axis in copied_over)
+        shard = layout.rank_at(sharded_over, **at), layout.size(sharded_over)
+        pieces = cut_pieces(placement.shape, placement.splits.values(), *shard)
         return [piece._replace(is_primary=piece.is_primary and is_primary) for piece in pieces]
 
-    def localize(self, placement: Placement, whole: Tensor) -> Tensor:
-        """This rank's part of `whole`, laid out as the parameter is."""
-        result = torch.empty_like(placement.tensor, dtype=whole.dtype)
+    def first_holder(self, placement: Placement) -> int:
+        """The lowest world rank that holds a part."""
+        return self.topology.layout.rank_at(None, **{axis: ranks[0] for axis, ranks in placement.holders.items()})
+
+    def localize(self, placement: Placement, full: Tensor) -> Tensor:
+        """This rank's part of `full`, laid out as the parameter is."""
+        result = torch.empty_like(placement.tensor, dtype=full.dtype)
         for piece in self.pieces(placement):
-            local_part(result)[piece.local].copy_(whole[piece.whole])
+            local_part(result)[piece.local].copy_(full[piece.full])
         return result
 
 
-def cut_pieces(shape: torch.Size, dim: int, spans: tuple[Span, ...], shard: int, num_shards: int) -> list[Piece]:
-    """The boxes left by keeping `spans` of `dim`, and then block `shard` of dim 0 as FSDP2 cuts it."""
-    num_rows = sum(span.length for span in spans) if dim == 0 else shape[0]
-    block = -(-num_rows // num_shards)
-    pieces, offset = [], 0
-    for span in spans:
-        local = [slice(0, size) for size in shape]
-        whole = list(local)
-        local[dim], whole[dim] = (
-            slice(offset, offset + span.length),
-            slice(span.start, span.start + span.length),
-        )
-        offset += span.length
-        first, stop = max(local[0].start, shard * block), min(local[0].stop, (shard + 1) * block)
-        if first < stop:
-            shift = whole[0].start - local[0].start
-            local[0], whole[0] = (
-                slice(first - shard * block, stop - shard * block),
-                slice(first + shift, stop + shift),
-            )
-            pieces.append(Piece(tuple(local), tuple(whole), span.is_primary))
-    return pieces
+def cut_pieces(shape: torch.Size, splits: Iterable[Split], shard: int, num_shards: int) -> list[Piece]:
+    """The boxes left by keeping the spans of `splits`, and then block `shard` of dim 0 as FSDP2 cuts it."""
+    spans_by_dim, sides = dict(splits), []
+    for dim, size in enumerate(shape):
+        spans = spans_by_dim.get(dim, (Span(0, size),))
+        offsets = [0, *itertools.accumulate(span.length for span in spans)]
+        block = -(-offsets[-1] // num_shards)
+        low, high = (shard * block, (shard + 1) * block) if dim == 0 else (0, offsets[-1])
+        side = []
+        for span, offset in zip(spans, offsets, strict=False):
+            first, stop, shift = max(offset, low), min(offset + span.length, high), span.start - offset
+            if first < stop or dim:
+                side.append((slice(first - low, stop - low), slice(first + shift, stop + shift), span.is_primary))
+        sides.append(side)
+    return [
+        Piece(tuple(side[0] for side in box), tuple(side[1] for side in box), all(side[2] for side in box))
+        for box in itertools.product(*sides)
+    ]
 
 
 def named_slots(model: nn.Module) -> Iterator[tuple[str, Slot]]:

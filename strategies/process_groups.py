@@ -15,8 +15,8 @@ from strategies.collectives import GlooGroup, Group
 
 Partition = tuple[tuple[int, ...], ...]  # the ranks of each group; together, the world
 
-# By default group, so that they go with it.
-_made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
+# By default group, so that they go with it. None stands for that group itself.
+_made: weakref.WeakKeyDictionary[object, dict[object, dist.ProcessGroup | None]] = weakref.WeakKeyDictionary()
 
 
 def join_group(partition: Partition, device: torch.device, timeout: timedelta | None, thread: str = "main") -> Group:
@@ -25,17 +25,18 @@ def join_group(partition: Partition, device: torch.device, timeout: timedelta | 
     assert world is not None
     backend = "gloo" if device.type == "cpu" and dist.get_backend() != "fake" else dist.get_backend()
     made, key = _made.setdefault(world, {}), (partition, backend, thread)
-    is_world = len(partition) == 1 and backend == dist.get_backend() and thread == "main"
-    if not is_world and key not in made:
+    is_new = key not in made
+    if is_new and len(partition) == 1 and backend == dist.get_backend() and thread == "main":
+        made[key] = None
+    elif is_new:
         with explaining_gloo_failures():
             made[key] = dist.new_subgroups_by_enumeration(list(map(list, partition)), timeout, backend)[0]
-    process_group = world if is_world else made[key]
+    process_group = made[key] or world
     if timeout is not None:
         process_group.set_timeout(timeout)
-    if device.type == "cpu":
-        return GlooGroup(process_group) if backend == "gloo" else Group(process_group)
-    group = Group(process_group)
-    group.all_reduce(group.all_gather(torch.zeros(1, device=device)).wait()).wait()
+    group = GlooGroup(process_group) if device.type == "cpu" and backend == "gloo" else Group(process_group)
+    if is_new and device.type != "cpu":
+        group.all_reduce(group.all_gather(torch.zeros(1, device=device)).wait()).wait()
     return group
 
 

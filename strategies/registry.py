@@ -14,7 +14,7 @@ ENTRY_POINT_GROUP = "trainer_ext.strategies"
 _BUILT_IN = {
     "schedule": ["strategies.pipeline.schedules"],
     "tensor_plan": ["strategies.tensor.families"],
-    "layer": ["strategies.tensor.layers", "strategies.conv.layers"],
+    "layer": ["strategies.ops.linear", "strategies.tensor.layers", "strategies.conv.layers"],
     "sharding": ["strategies.sharding.replicated", "strategies.sharding.sharded"],
 }
 _entries: dict[str, dict[str, tuple[str, Any]]] = {kind: {} for kind in _BUILT_IN}
@@ -25,7 +25,8 @@ def register(kind: str, name: str, *, replace: bool = False) -> Callable[[T], T]
     """A decorator that files a plug-in under `name`, which then matches in any letter case."""
 
     def add(plug_in: T) -> T:
-        entries = _entries_of(kind)
+        is_built_in = getattr(plug_in, "__module__", None) in _BUILT_IN.get(kind, ())  # and so being imported
+        entries = _entries[kind] if is_built_in else _entries_of(kind)
         if (kind, name.lower()) in _inherited and not replace:
             # The module that registered it in the launching process is being imported here too.
             _inherited.remove((kind, name.lower()))

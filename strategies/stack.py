@@ -1,8 +1,43 @@
 """Finds the stack of repeated layers that pipelines cut, sequence parallelism enters and sharding gathers."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class ModelStructure:
+    model: nn.Module
+    core: Any  # the transformers model inside a peft wrapper
+    stacks: list[nn.ModuleList]  # whose layers are gathered one at a time; the first is the one that is cut
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        core, stacks = model.get_base_model() if hasattr(model, "get_base_model") else model, find_stacks(model)
+        is_encoder_decoder = getattr(getattr(core, "config", None), "is_encoder_decoder", False)
+        # A second stack, such as a vision tower, may run on some replicas and not on others.
+        return cls(model, core, stacks if is_encoder_decoder else stacks[:1])
+
+    @property
+    def config(self) -> Any:
+        return getattr(self.core, "config", None)
+
+    @property
+    def base(self) -> nn.Module:
+        """The core without its head."""
+        return getattr(self.core, "base_model", self.core)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [layer for stack in self.stacks for layer in stack]
+
+    @property
+    def embedding_and_head(self) -> tuple[nn.Module | None, nn.Module | None]:
+        try:
+            return self.core.get_input_embeddings(), self.core.get_output_embeddings()
+        except (AttributeError, NotImplementedError):
+            return None, None
 
 
 def find_stacks(model: nn.Module) -> list[nn.ModuleList]:

@@ -1,6 +1,8 @@
 """The groups that one rank belongs to, for a layout."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from strategies.collectives import Group
 from strategies.layout import Layout
-from strategies.process_groups import join_group
+from strategies.process_groups import Partition, join_group
 
 CPU = torch.device("cpu")
 
@@ -19,31 +21,45 @@ class Topology:
 
     def __init__(self, layout: Layout, device: torch.device, timeout: timedelta | None = None) -> None:
         self.layout, self.device, self._timeout = layout, device, timeout
-        self.world = self.along(*layout.axes)
+        self.world = self.along(layout.axes)
         self.rank = self.world.rank
-        self.data, self.sharding = self.along("data"), self.along("sharding")
-        self.tensor, self.pipeline = self.along("tensor"), self.along("pipeline")
-        # The ranks that hold the same part of the model and see different data.
-        self.replicas = self.along("data", "sharding")
-        # Decisions and shapes travel between CPUs, so that reading one never waits for a GPU.
-        self.host = self.along(*layout.axes, device=CPU)
-        # The ranks that see the same data, and hold one model between them.
-        self.replica_host = self.along("pipeline", "tensor", device=CPU)
-        self.mesh: DeviceMesh | None = None
-        if layout.world_size > 1:
-            groups: list[Any] = [getattr(self, axis).process_group for axis in layout.axes]
-            ranks = torch.arange(layout.world_size, device=CPU).view(layout.shape)
-            self.mesh = DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=layout.axes)
+        self.axis = {name: self.along([name]) for name in layout.axes}
+        self.batch = self.along(layout.batch_axes)  # one rank of each replica
+        self.gradient = self.along(layout.gradient_axes)
+        # Flags and shapes go over gloo on the CPU, so that reading one never waits for a GPU.
+        self.cpu_world = self.along(layout.axes, CPU)
+        self.cpu_model = self.along(layout.model_axes, CPU)  # the ranks of one replica
+        self.mesh = self.mesh_over(**{name: [name] for name in layout.axes}) if layout.world_size > 1 else None
+        # The names by which released sharding plug-ins know them.
+        self.replicas, self.host, self.replica_host = self.gradient, self.cpu_world, self.cpu_model
 
-    def rank_of_stage(self, stage: int) -> int:
-        """The world rank that differs from this one in its pipeline stage alone."""
-        return self.layout.rank_at(**self.layout.coordinates(self.rank) | {"pipeline": stage})
+    def __getattr__(self, name: str) -> Group:
+        """An axis's group, such as `topology.tensor`."""
+        if name not in vars(self).get("axis", ()):
+            raise AttributeError(name)
+        return self.axis[name]
 
-    def along(self, *axes: str, device: torch.device | None = None, thread: str = "main") -> Group:
+    def rank_beside(self, **coordinates: int) -> int:
+        """The world rank that differs from this one in these coordinates alone."""
+        return self.layout.rank_at(None, **self.layout.coordinates(self.rank) | coordinates)
+
+    def mesh_over(self, **dims: Sequence[str]) -> DeviceMesh:
+        """A mesh through this rank, each of whose dims spans some axes. Collective."""
+        layout, spans = self.layout, list(dims.values())
+        ranks = torch.empty([layout.size(axes) for axes in spans], dtype=torch.int, device=CPU)
+        for rank in next(each for each in self._partition([*itertools.chain(*spans)]) if self.rank in each):
+            ranks[tuple(layout.rank_at(axes, **layout.coordinates(rank)) for axes in spans)] = rank
+        groups: list[Any] = [self.along(axes).process_group for axes in spans]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(dims))
+
+    def along(self, axes: Sequence[str], device: torch.device | None = None, thread: str = "main") -> Group:
         """The ranks that differ from this one on `axes` alone. Collective."""
         if self.layout.world_size == 1:
             return Group()
+        return join_group(self._partition(axes), device or self.device, self._timeout, thread)
+
+    def _partition(self, axes: Sequence[str]) -> Partition:
         members = defaultdict(list)
         for rank in range(self.layout.world_size):
-            members[tuple(at for axis, at in self.layout.coordinates(rank).items() if axis not in axes)].append(rank)
-        return join_group(tuple(map(tuple, members.values())), device or self.device, self._timeout, thread)
+            members[tuple(at for name, at in self.layout.coordinates(rank).items() if name not in axes)].append(rank)
+        return tuple(map(tuple, members.values()))

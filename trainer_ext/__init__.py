@@ -14,26 +14,28 @@ if getattr(strategies, "DISTRIBUTION", None) != "trainer-ext":
 if TYPE_CHECKING:
     from strategies.pipeline.jobs import Job as Job
     from strategies.pipeline.timeline import simulate_schedule as simulate_schedule
+    from strategies.refusal import Refusal as Refusal
     from strategies.registry import register as register
     from strategies.tensor.layers import ColumnLinear as ColumnLinear
     from strategies.tensor.layers import RowLinear as RowLinear
     from trainer_ext.arguments import AutoParallelArguments as AutoParallelArguments
     from trainer_ext.checking.trial import check as check
-    from trainer_ext.launching import launch as launch
-    from trainer_ext.loading import load_lazily as load_lazily
     from trainer_ext.planner.planning import plan as plan
+    from trainer_ext.runtime.launcher import launch as launch
     from trainer_ext.trainer import AutoParallelTrainer as AutoParallelTrainer
+    from trainer_ext.weights.load_lazily import load_lazily as load_lazily
 
 # Imported on first use, so that the command line answers without loading torch.
 _HOMES = {
     "AutoParallelArguments": "trainer_ext.arguments",
     "AutoParallelTrainer": "trainer_ext.trainer",
     "ColumnLinear": "strategies.tensor.layers",
+    "Refusal": "strategies.refusal",
     "RowLinear": "strategies.tensor.layers",
     "Job": "strategies.pipeline.jobs",
     "check": "trainer_ext.checking.trial",
-    "launch": "trainer_ext.launching",
-    "load_lazily": "trainer_ext.loading",
+    "launch": "trainer_ext.runtime.launcher",
+    "load_lazily": "trainer_ext.weights.load_lazily",
     "plan": "trainer_ext.planner.planning",
     "register": "strategies.registry",
     "simulate_schedule": "strategies.pipeline.timeline",

@@ -8,9 +8,9 @@ from typing import Any
 from transformers import TrainingArguments
 
 from strategies.layout import Layout
-from trainer_ext.options import ParallelOptions
-from trainer_ext.processes import has_accelerator, joining, launched_world_size, shared_gpu_problems
-from trainer_ext.stock_fields import refused_fields
+from trainer_ext.config.options import ParallelOptions
+from trainer_ext.config.unsupported import refused_fields
+from trainer_ext.runtime.process_group import has_accelerator, joining, launched_world_size, shared_gpu_problems
 
 
 @dataclasses.dataclass
@@ -36,7 +36,7 @@ class AutoParallelArguments(ParallelOptions, TrainingArguments):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Keep the fields and defaults of another `TrainingArguments` subclass that is mixed in.
 
-        Left to itself, `dataclass` would put back the stock defaults that this class inherits.
+        Left to itself, `dataclass` would put back the upstream defaults that this class inherits.
         """
         super().__init_subclass__(**kwargs)
         others = [base for base in cls.__mro__[1:] if base not in AutoParallelArguments.__mro__]

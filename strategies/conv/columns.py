@@ -6,7 +6,7 @@
     fetch     owners send what others want     readers hand those gradients back
     share     nothing                          the ranks' terms are summed
 
-So a whole tensor has its whole gradient on every rank. Weights are the exception: see `share`.
+So a full tensor has its full gradient on every rank. Weights are the exception: see `share`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +31,7 @@ class WidthGroup:
     averaged_weights: Callable[[], Iterable[Tensor]] = tuple  # whose gradients the step averages over `group`
     overlaps: bool = True
     min_columns: int = 4  # on each rank; below that, a map is not worth its exchanges
-    gathered_by: set[str] = field(default_factory=set)  # the operations that needed a wide map whole
+    gathered_by: set[str] = field(default_factory=set)  # the operations that needed all of a wide map
     _averaged: set[Tensor] = field(default_factory=set)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "WidthGroup":
@@ -49,8 +49,8 @@ class WidthGroup:
     def gather(self, local: Tensor, dim: int, width: int) -> Tensor:
         return _Gather.apply(local, self, dim, width)
 
-    def take(self, whole: Tensor, dim: int) -> Tensor:
-        return _Take.apply(whole, self, dim)
+    def take(self, full: Tensor, dim: int) -> Tensor:
+        return _Take.apply(full, self, dim)
 
     def fetch(
         self, local: Tensor, width: int, wanted: Sequence[range], mode: str = "constant", fill: float = 0.0
@@ -59,17 +59,17 @@ class WidthGroup:
         routes = [runs(columns, width, self.group.size, mode) for columns in wanted]
         return _Fetch.apply(local, self.group, routes, fill)
 
-    def share(self, whole: Any) -> Any:
-        """Let every strip use a whole tensor. Each then yields one term of that tensor's gradient.
+    def share(self, full: Any) -> Any:
+        """Let every strip use a full tensor. Each then yields one term of that tensor's gradient.
 
         A weight's terms wait for the end of the step, which takes the mean over the group: a term counts
-        `size` times here, and a use on a whole map once. So a weight may see both kinds of map in one step.
+        `size` times here, and a use on a full map once. So a weight may see both kinds of map in one step.
         """
-        if not (isinstance(whole, Tensor) and whole.requires_grad and torch.is_grad_enabled()):
-            return whole
-        if isinstance(whole, nn.Parameter) and whole not in self._averaged:
+        if not (isinstance(full, Tensor) and full.requires_grad and torch.is_grad_enabled()):
+            return full
+        if isinstance(full, nn.Parameter) and full not in self._averaged:
             self._averaged = set(self.averaged_weights())  # sharding swaps the tensors as the model runs
-        return _Share.apply(whole, self.group, whole in self._averaged)
+        return _Share.apply(full, self.group, full in self._averaged)
 
     def exchange(self, sends: dict[int, Tensor], recvs: dict[int, Tensor]) -> Callable[[], object]:
         """Start the transfers as one batch, and return the call that waits for them."""
@@ -102,14 +102,14 @@ def _join(local: Tensor, ranks: WidthGroup, dim: int, width: int) -> Tensor:
     ]
     ranks.exchange(dict.fromkeys(group.peers, parts[group.rank]), {peer: parts[peer] for peer in group.peers})()
     with torch.inference_mode(False):  # so that it counts its versions
-        whole = torch.empty(resized(local, width, dim), dtype=local.dtype, device=local.device)
+        full = torch.empty(resized(local, width, dim), dtype=local.dtype, device=local.device)
     with torch.autocast(local.device.type, enabled=False):
-        return torch.cat(parts, dim, out=whole)
+        return torch.cat(parts, dim, out=full)
 
 
-def _own_part(whole: Tensor, ranks: WidthGroup, dim: int) -> Tensor:
-    own = ranks.own(whole.shape[dim])
-    return whole.narrow(dim, own.start, len(own)).clone()  # a view would keep the whole alive
+def _own_part(full: Tensor, ranks: WidthGroup, dim: int) -> Tensor:
+    own = ranks.own(full.shape[dim])
+    return full.narrow(dim, own.start, len(own)).clone()  # a view would keep the whole alive
 
 
 class _Gather(torch.autograd.Function):
@@ -126,9 +126,9 @@ class _Gather(torch.autograd.Function):
 
 class _Take(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, ranks: WidthGroup, dim: int) -> Tensor:
-        ctx.place = ranks, dim, whole.shape[dim]
-        return _own_part(whole, ranks, dim)
+    def forward(ctx: Any, full: Tensor, ranks: WidthGroup, dim: int) -> Tensor:
+        ctx.place = ranks, dim, full.shape[dim]
+        return _own_part(full, ranks, dim)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -138,14 +138,14 @@ class _Take(torch.autograd.Function):
 
 class _Share(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: Group, is_averaged: bool) -> Tensor:
+    def forward(ctx: Any, full: Tensor, group: Group, is_averaged: bool) -> Tensor:
         ctx.group, ctx.is_averaged = group, is_averaged
-        return whole.view_as(whole)
+        return full.view_as(full)
 
     @staticmethod
     def backward(ctx: Any, term: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        is_for_the_step = compat.is_full_backward()  # not for `autograd.grad`, which wants it whole now
+        is_for_the_step = compat.is_full_backward()  # not for `autograd.grad`, which wants all of it now
         if ctx.is_averaged and is_for_the_step:
             return term * ctx.group.size, None, None
         return ctx.group.all_reduce(term.clone(memory_format=torch.contiguous_format)).wait(), None, None

@@ -213,7 +213,7 @@ def _prelu(func: Any, strip: Strip, weight: Tensor) -> Any:
 
 @rule(F.dropout1d, F.dropout2d, F.dropout3d)
 def _drop_channels(func: Any, strip: Strip, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    """The mask has no width, so the group's common random stream gives every rank the same one."""
+    """The mask has no width, so the group's common RNG state gives every rank the same one."""
     if strip.split_dim < 2:
         return NotImplemented
     return _elementwise(func, strip, p, training, inplace) if training and p else strip
@@ -221,7 +221,7 @@ def _drop_channels(func: Any, strip: Strip, p: float = 0.5, training: bool = Tru
 
 @rule(F.dropout)
 def _drop_elements(func: Any, strip: Strip, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    """Each rank seeds a stream of its own from the common one, so checkpointing replays both."""
+    """Each rank seeds an RNG state of its own from the common one, so checkpointing replays both."""
     if not (training and p):
         return strip
     seed = int(torch.randint(2**31, (), device="cpu")) + strip.ranks.group.rank

@@ -143,7 +143,7 @@ def _convolve(
         return NotImplemented
     window = Window(kernel[-1], strides[-1], dilations[-1], before[-1], after[-1])
     if not ranks.can_split(window.output_width(strip.width)):
-        return func(strip.whole(), weight, bias, stride, padding, dilation, groups)
+        return func(strip.full(), weight, bias, stride, padding, dilation, groups)
     local = strip.local
     if before[:-1] != after[:-1]:  # "same" with an even kernel puts the odd row last
         extras = [more - fewer for fewer, more in zip(before[:-1], after[:-1], strict=True)]

@@ -1,6 +1,6 @@
 """Which columns a rank owns, which it needs, and who has them. Pure arithmetic.
 
-A map's columns are always dealt by `split_evenly`, so two maps of one width line up on every rank.
+A map's columns are always split by `split_evenly`, so two maps of one width line up on every rank.
 """
 
 import functools

@@ -1,6 +1,6 @@
-"""Splits a convolutional model by width. Weights stay whole, and every rank gets the whole batch.
+"""Splits a convolutional model by width. Weights stay unsplit, and every rank gets the full batch.
 
-A convolution that meets a whole, wide map keeps this rank's columns of it. From there the `Strip` finds its
+A convolution that meets a full, wide map keeps this rank's columns of it. From there the `Strip` finds its
 own way through the model's code, and whatever the model returns is gathered.
 """
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from strategies import registry
 from strategies.conv import columnwise, convolution, normalization, resampling  # noqa: F401  (their rules)
 from strategies.conv.columns import WidthGroup
-from strategies.conv.strip import Strip, make_whole
+from strategies.conv.strip import Strip, make_full
 from strategies.placements import Placements
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -19,15 +19,15 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 @registry.register("layer", "conv")
 class SplitConv:
-    """Takes the place of a convolution's `forward`. It takes a strip or a whole map, and returns either."""
+    """Takes the place of a convolution's `forward`. It takes a strip or a full map, and returns either."""
 
     def __init__(self, module: Any, ranks: WidthGroup) -> None:
         self.module, self.ranks, self.forward = module, ranks, module.forward
 
     def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        is_whole_batch = not isinstance(input, Strip) and input.ndim == len(self.module.kernel_size) + 2
+        is_full_batch = not isinstance(input, Strip) and input.ndim == len(self.module.kernel_size) + 2
         stride = 1 if self.module.transposed else self.module.stride[-1]
-        if is_whole_batch and self.ranks.can_split(input.shape[-1] // stride):
+        if is_full_batch and self.ranks.can_split(input.shape[-1] // stride):
             input = Strip.of(input, self.ranks)
         return self.forward(input, *args, **kwargs)
 
@@ -46,7 +46,7 @@ def split_width(model: nn.Module, placements: Placements, overlaps: bool = True)
     topology = placements.topology
     ranks = WidthGroup(topology.tensor, lambda: (p.tensor for p in placements.parameters), overlaps)
     for placement in placements.parameters:
-        placement.is_averaged = True
+        placement.averaged_over.add("tensor")
     for module in model.modules():
         if isinstance(module, _CONVOLUTIONS):
             module.forward = registry.lookup("layer", "conv")(module, ranks)  # type: ignore[method-assign]
@@ -55,4 +55,4 @@ def split_width(model: nn.Module, placements: Placements, overlaps: bool = True)
 
 
 def _gather_output(_: nn.Module, __: Any, output: Any) -> Any:
-    return make_whole(output)
+    return make_full(output)

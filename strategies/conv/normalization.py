@@ -1,4 +1,4 @@
-"""Batch, group and instance norm of a strip, with statistics over the whole width.
+"""Batch, group and instance norm of a strip, with statistics over the full width.
 
 Forward gathers each rank's mean and variance for each channel. Backward sums two numbers for each channel.
 """
@@ -31,7 +31,7 @@ def _statistics(strip: Strip, local: Tensor, per_group: int) -> tuple[Tensor, Te
 
 
 class _Normalize(torch.autograd.Function):
-    """Saves its input alone, as torch's kernel does. The weight's and the bias's gradients come out whole."""
+    """Saves its input alone, as torch's kernel does. The weight's and the bias's gradients come out complete."""
 
     @staticmethod
     def forward(

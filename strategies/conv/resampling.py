@@ -59,7 +59,7 @@ def _max_pool(
     window = _pool_window(_MAX_POOLS[func], kernel_size, stride, padding, dilation)
     width = window.output_width(strip.width, ceil_mode)
     if not strip.ranks.can_split(width):
-        return func(strip.whole(), kernel_size, stride, padding, dilation, ceil_mode)
+        return func(strip.full(), kernel_size, stride, padding, dilation, ceil_mode)
     local, paddings = _fetch_windows(strip, window, width, -torch.inf), per_dim(padding, _MAX_POOLS[func])
     return strip.beside(func(local, kernel_size, stride, [*paddings[:-1], 0], dilation, ceil_mode), width=width)
 
@@ -81,7 +81,7 @@ def _average_pool(
     width, steps = window.output_width(strip.width, ceil_mode), stride or kernel_size
     rest = [ceil_mode, count_include_pad, *([] if divisor_override is None else [divisor_override])]
     if not strip.ranks.can_split(width):
-        return func(strip.whole(), kernel_size, steps, padding, *rest)
+        return func(strip.full(), kernel_size, steps, padding, *rest)
     paddings = per_dim(padding, _AVERAGE_POOLS[func])
     local = func(_fetch_windows(strip, window, width, 0.0), kernel_size, steps, [*paddings[:-1], 0], *rest)
     # The kernel took our zeros for columns. At the map's ends, torch counts fewer.

@@ -1,6 +1,6 @@
-"""A tensor that stands for a whole feature map, and holds this rank's columns of it.
+"""A tensor that stands for a full feature map, and holds this rank's columns of it.
 
-It has the whole map's shape, so a model's own code needs no change. A torch function with a rule runs on the
+It has the full map's shape, so a model's own code needs no change. A torch function with a rule runs on the
 columns. Any other gathers the map first, and so nothing ever takes a part for the whole.
 
 Autograd follows the local tensors. A strip is linked to its local tensor as well, for code that attaches to
@@ -51,7 +51,7 @@ _rules: dict[Any, _Rule] = {}
 def rule(*functions: Any, mixes: bool = False) -> Callable[[T], T]:
     """Run `functions` as `apply(function, *args, **kwargs)`, which may return NotImplemented to gather.
 
-    The first argument is then a strip and no other is, unless the rule `mixes` strips and whole tensors.
+    The first argument is then a strip and no other is, unless the rule `mixes` strips and full tensors.
     """
 
     def add(apply: T) -> T:
@@ -65,7 +65,7 @@ def rule(*functions: Any, mixes: bool = False) -> Callable[[T], T]:
 class _Copy:
     """A gathered map that the model holds a view of. A write to either side must reach the other."""
 
-    whole: Tensor
+    full: Tensor
     version: int
     local: Tensor
     dim: int
@@ -100,9 +100,9 @@ class Strip(Tensor):
         return format(repr(self), format_spec)
 
     @classmethod
-    def of(cls, whole: Tensor, ranks: WidthGroup) -> "Strip":
+    def of(cls, full: Tensor, ranks: WidthGroup) -> "Strip":
         """Split a tensor that all ranks have along its last dim."""
-        return cls(ranks.take(whole, -1), ranks, -1, whole.shape[-1])
+        return cls(ranks.take(full, -1), ranks, -1, full.shape[-1])
 
     @property
     def is_split_last(self) -> bool:
@@ -118,7 +118,7 @@ class Strip(Tensor):
         elif self._local.requires_grad and _version_of(self._local) != self._linked_version:
             _refuse_stale_link()
         for copy in self._copies:
-            if compat.version_of(copy.whole) != copy.version:
+            if compat.version_of(copy.full) != copy.version:
                 self._write_back(copy)
         return self._local
 
@@ -129,7 +129,7 @@ class Strip(Tensor):
             result._copies = self._copies
         return result
 
-    def whole(self) -> Tensor:
+    def full(self) -> Tensor:
         return self.ranks.gather(self.local, self.split_dim, self.width)
 
     def after_write(self, source: _Copy | None = None) -> None:
@@ -137,23 +137,23 @@ class Strip(Tensor):
         self._relink()
         for copy in self._copies:
             if copy is not source:
-                copy.whole.copy_(self.ranks.gather(copy.local, copy.dim, self.width))
-            copy.version = compat.version_of(copy.whole)
+                copy.full.copy_(self.ranks.gather(copy.local, copy.dim, self.width))
+            copy.version = compat.version_of(copy.full)
 
     def _write_back(self, copy: _Copy) -> None:
-        with torch.set_grad_enabled(copy.whole.requires_grad):
-            copy.local.copy_(self.ranks.take(copy.whole, copy.dim))
+        with torch.set_grad_enabled(copy.full.requires_grad):
+            copy.local.copy_(self.ranks.take(copy.full, copy.dim))
             self.after_write(copy)
 
     def _relink(self) -> None:
         if self._local.requires_grad and torch.is_grad_enabled():
-            self._link = _Link.apply(self, self._local).grad_fn
+            self._link = _Attach.apply(self, self._local).grad_fn
         self._linked_version = _version_of(self._local)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", repr(func))
-        attribute = getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
+        attribute = compat.called_name(func)
         if attribute in _METADATA and func is not torch.autograd.grad:
             with compat.without_subclass_dispatch():
                 return func(*args, **kwargs)
@@ -171,7 +171,7 @@ class Strip(Tensor):
             if result is not NotImplemented:
                 return result
         _note_gather(attribute, strips[0].ranks)
-        return _run_on_wholes(func, strips, args, kwargs)
+        return _run_on_full_maps(func, strips, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -185,14 +185,14 @@ class Strip(Tensor):
         with torch.no_grad():
             strips = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Strip)]
             _note_gather(str(func), strips[0].ranks)
-            args, kwargs = make_whole((args, kwargs or {}))
+            args, kwargs = make_full((args, kwargs or {}))
             return func(*args, **kwargs)
 
 
-def make_whole(values: Any) -> Any:
+def make_full(values: Any) -> Any:
     """Gather every strip in a nest of containers. A nest that has none stays the same object."""
     has_strips = any(isinstance(leaf, Strip) for leaf in tree_leaves(values))
-    return tree_map_only(Strip, Strip.whole, values) if has_strips else values
+    return tree_map_only(Strip, Strip.full, values) if has_strips else values
 
 
 def _fits(found: _Rule, strips: list[Strip], args: Any, kwargs: dict[str, Any]) -> bool:
@@ -206,24 +206,24 @@ def _fits(found: _Rule, strips: list[Strip], args: Any, kwargs: dict[str, Any]) 
 
 def _note_gather(name: str, ranks: WidthGroup) -> None:
     if name not in ranks.gathered_by and ranks.group.rank == 0:
-        logger.warning("`%s` needs a map's whole width, so every rank gathers its input and repeats it.", name)
+        logger.warning("`%s` needs a map's full width, so every rank gathers its input and repeats it.", name)
     ranks.gathered_by.add(name)
 
 
-def _run_on_wholes(func: Any, strips: list[Strip], args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_on_full_maps(func: Any, strips: list[Strip], args: Any, kwargs: dict[str, Any]) -> Any:
     copies: dict[Strip, _Copy] = {}
     for strip in dict.fromkeys(strips):
-        whole = strip.whole()
-        copies[strip] = _Copy(whole, compat.version_of(whole), strip.local, strip.split_dim)
-    args, kwargs = tree_map_only(Strip, lambda strip: copies[strip].whole, (args, kwargs))
+        full = strip.full()
+        copies[strip] = _Copy(full, compat.version_of(full), strip.local, strip.split_dim)
+    args, kwargs = tree_map_only(Strip, lambda strip: copies[strip].full, (args, kwargs))
     result = func(*args, **kwargs)
     for strip, copy in copies.items():
-        if compat.version_of(copy.whole) != copy.version:
+        if compat.version_of(copy.full) != copy.version:
             strip._write_back(copy)
-        if result is copy.whole:
+        if result is copy.full:
             result = strip
-        elif any(_shares_memory(leaf, copy.whole) for leaf in tree_leaves(result)):
-            copy.version = compat.version_of(copy.whole)
+        elif any(_shares_memory(leaf, copy.full) for leaf in tree_leaves(result)):
+            copy.version = compat.version_of(copy.full)
             strip._copies.append(copy)
     return result
 
@@ -252,13 +252,13 @@ def _refuse_stale_link() -> None:
 
 
 def _columns_of(gradient: Tensor, ranks: WidthGroup, dim: int) -> Tensor:
-    """A gradient in the whole map's shape may come as a strip or as a plain tensor."""
+    """A gradient in the full map's shape may come as a strip or as a plain tensor."""
     if isinstance(gradient, Strip) and gradient.split_dim == dim:
         return gradient.local
-    return ranks.take(make_whole(gradient), dim)
+    return ranks.take(make_full(gradient), dim)
 
 
-class _Link(torch.autograd.Function):
+class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, strip: Strip, local: Tensor) -> Strip:
         ctx.place = strip.ranks, strip.split_dim
@@ -302,7 +302,7 @@ def _backward(func: Any, tensors: tuple[Tensor, ...], grad_tensors: Any, **kwarg
         outputs = [tensor.local if isinstance(tensor, Strip) else tensor for tensor in tensors]
     with torch.no_grad():
         gradients = [
-            _columns_of(gradient, tensor.ranks, tensor.split_dim) if isinstance(tensor, Strip) else make_whole(gradient)
+            _columns_of(gradient, tensor.ranks, tensor.split_dim) if isinstance(tensor, Strip) else make_full(gradient)
             for tensor, gradient in zip(tensors, grad_tensors, strict=True)
         ]
     func(outputs, gradients, **kwargs)

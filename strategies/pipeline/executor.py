@@ -9,7 +9,7 @@ from torch import Tensor
 
 from strategies.collectives import Pending
 from strategies.pipeline.jobs import COMPUTE_KINDS, Job, Schedule, chunk_ranks
-from strategies.pipeline.link import Link
+from strategies.pipeline.p2p import P2PCommunicator
 from strategies.pipeline.timeline import TimedJob
 from strategies.topology import Topology
 
@@ -31,7 +31,7 @@ class Executor:
     def __init__(self, program: Schedule, topology: Topology, worker: Worker) -> None:
         self.jobs: Sequence[Job] = program[topology.pipeline.rank]
         self.rank_of = chunk_ranks(program)
-        self.topology, self.worker, self.link = topology, worker, Link(topology)
+        self.topology, self.worker, self.p2p = topology, worker, P2PCommunicator(topology)
         self.inputs: dict[tuple[int, int], Tensor | None] = {}
         self.outputs: dict[tuple[int, int], Tensor | None] = {}
         self.arriving_inputs: dict[tuple[int, int], Pending | None] = {}
@@ -47,7 +47,7 @@ class Executor:
             handle(job, (job.micro_batch, job.chunk))
             if job.kind in COMPUTE_KINDS:
                 self._marks.append((job, self._started, self._mark()))
-        self.link.flush()
+        self.p2p.flush()
 
     def timed_jobs(self) -> list[TimedJob]:
         """In seconds from the start of `run`. Waiting for an input counts as idle."""
@@ -87,19 +87,19 @@ class Executor:
         self.worker.backward_weight(job)
 
     def _send_forward(self, job: Job, key: tuple[int, int]) -> None:
-        self.link.send_activation(self.outputs[key], self.rank_of[job.chunk + 1])
+        self.p2p.send_activation(self.outputs[key], self.rank_of[job.chunk + 1])
 
     def _recv_forward(self, job: Job, key: tuple[int, int]) -> None:
-        self.arriving_inputs[key] = self.link.recv_activation(self.rank_of[job.chunk - 1])
+        self.arriving_inputs[key] = self.p2p.recv_activation(self.rank_of[job.chunk - 1])
 
-    # Behind frozen weights no gradient is needed. The header told both ends, so both skip the transfer.
+    # An activation that only frozen weights made needs no gradient. Its header said so; both ends skip the transfer.
     def _send_backward(self, job: Job, key: tuple[int, int]) -> None:
         if key in self.leaving_gradients:
-            self.link.send(self.leaving_gradients.pop(key), self.rank_of[job.chunk - 1])
+            self.p2p.send(self.leaving_gradients.pop(key), self.rank_of[job.chunk - 1])
 
     def _recv_backward(self, job: Job, key: tuple[int, int]) -> None:
         if (output := self.outputs[key]) is not None and output.requires_grad:
-            self.arriving_gradients[key] = self.link.recv_like(output, self.rank_of[job.chunk + 1])
+            self.arriving_gradients[key] = self.p2p.recv_like(output, self.rank_of[job.chunk + 1])
 
     def _is_local(self, chunk: int) -> bool:
         return self.rank_of.get(chunk) == self.topology.pipeline.rank

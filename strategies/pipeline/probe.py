@@ -20,7 +20,7 @@ from strategies.stack import hidden_input, hidden_output, with_hidden_input, wit
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class StackStructure:
     """The weights outside the layers, by the end that needs them. One that the probe missed is at both."""
 
     stack: nn.ModuleList
@@ -34,8 +34,8 @@ class Anatomy:
         return Window(self.stack, layers, is_last, foreign, self.output_length, device)
 
 
-def probe(model: nn.Module, stack: nn.ModuleList, forward: Callable[[], Any]) -> Anatomy:
-    """`forward` runs the whole model on a tiny input. Raises `Refusal` with the cause, for the caller to frame."""
+def probe(model: nn.Module, stack: nn.ModuleList, forward: Callable[[], Any]) -> StackStructure:
+    """`forward` runs the full model on a tiny input. Raises `Refusal` with the cause, for the caller to frame."""
     with _as_leaves(model) as leaves, torch.enable_grad():
         with _cut_at_layers(stack) as calls:
             outputs = _tensors(forward())
@@ -48,25 +48,27 @@ def probe(model: nn.Module, stack: nn.ModuleList, forward: Callable[[], Any]) ->
             if not _leaves_behind([hidden_output(call.output)]) <= own | {call.hidden}:
                 raise Refusal(f"its layer {index} takes state from elsewhere in the model, beside the hidden state")
         in_layers = {slot for _, slot in named_slots(stack)}
-        loose = {slot: leaf for slot, leaf in leaves.items() if slot not in in_layers}
+        root_slots = {slot: leaf for slot, leaf in leaves.items() if slot not in in_layers}
         before, after = _leaves_behind([calls[0].given]), _leaves_behind(outputs)
-        if not after <= {*loose.values(), calls[-1].passed_on}:
+        if not after <= {*root_slots.values(), calls[-1].passed_on}:
             raise Refusal("its outputs draw on earlier layers than the last, as a router's auxiliary loss does")
-        anatomy = Anatomy(
+        structure = StackStructure(
             stack,
-            first=[slot for slot, leaf in loose.items() if leaf in before or leaf not in after],
-            last=[slot for slot, leaf in loose.items() if leaf in after or leaf not in before],
+            first=[slot for slot, leaf in root_slots.items() if leaf in before or leaf not in after],
+            last=[slot for slot, leaf in root_slots.items() if leaf in after or leaf not in before],
             output_length=None if isinstance(calls[0].output, Tensor) else len(calls[0].output),
         )
-    return anatomy
+    return structure
 
 
-def rehearse(model: nn.Module, anatomy: Anatomy, cut: Sequence[range], forward: Callable[[], Any]) -> None:
+def verify_chunks(
+    model: nn.Module, structure: StackStructure, cut: Sequence[range], forward: Callable[[], Any]
+) -> None:
     """Run the chunks one after another, which also catches state that carries no gradient."""
     with _as_leaves(model), torch.no_grad():
         expected, result = _tensors(forward()), None
         for index, layers in enumerate(cut):
-            result = anatomy.window(layers, index == len(cut) - 1, expected[0].device).run(forward, result)
+            result = structure.window(layers, index == len(cut) - 1, expected[0].device).run(forward, result)
     actual = _tensors(result)
     if len(actual) != len(expected) or not all(
         got.shape == want.shape and torch.allclose(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)

@@ -96,9 +96,9 @@ def _rounds(num_stages: int, num_micro_batches: int) -> list[range]:
 def _alternate(rank: int, num_stages: int, num_micro_batches: int, num_chunks: int, num_warmup: int) -> list[Job]:
     """`num_warmup` forwards, then a forward and a backward in turn, then the remaining backwards."""
     chunks = range(rank, num_stages * num_chunks, num_stages)
-    rounds = _rounds(num_stages, num_micro_batches)
-    forwards = [Job("forward", index, chunk) for round_ in rounds for chunk in chunks for index in round_]
-    backwards = [Job("backward", index, chunk) for round_ in rounds for chunk in chunks[::-1] for index in round_]
+    batch_infos = _rounds(num_stages, num_micro_batches)
+    forwards = [Job("forward", index, chunk) for info in batch_infos for chunk in chunks for index in info]
+    backwards = [Job("backward", index, chunk) for info in batch_infos for chunk in chunks[::-1] for index in info]
     steady = list(zip(forwards[num_warmup:], backwards, strict=False))
     return forwards[:num_warmup] + [job for pair in steady for job in pair] + backwards[len(steady) :]
 

@@ -67,7 +67,7 @@ def _verify_each_job_once(schedule: Schedule, num_micro_batches: int, num_chunks
             if forwards[chunk] != sorted(forwards[chunk]):
                 raise ScheduleError(
                     f"Chunk {chunk} runs its forwards in the order {forwards[chunk]}. They must count up, so "
-                    "that every stage makes the same random draws for a micro-batch."
+                    "that every stage makes the same RNG state for a micro-batch."
                 )
 
 

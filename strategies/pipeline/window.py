@@ -1,7 +1,7 @@
 """Runs a few of a model's layers through the model's own forward.
 
 The layer list keeps its length. Stand-ins before the window return the activation that the chunk
-received, and the window's last layer leaves the forward with its output. Loose weights that the chunk
+received, and the window's last layer leaves the forward with its output. Root weights that the chunk
 doesn't own give way to placeholders, so the model still builds its masks and rotary tables.
 """
 
@@ -56,7 +56,7 @@ class Window:
     stack: nn.ModuleList
     layers: range
     is_last: bool
-    foreign: Sequence[Slot]  # loose weights that other chunks own
+    foreign: Sequence[Slot]  # root weights that other chunks own
     output_length: int | None  # of the tuple that a layer returns; None for a bare tensor
     device: torch.device
 
@@ -68,7 +68,7 @@ class Window:
     ) -> Any:
         """The window's last hidden state or, on the last chunk, what `forward` returns.
 
-        `on_entry` sees the whole-length hidden state with which the model reaches its first layer.
+        `on_entry` sees the full-length hidden state with which the model reaches its first layer.
         """
         original = type(self.stack)
         self.stack.__dict__["view"] = self._view(received, on_entry)

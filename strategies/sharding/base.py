@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from strategies.placements import Slot
 from strategies.topology import Topology
 
+SHARD_AXES = ("sharding",)
+
 # A weight, and the call that adds one micro-batch's term to its gradient.
 DeferredGradient = tuple[Tensor, Callable[[], None]]
 
@@ -27,15 +29,17 @@ class _WriteThrough(dict):
 
 
 class Part(nn.Module):
-    """A part of a model as an ordinary module: some whole layers, and loose weights such as an embedding.
+    """A part of a model as an ordinary module: some whole layers, and root weights such as an embedding.
 
-    The loose weights are registered one by one, since their owner may also own other parts' layers.
+    The root weights are registered one by one, since their owner may also own other parts' layers.
     """
 
     def __init__(self, members: Sequence[nn.Module | Slot]) -> None:
         super().__init__()
         self.layers = [member for member in members if isinstance(member, nn.Module)]
-        self.loose = [member for member in members if isinstance(member, Slot)]
+        self.root_slots = self.loose = [
+            member for member in members if isinstance(member, Slot)
+        ]  # and its released name
         for index, member in enumerate(members):
             if isinstance(member, Slot):
                 holder = nn.Module()
@@ -74,7 +78,7 @@ class DataParallel(ABC):
         """Whether `weight`, as a forward saw it, is one of the part's."""
 
     def before_forward(self) -> None:  # noqa: B027
-        """Make the loose weights whole, until the next backward or `release`."""
+        """Unshard the root weights, until the next backward or `release`."""
 
     @abstractmethod
     def before_backward(self, output: Tensor, *, is_complete: bool, is_last: bool) -> Tensor:
@@ -93,4 +97,4 @@ class DataParallel(ABC):
         """Leave the sums in `.grad`, and return the parameters that this rank's backward passes reached."""
 
     def release(self) -> None:  # noqa: B027
-        """Drop whole copies of sharded weights."""
+        """Drop full copies of sharded weights."""

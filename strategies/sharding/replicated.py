@@ -56,7 +56,7 @@ class Replicated(DataParallel):
 
     def begin_step(self) -> None:
         self._reached, self._is_last = set(), False
-        is_alone = self.topology.replicas.size == 1
+        is_alone = self.topology.gradient.size == 1
         # Backward meets the parameters roughly last to first.
         for parameter in reversed([p for p in self.part.parameters() if p.requires_grad]):
             dtype = self.reduction.dtype or parameter.dtype
@@ -119,4 +119,4 @@ class Replicated(DataParallel):
     def _send_next(self) -> None:
         if len(self._in_flight) == MAX_IN_FLIGHT:
             self._in_flight.popleft().wait()
-        self._in_flight.append(self.topology.replicas.all_reduce(self._unsent.popleft().flat))
+        self._in_flight.append(self.topology.gradient.all_reduce(self._unsent.popleft().flat))

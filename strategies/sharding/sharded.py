@@ -18,7 +18,7 @@ from strategies import compat
 from strategies.collectives import GlooGroup, Group
 from strategies.placements import Slot, named_slots
 from strategies.registry import register
-from strategies.sharding.base import DataParallel, DeferredGradient, Part, Reduction
+from strategies.sharding.base import SHARD_AXES, DataParallel, DeferredGradient, Part, Reduction
 from strategies.topology import Topology
 
 
@@ -42,27 +42,27 @@ class Sharded(DataParallel):
 
     def __init__(self, part: Part, topology: Topology, reduction: Reduction) -> None:
         super().__init__(part, topology, reduction)
-        assert topology.mesh is not None
+        replicate_axes = [axis for axis in topology.layout.gradient_axes if axis not in SHARD_AXES]
         # Two axes even where the data degree is 1: FSDP2 then keeps the running sum of a step's
         # reduce-scatters in one flat buffer of the reduction's dtype.
         settings: dict[str, Any] = {
-            "mesh": topology.mesh["data", "sharding"],
+            "mesh": topology.mesh_over(data=replicate_axes, sharding=SHARD_AXES),
             "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduction.dtype),
         }
         self._units: list[Any] = [*part.layers, part]
-        self._slots: dict[nn.Module, list[Slot]] = {part: part.loose}
+        self._slots: dict[nn.Module, list[Slot]] = {part: part.root_slots}
         for layer in part.layers:
-            loose = {slot.get() for slot in part.loose}
+            root_slots = {slot.get() for slot in part.root_slots}
             slots = (slot for _, slot in named_slots(layer) if isinstance(slot.get(), nn.Parameter))
-            self._slots[layer] = [slot for slot in slots if slot.get() not in loose]
-            fully_shard(layer, reshard_after_forward=self.gathers_for_each_use, ignored_params=loose, **settings)  # type: ignore[arg-type]
+            self._slots[layer] = [slot for slot in slots if slot.get() not in root_slots]
+            fully_shard(layer, reshard_after_forward=self.gathers_for_each_use, ignored_params=root_slots, **settings)  # type: ignore[arg-type]
         fully_shard(part, reshard_after_forward=False, **settings)
         self._shards = {slot: slot.get() for slots in self._slots.values() for slot in slots}
-        self._unit_of: dict[Tensor, nn.Module] = {}  # by whole parameter
-        self._wholes: dict[nn.Module, list[Tensor]] = defaultdict(list)  # by unit
+        self._unit_of: dict[Tensor, nn.Module] = {}  # by full parameter
+        self._full_tensors: dict[nn.Module, list[Tensor]] = defaultdict(list)  # by unit
         self._reached: set[Tensor] = set()
         self._reduces = self._has_unreduced = self._has_run = False
-        self._configure_units(topology.sharding)
+        self._configure_units(topology.along(SHARD_AXES))
 
     def _configure_units(self, group: Group) -> None:
         layers = self.part.layers
@@ -77,7 +77,7 @@ class Sharded(DataParallel):
             if layers:
                 unit.set_modules_to_forward_prefetch(layers[index + 1 : index + 2])
                 unit.set_modules_to_backward_prefetch([self._units[index - 1]])
-            unit.register_forward_pre_hook(self._watch_whole_parameters)
+            unit.register_forward_pre_hook(self._watch_unsharded_parameters)
 
     def begin_step(self) -> None:
         self._reached = set()
@@ -99,7 +99,7 @@ class Sharded(DataParallel):
         by_unit = defaultdict(list)
         for weight, accumulate in gradients:
             by_unit[self._unit_of[weight]].append(accumulate)
-        # A layer at a time, so that stages 2 and 3 never hold many whole gradients.
+        # A layer at a time, so that stages 2 and 3 never hold many full gradients.
         for unit in (*reversed(self.part.layers), self.part):
             for accumulate in by_unit.pop(unit, ()):
                 accumulate()
@@ -128,24 +128,24 @@ class Sharded(DataParallel):
             unit.set_requires_all_reduce(is_last, recurse=False)
             unit.set_reshard_after_backward(is_last or self.gathers_for_each_use, recurse=False)
 
-    def _watch_whole_parameters(self, unit: nn.Module, _: Any) -> None:
-        """FSDP2 makes each whole parameter at its first gather, and keeps the object from then on."""
+    def _watch_unsharded_parameters(self, unit: nn.Module, _: Any) -> None:
+        """FSDP2 makes each full parameter at its first gather, and keeps the object from then on."""
         for slot in self._slots[unit]:
-            whole, shard = slot.get(), self._shards[slot]
-            if whole.requires_grad and whole not in self._unit_of:
-                self._unit_of[whole] = unit
-                self._wholes[unit].append(whole)
-                whole.grad_dtype = self.reduction.dtype or whole.dtype  # type: ignore[attr-defined]
-                whole.register_post_accumulate_grad_hook(functools.partial(self._note_reached, shard))
+            full, shard = slot.get(), self._shards[slot]
+            if full.requires_grad and full not in self._unit_of:
+                self._unit_of[full] = unit
+                self._full_tensors[unit].append(full)
+                full.grad_dtype = self.reduction.dtype or full.dtype  # type: ignore[attr-defined]
+                full.register_post_accumulate_grad_hook(functools.partial(self._note_reached, shard))
 
     def _note_reached(self, shard: Tensor, _: Tensor) -> None:
         self._reached.add(shard)
 
     def _fill_gradients(self, unit: nn.Module) -> None:
         """FSDP2 packs the gradients that exist, so replicas that used different parameters would sum unrelated ones."""
-        for whole in self._wholes[unit] if self._reduces else ():
-            if whole.requires_grad and whole.grad is None:
-                whole.grad = torch.zeros(whole.shape, dtype=self.reduction.dtype or whole.dtype, device=whole.device)
+        for full in self._full_tensors[unit] if self._reduces else ():
+            if full.requires_grad and full.grad is None:
+                full.grad = torch.zeros(full.shape, dtype=self.reduction.dtype or full.dtype, device=full.device)
 
 
 @register("sharding", "stage1")

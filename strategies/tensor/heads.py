@@ -1,4 +1,4 @@
-"""Deals attention heads out to ranks. Pure arithmetic."""
+"""Assigns attention heads to ranks. Pure arithmetic."""
 
 from typing import NamedTuple
 

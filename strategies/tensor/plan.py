@@ -9,8 +9,9 @@ from typing import NamedTuple
 from torch import nn
 
 from strategies import registry
+from strategies.ops.linear import is_plain_linear, linear_shape
 from strategies.refusal import Refusal
-from strategies.tensor.layers import ColumnLinear, RowLinear, is_plain_linear, linear_shape
+from strategies.tensor.layers import ColumnLinear, RowLinear
 
 # transformers' names for our styles. The embedding is split whether or not a plan lists it.
 _ALIASES = {
@@ -91,14 +92,17 @@ class TensorPlan:
     problems: list[str]
 
 
-def find_styles(base: nn.Module, given: Mapping[str, str] | None) -> Mapping[str, str]:
+def known_styles(base: nn.Module, given: Mapping[str, str] | None) -> Mapping[str, str] | None:
     """From the user, else the registry, else the model's own configuration."""
     config = getattr(base, "config", None)
     registered = registry.find("tensor_plan", getattr(config, "model_type", ""))
-    styles = given or (registered(config) if registered else getattr(config, "base_model_tp_plan", None))
-    if not styles:
-        raise Refusal(f"There is no tensor plan for {type(base).__name__}. {_how_to_register(base)}")
-    return styles
+    return given or (registered(config) if registered else getattr(config, "base_model_tp_plan", None))
+
+
+def find_styles(base: nn.Module, given: Mapping[str, str] | None) -> Mapping[str, str]:
+    if styles := known_styles(base, given):
+        return styles
+    raise Refusal(f"There is no tensor plan for {type(base).__name__}. {_how_to_register(base)}")
 
 
 def read_plan(base: nn.Module, styles: Mapping[str, str], degree: int) -> TensorPlan:

@@ -1,8 +1,8 @@
 """Sequence parallelism: between its blocks, a layer holds 1/tp of the tokens.
 
-The tokens of a micro-batch are flattened and dealt out in equal runs, so the hidden state is
+The tokens of a micro-batch are flattened and split into equal runs, so the hidden state is
 (1, ceil(batch * length / tp), width). It is split at the first layer and joined after the last; the
-model's own forward sees whole tensors, and its masks and positions stay right.
+model's own forward sees full tensors, and its masks and positions stay right.
 """
 
 import functools
@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from strategies.collectives import Group
+from strategies.ops.products import LayerState
 from strategies.placements import is_placeholder, placeholder
 from strategies.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
-from strategies.tensor.context import SplitContext
+from strategies.tensor.dropout import OwnDropout
 
 
-def _own_tokens(group: Group, whole: Tensor) -> Tensor:
-    rows = whole.flatten(0, -2)
+def _own_tokens(group: Group, full: Tensor) -> Tensor:
+    rows = full.flatten(0, -2)
     size = -(-len(rows) // group.size)
     own = rows[group.rank * size : (group.rank + 1) * size]
     local = rows.new_zeros(1, size, rows.shape[-1])
@@ -33,9 +34,9 @@ def _all_tokens(group: Group, local: Tensor, token_shape: torch.Size) -> Tensor:
 
 class _SplitTokens(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, group: Group, whole: Tensor) -> Tensor:
-        ctx.group, ctx.token_shape = group, whole.shape[:-1]
-        return _own_tokens(group, whole)
+    def forward(ctx: Any, group: Group, full: Tensor) -> Tensor:
+        ctx.group, ctx.token_shape = group, full.shape[:-1]
+        return _own_tokens(group, full)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
@@ -53,45 +54,45 @@ class _JoinTokens(torch.autograd.Function):
         return None, _own_tokens(ctx.group, grad), None
 
 
-def split_tokens_in(stack: nn.ModuleList, context: SplitContext) -> None:
+def split_tokens_in(stack: nn.ModuleList, state: LayerState, dropout: OwnDropout) -> None:
     def split(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        whole = hidden_input(args, kwargs)
-        context.token_shape = whole.shape[:-1]
-        return with_hidden_input(args, kwargs, _SplitTokens.apply(context.group, whole))
+        full = hidden_input(args, kwargs)
+        state.tokens.shape = full.shape[:-1]
+        return with_hidden_input(args, kwargs, _SplitTokens.apply(state.group, full))
 
     def after_layer(_: nn.Module, __: Any, output: Any) -> None:
-        context.dropout.leave()
+        dropout.leave()
         # Checkpointing recomputes the layer when other micro-batches may have passed through since.
         if hidden_output(output).requires_grad:
-            hidden_output(output).register_hook(functools.partial(restore_shape, context.token_shape))
+            hidden_output(output).register_hook(functools.partial(restore_shape, state.tokens.shape))
 
     def restore_shape(token_shape: tuple[int, ...], _: Tensor) -> None:
-        context.token_shape = token_shape
+        state.tokens.shape = token_shape
 
     def join(_: nn.Module, __: Any, output: Any) -> Any:
-        whole = _JoinTokens.apply(context.group, hidden_output(output), torch.Size(context.token_shape))
-        return with_hidden_output(output, whole)
+        full = _JoinTokens.apply(state.group, hidden_output(output), torch.Size(state.tokens.shape))
+        return with_hidden_output(output, full)
 
     stack[0].register_forward_pre_hook(split, with_kwargs=True)
     for layer in stack:
-        layer.register_forward_pre_hook(lambda *_: context.dropout.enter())
+        layer.register_forward_pre_hook(lambda *_: dropout.enter())
         layer.register_forward_hook(after_layer)
     stack[-1].register_forward_hook(join)
 
 
-def show_whole_shape(attention: nn.Module, projections: Sequence[nn.Module], context: SplitContext) -> None:
-    """An attention module takes batch and length from its input, so it gets a placeholder of the whole
+def show_full_shape(attention: nn.Module, projections: Sequence[nn.Module], state: LayerState) -> None:
+    """An attention module takes batch and length from its input, so it gets a placeholder of the full
     shape, which its projections swap back for this rank's tokens."""
     local: list[Tensor] = []
 
     @torch.compiler.disable
-    def disguise(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def wrap(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         local[:] = [hidden := hidden_input(args, kwargs)]
-        whole = placeholder((*context.token_shape, hidden.shape[-1]), hidden.dtype, hidden.device)
-        return with_hidden_input(args, kwargs, whole)
+        full = placeholder((*state.tokens.shape, hidden.shape[-1]), hidden.dtype, hidden.device)
+        return with_hidden_input(args, kwargs, full)
 
     @torch.compiler.disable
-    def reveal(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def unwrap(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if not is_placeholder(args[0]):
             raise RuntimeError(
                 f"{type(attention).__name__} changes its input before projecting it, which needs all tokens. "
@@ -99,7 +100,7 @@ def show_whole_shape(attention: nn.Module, projections: Sequence[nn.Module], con
             )
         return local[0], *args[1:]
 
-    attention.register_forward_pre_hook(disguise, with_kwargs=True)
+    attention.register_forward_pre_hook(wrap, with_kwargs=True)
     attention.register_forward_hook(torch.compiler.disable(lambda *_: local.clear()))
     for projection in projections:
-        projection.register_forward_pre_hook(reveal)
+        projection.register_forward_pre_hook(unwrap)

@@ -7,38 +7,32 @@ import torch
 from torch import nn
 
 from strategies import registry
+from strategies.ops.linear import is_transposed
+from strategies.ops.products import LayerState
 from strategies.placements import Placements, Slot, Span
-from strategies.tensor.context import SplitContext
+from strategies.tensor.dropout import OwnDropout
 from strategies.tensor.heads import HeadShare, split_heads
-from strategies.tensor.layers import SplitLayer, is_plain_embedding, is_plain_linear, is_transposed
 from strategies.tensor.plan import Block, Planned, TensorPlan
-from strategies.tensor.sequence import show_whole_shape, split_tokens_in
+from strategies.tensor.sequence import show_full_shape, split_tokens_in
+
+AXIS = "tensor"
 
 
-def split_blocks(plan: TensorPlan, stack: nn.ModuleList | None, context: SplitContext, placements: Placements) -> None:
+def split_blocks(
+    plan: TensorPlan, stack: nn.ModuleList | None, state: LayerState, placements: Placements, dropout: OwnDropout
+) -> None:
     for block in plan.blocks:
-        _split_block(block, context, placements)
-    if context.splits_tokens:
+        _split_block(block, state, placements)
+        if not state.splits_tokens:
+            _use_own_dropout(block, dropout)
+        elif block.head_size:
+            show_full_shape(block.owner, [column.module for column in block.columns], state)
+    if state.splits_tokens:
         assert stack is not None
-        split_tokens_in(stack, context)
+        split_tokens_in(stack, state, dropout)
         for placement in placements.within(stack):
-            placement.is_partial |= placement.spans is None
-
-
-def use_local_linears(model: nn.Module, context: SplitContext, may_defer: bool) -> None:
-    """Let the linear layers and embeddings that stay whole accumulate in place, or defer, like the split ones."""
-    for module in filter(is_plain_linear, model.modules()):
-        module.forward = layer = registry.lookup("layer", "local")(module, context)
-        layer.may_defer = may_defer
-    for module in filter(is_plain_embedding, model.modules()):
-        module.forward = registry.lookup("layer", "local_embedding")(module, context)
-
-
-def drop_local_layers(model: nn.Module) -> None:
-    """Undo `use_local_linears` and the like, on a model that was never split."""
-    for module in model.modules():
-        if isinstance(vars(module).get("forward"), SplitLayer):
-            del module.forward
+            if AXIS not in placement.splits:
+                placement.partial_over.add(AXIS)
 
 
 def cut_linear(
@@ -54,8 +48,9 @@ def cut_linear(
         dims["bias"] = 0
     for name, dim in dims.items():
         placement = placements[Slot(module, name)]
-        placement.keep_spans(dim, spans)
-        placement.is_partial = is_partial
+        placement.split(AXIS, dim, spans)
+        if is_partial:
+            placement.partial_over.add(AXIS)
 
 
 class _LocalConfig:
@@ -69,9 +64,9 @@ class _LocalConfig:
         return getattr(object.__getattribute__(self, "_config"), name)
 
 
-def _split_block(block: Block, context: SplitContext, placements: Placements) -> None:
-    shares = split_heads(block.num_units, block.num_kv_units, context.group.size)
-    share, size = shares[context.group.rank], block.head_size or 1
+def _split_block(block: Block, state: LayerState, placements: Placements) -> None:
+    shares = split_heads(block.num_units, block.num_kv_units, state.group.size)
+    share, size = shares[state.group.rank], block.head_size or 1
     has_copies = shares[0].num_copies > 1
     # Read every size first, since the cuts change them.
     sections = [block.sections(column) or [] for column in block.columns]
@@ -87,39 +82,36 @@ def _split_block(block: Block, context: SplitContext, placements: Placements) ->
 
     siblings: list[Any] = []
     for column, runs in zip(block.columns, sections, strict=True):
-        # LoRA's B has the layer's outputs. Its A stays whole, and B's backward sums A's gradient.
+        # LoRA's B has the layer's outputs. Its A stays unsplit, and B's backward sums A's gradient.
         for linear in (column.base, *getattr(column.module, "lora_B", {}).values()):
             is_partial = has_copies and any(is_kv for is_kv, _ in runs)
             cut_linear(linear, spans_of(runs), placements, by_output=True, is_partial=is_partial)
-            linear.forward = _layer_for(column, context)(linear, context)
+            linear.forward = _layer_for(column, state)(linear, state)
         siblings.append(column.base.forward)
     for layer in siblings:
         layer.siblings = siblings
     for linear in (block.row.base, *getattr(block.row.module, "lora_A", {}).values()):
         cut_linear(linear, spans_of([(False, size)]), placements, by_output=False)
-        linear.forward = _layer_for(block.row, context)(linear, context)
+        linear.forward = _layer_for(block.row, state)(linear, state)
 
     for planned in block.inside:
         is_kv = planned.is_key_value
         for placement in placements.within(planned.module):
             if planned.style == "norm_across_heads":
-                placement.keep_spans(0, spans_of([(is_kv, size)]))
-            placement.is_partial = placement.spans is None or (is_kv and has_copies)
+                placement.split(AXIS, 0, spans_of([(is_kv, size)]))
+            if AXIS not in placement.splits or (is_kv and has_copies):
+                placement.partial_over.add(AXIS)
         if planned.style == "norm_across_heads":
             weight = 1 / (counts[is_kv] * size * (share.num_copies if is_kv else 1))
-            planned.module.forward = registry.lookup("layer", planned.style)(planned.module, context, weight)
+            planned.module.forward = registry.lookup("layer", planned.style)(planned.module, state, weight)
 
     if block.head_size:
         _set_head_counts(block.owner, share, size)
-    if not context.splits_tokens:
-        _use_own_dropout(block, context)
-    elif block.head_size:
-        show_whole_shape(block.owner, [column.module for column in block.columns], context)
 
 
-def _layer_for(planned: Planned, context: SplitContext) -> Any:
+def _layer_for(planned: Planned, state: LayerState) -> Any:
     name = planned.style.removeprefix("fused_")
-    if not context.splits_tokens:
+    if not state.splits_tokens:
         return registry.lookup("layer", name)
     return registry.lookup("layer", f"sequence_{name}")
 
@@ -136,9 +128,9 @@ def _set_head_counts(attention: nn.Module, share: HeadShare, head_size: int) -> 
         vars(attention)["config"] = _LocalConfig(attention.config, counts)
 
 
-def _use_own_dropout(block: Block, context: SplitContext) -> None:
+def _use_own_dropout(block: Block, dropout: OwnDropout) -> None:
     """From a column layer's output to the row layer's output, ranks hold different features."""
-    dropout, eagerly = context.dropout, torch.compiler.disable
+    eagerly = torch.compiler.disable
     block.owner.register_forward_pre_hook(eagerly(lambda *_: dropout.forget()))
     for column in block.columns:
         column.module.register_forward_pre_hook(eagerly(lambda *_: dropout.leave()))

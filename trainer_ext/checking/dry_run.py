@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,28 +14,20 @@ from strategies import compat
 from strategies.collectives import Group
 from strategies.layout import Layout
 from strategies.pipeline.jobs import COMPUTE_KINDS
-from strategies.pipeline.probe import Anatomy
-from strategies.placements import Slot, local_part, named_slots
+from strategies.placements import local_part
 from strategies.refusal import Refusal
 from strategies.topology import Topology
-from trainer_ext.blueprint import Blueprint, cut_layers, draw_blueprint
-from trainer_ext.options import ParallelOptions
-from trainer_ext.parallel_model import ParallelModel
+from trainer_ext.config.options import ParallelOptions
+from trainer_ext.config.unsupported import refused_fields
+from trainer_ext.model.parallelize import parallelize
+from trainer_ext.model.plan import ParallelPlan, plan_model
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.devices import GIB
 from trainer_ext.planner.memory import peak_memory
 from trainer_ext.planner.profile import Profile
 from trainer_ext.planner.report import in_words, text_table
 from trainer_ext.planner.usage import AUTOCAST, Setting
-from trainer_ext.stock_fields import refused_fields
-
-
-class _Weightless(ParallelModel):
-    def _check_gradient_path(self, reduction: Any) -> None:
-        """A fake group sums nothing."""
-
-    def _move_to_device(self) -> None:
-        """Everything stays on the meta device."""
+from trainer_ext.training.overrides import UserOverrides
 
 
 def dry_run(
@@ -45,29 +37,28 @@ def dry_run(
     world_size: int,
     seq_len: int,
     styles: Mapping[str, str] | None,
-    subclass_problems: Callable[[int], list[str]],
+    overrides: UserOverrides,
 ) -> str:
     """`small` is the model as the script built it, from a shrunk `config`. Trial forwards run on that."""
     options, count = ParallelOptions.of(args), args.gradient_accumulation_steps
     if options.auto_parallel:
         raise Refusal("auto_parallel needs the real ranks. For a dry run, give the flags from `trainer-ext plan`.")
     layout = options.resolve(world_size, count, refused_fields(args, world_size))
-    trial = draw_blueprint(small, options, layout, styles, subclass_problems(layout.pipeline))
-    middle = layout.rank_at(**{axis: getattr(layout, axis) // 2 for axis in layout.axes})
+    trial = plan_model(small, options, layout, styles, overrides.problems(layout), args)
+    middle = layout.rank_at(None, **{axis: getattr(layout, axis) // 2 for axis in layout.axes})
     rows = [["rank", *layout.axes, "layers", "parameters", "trained", "weights", "jobs", "transfers"]]
     for rank in sorted({0, middle, world_size - 1}):
-        model = _full_size(small, trial.core, config)
-        blueprint = draw_blueprint(model, options, dataclasses.replace(layout, pipeline=1), styles)
-        if trial.anatomy is not None:
-            blueprint.anatomy = _transfer_anatomy(trial.anatomy, small, model, blueprint)
-            blueprint.cut = cut_layers(blueprint.anatomy, options, layout)
-        rows.append(_build_rank(rank, model, blueprint, args, options, layout))
+        model = _full_size(small, trial.structure.core, config)
+        plan = plan_model(model, options, dataclasses.replace(layout, pipeline=1), styles, args=args)
+        if trial.pipeline is not None:
+            plan.model_parallel.insert(0, trial.pipeline.transferred_to(plan.structure))
+        rows.append(_build_rank(rank, plan, args, layout))
 
     choice = Choice.of(options, layout, args.per_device_train_batch_size, count, bool(args.activation_checkpointing))
-    model = _full_size(small, trial.core, config)
+    model = _full_size(small, trial.structure.core, config)
+    name = type(trial.structure.core).__name__
     lines = [
-        f"{type(trial.core).__name__}, {sum(p.numel() for p in model.parameters()):,} parameters, on {world_size} "
-        f"ranks: {in_words(choice)}",
+        f"{name}, {sum(p.numel() for p in model.parameters()):,} parameters, on {world_size} ranks: {in_words(choice)}",
         "",
         *text_table(rows),
         "",
@@ -83,19 +74,18 @@ def dry_run(
     return "\n".join(lines)
 
 
-def _build_rank(
-    rank: int, model: nn.Module, blueprint: Blueprint, args: Any, options: ParallelOptions, layout: Layout
-) -> list[str]:
+def _build_rank(rank: int, plan: ParallelPlan, args: Any, layout: Layout) -> list[str]:
     compat.join_fake_world(rank, layout.world_size)
     try:
         topology = Topology(layout, torch.device("cpu"))
-        topology.host = Group()  # a fake group would answer the ranks' agreements with rubbish
-        parallel = _Weightless(model, blueprint, args, options, topology)
+        topology.cpu_world = Group()  # a fake group would answer the ranks' agreements with rubbish
+        parallel = parallelize(plan, args, topology)
         held = [p.tensor for p in parallel.placements.parameters if parallel.placements.is_held(p)]
         sizes = [(local_part(tensor), tensor.requires_grad) for tensor in held]
-        cut = blueprint.cut or [range(sum(map(len, blueprint.stacks)))]
-        spans = [f"{cut[i].start}-{cut[i].stop - 1}" if cut[i] else "head" for i in parallel.chunks]
-        jobs = parallel.program(args.gradient_accumulation_steps)[topology.pipeline.rank] if blueprint.cut else []
+        cut = [chunk.layers for chunk in parallel.chunks.values()]
+        spans = [f"{layers.start}-{layers.stop - 1}" if layers else "head" for layers in cut]
+        count, stage = args.gradient_accumulation_steps, topology.pipeline.rank
+        jobs = plan.pipeline.program(count)[stage] if plan.pipeline else []
     finally:
         dist.destroy_process_group()
     num_compute = sum(job.kind in COMPUTE_KINDS for job in jobs)
@@ -121,12 +111,3 @@ def _full_size(small: Any, core: Any, config: PreTrainedConfig) -> nn.Module:
     for name, parameter in model.named_parameters():
         parameter.requires_grad &= name not in frozen
     return model
-
-
-def _transfer_anatomy(anatomy: Anatomy, small: nn.Module, model: nn.Module, blueprint: Blueprint) -> Anatomy:
-    name_of, slot_of = {slot: name for name, slot in named_slots(small)}, dict(named_slots(model))
-
-    def same(slots: list[Slot]) -> list[Slot]:
-        return [slot_of[name_of[slot]] for slot in slots]
-
-    return dataclasses.replace(anatomy, stack=blueprint.stacks[0], first=same(anatomy.first), last=same(anatomy.last))

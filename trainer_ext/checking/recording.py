@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from strategies.placements import local_part
-from trainer_ext.options import ParallelOptions
-from trainer_ext.processes import has_gpu_for_each
-from trainer_ext.summary import describe
+from trainer_ext.config.options import ParallelOptions
+from trainer_ext.model.summary import describe
+from trainer_ext.runtime.process_group import has_gpu_for_each
 from trainer_ext.trainer import AutoParallelTrainer
 
 NUM_STEPS = 3
@@ -71,14 +71,14 @@ def expose_faults(model: nn.Module) -> None:
 
 
 def record(trainer: AutoParallelTrainer, train: Callable[[], object]) -> Record:
-    parallel, args = trainer._steps.parallel, trainer.args
+    parallel, args = trainer.accelerator.get_parallel(), trainer.args
     placements = parallel.placements
     trained = [p for p in placements.parameters if p.tensor.requires_grad and placements.is_held(p)]
 
     def parts(read: Callable[[Tensor], Tensor | None]) -> Parts:
         return {
             placement.name: [
-                (piece.whole, local_part(tensor)[piece.local].to("cpu", copy=True))
+                (piece.full, local_part(tensor)[piece.local].to("cpu", copy=True))
                 for piece in pieces
                 if (tensor := read(placement.tensor)) is not None
             ]
@@ -86,7 +86,7 @@ def record(trainer: AutoParallelTrainer, train: Callable[[], object]) -> Record:
             if (pieces := placements.pieces(placement))
         }
 
-    num_micro_batches = args.gradient_accumulation_steps * parallel.topology.replicas.size
+    num_micro_batches = args.gradient_accumulation_steps * parallel.topology.batch.size
     result = Record(describe(parallel, args), num_micro_batches, parts(lambda weight: weight))
 
     class Watcher(TrainerCallback):

@@ -21,10 +21,11 @@ from trainer_ext.checking.dry_run import dry_run
 from trainer_ext.checking.recording import Record, expose_faults, record, trial_settings
 from trainer_ext.checking.trial import SMALL_VOCABULARY, compare_runs, layers_needed, small_model
 from trainer_ext.checking.verdict import Verdict
-from trainer_ext.launching import launch
-from trainer_ext.options import ParallelOptions
+from trainer_ext.config.options import ParallelOptions
 from trainer_ext.planner.models import read_config
+from trainer_ext.runtime.launcher import launch
 from trainer_ext.trainer import AutoParallelTrainer
+from trainer_ext.training.overrides import UserOverrides
 
 _MAX_LENGTH = 256
 
@@ -68,12 +69,13 @@ def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], wo
 
     class Interrupted(AutoParallelTrainer):
         def __init__(self, model: Any = None, args: Any = None, *_: Any, **kwargs: Any) -> None:
-            config, problems = read_config(settings["model_name_or_path"]), self._subclass_problems
+            config = read_config(settings["model_name_or_path"])
+            overrides = UserOverrides.of(self, kwargs.get("compute_loss_func"))
             vars(args).update(vars(given[-1]))
             if dist.is_initialized():  # of this one process; the fake group takes its place
                 dist.destroy_process_group()
             plan, length = kwargs.get("tensor_plan"), settings["max_length"]
-            raise _Finished(dry_run(_required(model), config, args, world_size, length, plan, problems))
+            raise _Finished(dry_run(_required(model), config, args, world_size, length, plan, overrides))
 
     return _run_script(start, Interrupted, in_one_process)
 

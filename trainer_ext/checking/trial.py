@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from strategies.stack import ModelStructure
 from trainer_ext.arguments import AutoParallelArguments
 from trainer_ext.checking.recording import NUM_STEPS, Record, expose_faults, record, trial_settings
 from trainer_ext.checking.verdict import Verdict, compare
-from trainer_ext.launching import launch
 from trainer_ext.planner.models import ModelSource, build, read_config, shrink
+from trainer_ext.runtime.launcher import launch
 from trainer_ext.trainer import AutoParallelTrainer
 
 SMALL_VOCABULARY = 263  # a prime, so that no degree divides it
@@ -77,7 +78,7 @@ def small_model(config: PreTrainedConfig, num_layers: int | None, vocab_size: in
 
 def _random_rows(model: Any, count: int) -> list[dict[str, Tensor]]:
     """They differ in length and in their number of labels."""
-    core = model.get_base_model() if hasattr(model, "get_base_model") else model
+    core = ModelStructure.of(model).core
     if not type(core).__name__.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM")):
         raise ValueError(
             f"Random tokens suit a language model, and this is a {type(core).__name__}. Pass train_dataset."

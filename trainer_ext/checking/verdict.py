@@ -73,7 +73,7 @@ def _errors(ranks: Sequence[Record], alone: Record) -> Iterator[Difference]:
     """Every rank's copy is compared, so replicas that drift apart show too."""
     names, telling = list(alone.backward_order | dict.fromkeys(alone.start)), set()
     for index, parts in enumerate(alone.gradients):
-        wanted = _wholes(parts)
+        wanted = _full_tensors(parts)
         floor = _NEGLIGIBLE * max((_norm(tensor) for tensor in wanted.values()), default=0)
         telling |= {name for name, tensor in wanted.items() if _norm(tensor) > floor}
         for name in names:
@@ -87,7 +87,7 @@ def _errors(ranks: Sequence[Record], alone: Record) -> Iterator[Difference]:
                 want = float(alone.logs[index][key])
                 yield Difference(index + 1, "logged value", key, rank, abs(got - want) / (abs(want) or 1))
 
-    start, end = _wholes(alone.start), _wholes(alone.end)
+    start, end = _full_tensors(alone.start), _full_tensors(alone.end)
     for name in filter(telling.__contains__, names):
         scale = _norm(end[name] - start[name]) + _norm(end[name]) * _WEIGHT_ROUNDING / TOLERANCE
         for rank, each in enumerate(ranks):
@@ -97,17 +97,17 @@ def _errors(ranks: Sequence[Record], alone: Record) -> Iterator[Difference]:
                 )
 
 
-def _error(boxes: list[tuple[tuple[slice, ...], Tensor]], whole: Tensor | None, floor: float) -> float:
-    if whole is None or not boxes:
-        return 0.0 if whole is None and not boxes else math.inf
-    return _distance(boxes, whole) / (max(_norm(whole), floor) or 1)
+def _error(boxes: list[tuple[tuple[slice, ...], Tensor]], full: Tensor | None, floor: float) -> float:
+    if full is None or not boxes:
+        return 0.0 if full is None and not boxes else math.inf
+    return _distance(boxes, full) / (max(_norm(full), floor) or 1)
 
 
-def _distance(boxes: list[tuple[tuple[slice, ...], Tensor]], whole: Tensor) -> float:
-    return math.hypot(*(_norm(values - whole[box]) for box, values in boxes))
+def _distance(boxes: list[tuple[tuple[slice, ...], Tensor]], full: Tensor) -> float:
+    return math.hypot(*(_norm(values - full[box]) for box, values in boxes))
 
 
-def _wholes(parts: Parts) -> dict[str, Tensor]:
+def _full_tensors(parts: Parts) -> dict[str, Tensor]:
     return {name: boxes[0][1] for name, boxes in parts.items() if boxes}
 
 

@@ -1,4 +1,4 @@
-"""Writes a folder that plain `from_pretrained` loads, holding one whole tensor at a time."""
+"""Writes a folder that plain `from_pretrained` loads, holding one full tensor at a time."""
 
 import contextlib
 import functools
@@ -21,10 +21,10 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from strategies.placements import Placement, Placements, local_part
 from strategies.refusal import Refusal
 from trainer_ext.checkpoints import folders
-from trainer_ext.checkpoints.errors import together
-from trainer_ext.checkpoints.pretrained import WEIGHTS, WEIGHTS_INDEX
-from trainer_ext.checkpoints.storage import SHARDS, StoredTensors
-from trainer_ext.checkpoints.tensor_files import TensorFile
+from trainer_ext.weights.errors import together
+from trainer_ext.weights.pretrained import WEIGHTS, WEIGHTS_INDEX
+from trainer_ext.weights.storage import SHARDS, StoredTensors
+from trainer_ext.weights.tensor_files import TensorFile
 
 MAX_SHARD_SIZE = "5GB"
 _SHARD_FILES = "model-?????-of-?????.safetensors"
@@ -34,47 +34,51 @@ Read = Callable[[str], Tensor]
 
 def on_first_rank(placements: Placements, folder: Path, write: Callable[[Read], object]) -> None:
     """Rank 0 runs `write(read)`, and the others send their pieces of each tensor that it reads. Collective."""
-    host = placements.topology.host
+    cpu_group = placements.topology.cpu_world
     by_name = {name: placement for placement in placements for name in placement.names}
     own = {p.name: [piece for piece in placements.pieces(p) if piece.is_primary] for p in placements}
-    everyones = host.all_gather_object(own)
+    everyones = cpu_group.all_gather_object(own)
 
     def own_parts(placement: Placement) -> Iterator[Tensor]:
         return (local_part(placement.tensor)[piece.local] for piece in own[placement.name])
 
     def read(name: str) -> Tensor:
         placement = by_name[name]
-        whole = torch.empty(placement.shape, dtype=placement.tensor.dtype, device="cpu")
-        host.broadcast_object(name, 0)
+        full = torch.empty(placement.shape, dtype=placement.tensor.dtype, device="cpu")
+        cpu_group.broadcast_object(name, 0)
         for piece, part in zip(own[placement.name], own_parts(placement), strict=True):
-            whole[piece.whole] = part
-        for rank in host.peers:
+            full[piece.full] = part
+        for rank in cpu_group.peers:
             for piece in everyones[rank][placement.name]:
-                box = whole[piece.whole]
-                box.copy_(host.recv(box if box.is_contiguous() else box.new_empty(box.shape), rank).wait())
-        return whole
+                box = full[piece.full]
+                box.copy_(cpu_group.recv(box if box.is_contiguous() else box.new_empty(box.shape), rank).wait())
+        return full
 
-    while host.rank > 0 and (name := host.broadcast_object(None, 0)) is not None:
+    while cpu_group.rank > 0 and (name := cpu_group.broadcast_object(None, 0)) is not None:
         for part in own_parts(by_name[name]):
-            host.send(part.cpu().contiguous(), 0).wait()
-    with together(host, saving=folder):
-        if host.rank == 0:
+            cpu_group.send(part.cpu().contiguous(), 0).wait()
+    with together(cpu_group, saving=folder):
+        if cpu_group.rank == 0:
             try:
                 write(read)
             finally:
-                host.broadcast_object(None, 0)
+                cpu_group.broadcast_object(None, 0)
 
 
 def write_weights(
-    folder: Path, model: nn.Module | None, outline: dict[str, Tensor], read: Read, max_shard_size: str = MAX_SHARD_SIZE
+    folder: Path,
+    model: nn.Module | None,
+    meta_state_dict: dict[str, Tensor],
+    read: Read,
+    max_shard_size: str = MAX_SHARD_SIZE,
 ) -> None:
-    """The files, names and shapes that `model.save_pretrained` gives. Tied names share a tensor in `outline`."""
+    """The files, names and shapes that `model.save_pretrained` gives. Tied names share a meta tensor."""
     convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
-    groups = [[name] for name in outline]
+    groups = [[name] for name in meta_state_dict]
     if isinstance(model, PreTrainedModel):
-        groups = _conversion_groups(model, _names_to_save(model, outline))
+        groups = _conversion_groups(model, _names_to_save(model, meta_state_dict))
         convert = functools.partial(revert_weight_conversion, model)
-    saved = convert({name: outline[name] for group in groups for name in group})
+    saved = convert({name: meta_state_dict[name] for group in groups for name in group})
     split = split_state_dict_into_shards_factory(
         saved,
         get_storage_size=lambda like: like.nbytes,
@@ -124,7 +128,7 @@ def export_checkpoint(checkpoint: Path, out: Path, max_shard_size: str = MAX_SHA
     """In one process, from a checkpoint of any layout."""
     manifest = folders.inspect(checkpoint)
     if manifest is None:
-        raise Refusal(f"{checkpoint} is the stock Trainer's, so from_pretrained loads it as it is.")
+        raise Refusal(f"{checkpoint} is the upstream Trainer's, so from_pretrained loads it as it is.")
     if out.resolve() == checkpoint.resolve():
         raise Refusal(f"Exporting into {checkpoint} itself would change the checkpoint. Give another folder.")
     with replacing_model_in(out) as staging:
@@ -135,38 +139,18 @@ def export_checkpoint(checkpoint: Path, out: Path, max_shard_size: str = MAX_SHA
                 shutil.copyfile(checkpoint / name, staging / name)
         if not manifest["has_adapters"]:
             stored = StoredTensors(checkpoint, "model")
-            homes = {name: name for name in stored.outline} | manifest["ties"]
-            outline = {name: stored.outline[home] for name, home in homes.items()}
+            homes = {name: name for name in stored.meta_state_dict} | manifest["ties"]
+            meta_state_dict = {name: stored.meta_state_dict[home] for name, home in homes.items()}
             write_weights(
-                staging, _skeleton(checkpoint), outline, lambda name: stored.read(homes[name]), max_shard_size
+                staging, _skeleton(checkpoint), meta_state_dict, lambda name: stored.read(homes[name]), max_shard_size
             )
 
 
-class Gathered(dict[str, Tensor]):
-    """Whole tensors, which `save_pretrained` may write even though the model is split."""
-
-
-def refuse_partial_saves(model: nn.Module) -> None:
-    """`save_pretrained` would write this rank's part under the whole model's config."""
-    for module in model.modules():
-        if hasattr(type(module), "save_pretrained"):
-            vars(module)["save_pretrained"] = functools.partial(_save_if_whole, module)
-
-
-def _save_if_whole(model: Any, *args: Any, **kwargs: Any) -> None:
-    if not isinstance(kwargs.get("state_dict"), Gathered):
-        raise Refusal(
-            "This rank holds a part of the model, so save_pretrained would write a broken one. Call "
-            "trainer.save_model(folder) on all ranks."
-        )
-    type(model).save_pretrained(model, *args, **kwargs)
-
-
-def _names_to_save(model: PreTrainedModel, outline: dict[str, Tensor]) -> list[str]:
+def _names_to_save(model: PreTrainedModel, meta_state_dict: dict[str, Tensor]) -> list[str]:
     # transformers tells ties by their storage, which meta tensors lack.
-    stand_ins = {id(like): torch.empty(1, device="cpu") for like in outline.values()}
+    stand_ins = {id(like): torch.empty(1, device="cpu") for like in meta_state_dict.values()}
     unsaved = model._keys_to_ignore_on_save or ()
-    state = {name: stand_ins[id(like)] for name, like in outline.items() if name not in unsaved}
+    state = {name: stand_ins[id(like)] for name, like in meta_state_dict.items() if name not in unsaved}
     return list(remove_tied_weights_from_state_dict(state, model))
 
 

@@ -16,15 +16,15 @@ from typing import Any
 
 from strategies.collectives import Group
 from strategies.refusal import Refusal
-from trainer_ext.checkpoints.errors import Damaged, together
-from trainer_ext.checkpoints.pretrained import WEIGHTS, weight_files
-from trainer_ext.checkpoints.storage import SHARDS
-from trainer_ext.checkpoints.tensor_files import read_outline
-from trainer_ext.checkpoints.values import read_json, write_json
+from trainer_ext.weights.errors import Damaged, together
+from trainer_ext.weights.pretrained import WEIGHTS, weight_files
+from trainer_ext.weights.storage import SHARDS
+from trainer_ext.weights.tensor_files import read_meta_state_dict
+from trainer_ext.weights.values import read_json, write_json
 
 FORMAT, VERSION = "trainer-ext", 1
 MANIFEST, TRAINER_STATE = "checkpoint.json", "trainer_state.json"
-# The stock Trainer neither counts such folders as checkpoints nor uploads them.
+# The upstream Trainer neither counts such folders as checkpoints nor uploads them.
 _PARTIAL, _REPLACED = "_partial-", "_replaced-"
 _PROPAGATION_SECONDS = 5  # for a network file system to show a new file elsewhere
 
@@ -71,11 +71,11 @@ def commit(folder: Path, contents: Manifest) -> None:
 
 
 def inspect(folder: Path) -> Manifest | None:
-    """The manifest of a complete checkpoint, or None for one of the stock Trainer's."""
+    """The manifest of a complete checkpoint, or None for one of the upstream Trainer's."""
     if not folder.is_dir():
         raise Refusal(f"There is no checkpoint at {folder}. Give a folder such as OUTPUT_DIR/checkpoint-500.")
     if not (folder / MANIFEST).exists() and not (folder / SHARDS).exists():
-        _check_stock(folder)
+        _check_upstream(folder)
         return None
     manifest = _read(folder, MANIFEST)
     if manifest.get("format") != FORMAT or manifest["version"] > VERSION:
@@ -99,33 +99,33 @@ def newest_first(output_dir: Path) -> list[Path]:
     return sorted(filter(Path.is_dir, folders), key=lambda path: -int(path.name.removeprefix("checkpoint-")))
 
 
-def check_shared(output_dir: Path, host: Group) -> None:
+def check_shared(output_dir: Path, cpu_group: Group) -> None:
     """Rank 0 leaves a file that every rank must see and write beside. Collective."""
-    probe = output_dir / host.broadcast_object(f"{_PARTIAL}probe-{uuid.uuid4().hex}", 0)
+    probe = output_dir / cpu_group.broadcast_object(f"{_PARTIAL}probe-{uuid.uuid4().hex}", 0)
     try:
-        with together(host, saving=output_dir):
-            if host.rank == 0:
+        with together(cpu_group, saving=output_dir):
+            if cpu_group.rank == 0:
                 probe.mkdir(parents=True)
-        with together(host, saving=output_dir):
+        with together(cpu_group, saving=output_dir):
             deadline = time.monotonic() + _PROPAGATION_SECONDS
             while not probe.exists():
                 if time.monotonic() > deadline:
                     raise Refusal(
-                        f"Rank {host.rank} doesn't see what rank 0 writes in {output_dir}, and each rank saves its own "
-                        "part of a checkpoint. Put output_dir on a file system that all machines share."
+                        f"Rank {cpu_group.rank} doesn't see what rank 0 writes in {output_dir}, and each rank saves "
+                        "its own part of a checkpoint. Put output_dir on a file system that all machines share."
                     )
                 time.sleep(0.2)
-            (probe / str(host.rank)).touch()
+            (probe / str(cpu_group.rank)).touch()
     finally:
-        if host.rank == 0:
+        if cpu_group.rank == 0:
             shutil.rmtree(probe, ignore_errors=True)
 
 
-def _check_stock(folder: Path) -> None:
-    """Without a manifest, each file has to vouch for itself. The stock Trainer writes its state last."""
+def _check_upstream(folder: Path) -> None:
+    """Without a manifest, each file has to vouch for itself. The upstream Trainer writes its state last."""
     _read(folder, TRAINER_STATE)
     for path in [*weight_files(folder), *folder.rglob("adapter_model.safetensors")] or [folder / WEIGHTS]:
-        read_outline(path)
+        read_meta_state_dict(path)
     pickles = [*folder.glob("*.pt"), *folder.glob("*.pth")]
     for path in [*pickles, folder / "optimizer.pt", folder / "scheduler.pt"] if pickles else []:
         if not zipfile.is_zipfile(path):

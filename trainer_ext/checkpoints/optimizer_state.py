@@ -15,8 +15,8 @@ from torch import Tensor, optim
 
 from strategies.placements import Placement, Placements
 from strategies.refusal import Refusal
-from trainer_ext.checkpoints.storage import Boxes
-from trainer_ext.checkpoints.weights import Source, held_boxes, primary_boxes
+from trainer_ext.weights.state import TensorSource, held_boxes, primary_boxes
+from trainer_ext.weights.storage import Boxes
 
 _NESTING = "::"
 _MEMBERS = ("params", "param_names")
@@ -52,39 +52,38 @@ class NamedOptimizer:
     def own_share(self) -> tuple[dict[str, Boxes], dict[str, Any]]:
         """The tensors that this rank writes, and the other values. Both are keyed `parameter/key`."""
         states, tensors, values = self.optimizer.state_dict()["state"], {}, {}
-        ranks = self.placements.topology
+        rank = self.placements.topology.rank
         for member in self._members:
             placement = member.placement
-            stage = placement.stages[0] if placement else 0
-            is_first_holder = ranks.rank == ranks.layout.rank_at(pipeline=stage)
+            is_first_holder = rank == (self.placements.first_holder(placement) if placement else 0)
             for key, value in flatten(states.get(member.number, {})):
                 if placement and isinstance(value, Tensor) and value.ndim and value.shape == member.parameter.shape:
                     tensors[f"{member.name}/{key}"] = primary_boxes(self.placements, placement, value)
                 elif is_first_holder and isinstance(value, Tensor) and value.numel():
-                    tensors[f"{member.name}/{key}"] = Boxes.whole(value)
+                    tensors[f"{member.name}/{key}"] = Boxes.full(value)
                 elif is_first_holder:
                     values[f"{member.name}/{key}"] = value
         return tensors, values
 
-    def load(self, settings: dict[str, Any], source: Source, values: dict[str, Any], where: object) -> None:
+    def load(self, settings: dict[str, Any], source: TensorSource, values: dict[str, Any], where: object) -> None:
         self._check(settings, where)
         self.optimizer.state.clear()  # so that two copies are never held
         entries: dict[str, dict[str, Any]] = defaultdict(dict)
-        for full_key, value in (values | source.outline).items():
+        for full_key, value in (values | source.meta_state_dict).items():
             name, _, key = full_key.rpartition("/")
             entries[name][key] = value
         states, wanted = {}, {}
         for member in filter(lambda member: member.name in entries, self._members):
             states[member.number] = state = entries[member.name]
             for key, like in state.items():
-                if (full_key := f"{member.name}/{key}") not in source.outline:
+                if (full_key := f"{member.name}/{key}") not in source.meta_state_dict:
                     continue
                 if member.placement and like.ndim and like.shape == member.placement.shape:
                     state[key] = torch.zeros_like(member.parameter, dtype=like.dtype)
                     wanted[full_key] = held_boxes(self.placements, member.placement, state[key])
                 else:
                     state[key] = torch.empty_like(like, device="cpu")
-                    wanted[full_key] = Boxes.whole(state[key])
+                    wanted[full_key] = Boxes.full(state[key])
         source.read_into(wanted)
         groups = [
             own | {key: value for key, value in saved.items() if key not in _MEMBERS + _KERNEL_CHOICES}

@@ -1,4 +1,4 @@
-"""The place in the data and in the random streams, and a loader that goes on from there.
+"""The place in the data and the RNG state, and a loader that goes on from there.
 
 The place is counted in the rows that one process would have read, so it holds on every layout. To reach
 it, a loader starts the epoch with the random state that it first started it with, which gives the same
@@ -14,10 +14,11 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import has_length
 
-from trainer_ext.data import Feed, ReplicaLoader, Round
-from trainer_ext.streams import RandomState, Stream
+from trainer_ext.runtime.rng import RngScope, RngState
+from trainer_ext.training.dataloader import LoaderIterator, ReplicaLoader
+from trainer_ext.training.state import BatchInfo
 
-Draws = dict[str, Any]  # random states by name; see `capture_draws`
+RngStates = dict[str, Any]  # random states by name; see `capture_draws`
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Position:
 @dataclass
 class Resumption:
     position: Position
-    draws: Draws = field(default_factory=dict)
-    replays: bool = False  # batches fall to the replicas as they did before, so their draws can be made again
+    rng_states: RngStates = field(default_factory=dict)
+    replays: bool = False  # batches fall to the replicas as they did before, so their random numbers can be replayed
 
 
 class TrainingLoader(ReplicaLoader):
@@ -43,29 +44,29 @@ class TrainingLoader(ReplicaLoader):
         self.rows_in_batch: int = getattr(original, "batch_size", None) or 1
         self.is_stream = isinstance(getattr(original, "dataset", None), IterableDataset)
         self.has_length = has_length(original.loader)
-        self.starts: Draws = {}  # how this epoch began
+        self.starts: RngStates = {}  # how this epoch began
         self._num_odd_rows = resumed.position.num_rows % self.rows_in_batch if resumed else 0
         self._before = self._after = resumed.position if resumed else Position()  # of the step that is `_step`
         self._step = -1
-        self._feed: Feed | None = None
-        super().__init__(original.loader, original.accelerator)
+        self._iterator: LoaderIterator | None = None
+        super().__init__(original.loader, original.accelerator, original.step_state, original.rng_tracker)
 
-    def __iter__(self) -> Feed:
-        self._feed = super().__iter__()
-        return self._feed
+    def __iter__(self) -> LoaderIterator:
+        self._iterator = super().__iter__()
+        return self._iterator
 
     def close(self) -> None:
         """The loop takes an epoch's batches by count, and so never runs its pass to the end."""
-        if self._feed is not None:
-            self._feed.close()
+        if self._iterator is not None:
+            self._iterator.close()
 
     def stop_workers(self) -> None:
         """Persistent ones end with their `DataLoader`. The position stays."""
         self._source = ()
 
     @property
-    def deals_rows(self) -> bool:
-        return super().deals_rows or self._num_odd_rows > 0
+    def collates_after_sharding(self) -> bool:
+        return super().collates_after_sharding or self._num_odd_rows > 0
 
     def position(self) -> Position:
         """What the finished steps have read. A step that was broken off is read again."""
@@ -81,16 +82,16 @@ class TrainingLoader(ReplicaLoader):
         return {f"generator{number}": each for number, each in enumerate(found) if isinstance(each, torch.Generator)}
 
     def begin_resuming(self) -> None:
-        """Where no batch has to be passed over, the draws go on at once."""
+        """Where no batch has to be passed over, the RNG state is restored at once."""
         assert self.resumed is not None
         position = self.resumed.position
         if getattr(self.loader, "persistent_workers", False) and (position.epoch or position.is_spent):
             iter(self._source)  # starting the workers draws a seed, which only the first epoch did
-        self.starts = dict(self.resumed.draws.get("epoch", {})) if position.num_rows else {}
+        self.starts = dict(self.resumed.rng_states.get("epoch", {})) if position.num_rows else {}
         if position.is_spent or not position.num_rows:
-            restore_draws(self, self.resumed.draws)
+            restore_rng_states(self, self.resumed.rng_states)
 
-    def batches(self) -> Iterator[tuple[Any, Round]]:
+    def batches(self) -> Iterator[tuple[Any, BatchInfo]]:
         resumed, self.resumed = self.resumed, None
         if resumed is not None and resumed.position.epoch == self.epoch and resumed.position.num_rows:
             batches = self._continued(resumed)
@@ -98,45 +99,45 @@ class TrainingLoader(ReplicaLoader):
             self._after, self._step = Position(self.epoch), -1
             self.starts, self.num_skipped, self._num_odd_rows = {}, 0, 0
             batches = self._started()
-        for batch, round_ in batches:
+        for batch, info in batches:
             if self._step != self.get_step():
                 self._before, self._step = self._after, self.get_step()
-            num_rows = self._num_odd_rows + round_.num_dealt * self.rows_in_batch
-            self._after = Position(self._before.epoch, self._before.num_steps + 1, num_rows, round_.is_last)
-            yield batch, round_
+            num_rows = self._num_odd_rows + info.num_read * self.rows_in_batch
+            self._after = Position(self._before.epoch, self._before.num_steps + 1, num_rows, info.is_last)
+            yield batch, info
 
-    def deal(self, items: Iterable[Any], count_rows: Callable[[Any], int | None]) -> Iterator[tuple[Any, Round]]:
-        self._note_start("order", self.streams.common)
-        yield from super().deal(self._without_odd_rows(items) if self._num_odd_rows else items, count_rows)
+    def shard(self, items: Iterable[Any], count_rows: Callable[[Any], int | None]) -> Iterator[tuple[Any, BatchInfo]]:
+        self._note_start("order", self.rng_tracker.common)
+        yield from super().shard(self._without_odd_rows(items) if self._num_odd_rows else items, count_rows)
 
-    def _started(self) -> Iterator[tuple[Any, Round]]:
-        self._note_start("workers", self.streams.replica)
+    def _started(self) -> Iterator[tuple[Any, BatchInfo]]:
+        self._note_start("workers", self.rng_tracker.replica)
         for name, generator in self.generators().items():
             generator.set_state(self.starts.setdefault(name, generator.get_state()))
         return super().batches()
 
-    def _continued(self, resumed: Resumption) -> Iterator[tuple[Any, Round]]:
+    def _continued(self, resumed: Resumption) -> Iterator[tuple[Any, BatchInfo]]:
         position, has_workers = resumed.position, getattr(self.loader, "num_workers", 0) > 0
         if position.is_spent:
             return
-        num_read = self.num_skipped = position.num_rows // self.rows_in_batch
-        if resumed.replays and num_read >= self.replicas.size:
-            # A worker's draws follow from all batches that it loaded, and the last round's lead to the next.
+        num_done = self.num_skipped = position.num_rows // self.rows_in_batch
+        if resumed.replays and num_done >= self.replicas.size:
+            # A worker's RNG state follows from all batches that it loaded, and the last ones' lead to the next.
             is_all = has_workers and not self.is_stream
-            self.num_skipped = num_read % self.replicas.size if is_all else num_read - self.replicas.size
+            self.num_skipped = num_done % self.replicas.size if is_all else num_done - self.replicas.size
         is_restored = False
-        for batch, round_ in self._started():
-            if not is_restored and round_.num_dealt >= num_read:
-                restore_draws(self, resumed.draws)
+        for batch, info in self._started():
+            if not is_restored and info.num_read >= num_done:
+                restore_rng_states(self, resumed.rng_states)
                 is_restored = True
-            if round_.num_dealt > num_read:
-                yield batch, round_
+            if info.num_read > num_done:
+                yield batch, info
 
-    def _note_start(self, name: str, stream: Stream) -> None:
+    def _note_start(self, name: str, rng: RngScope) -> None:
         if name in self.starts:
-            _restore(stream, self.starts[name])
+            _restore(rng, self.starts[name])
         else:
-            self.starts[name] = _capture(stream)
+            self.starts[name] = _capture(rng)
 
     def _without_odd_rows(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
         """With another batch size, the place may lie inside a batch."""
@@ -146,38 +147,38 @@ class TrainingLoader(ReplicaLoader):
                 yield batch
 
 
-def capture_draws(loader: TrainingLoader) -> Draws:
-    streams = loader.streams
+def capture_rng_states(loader: TrainingLoader) -> RngStates:
+    rng_tracker = loader.rng_tracker
     return {
-        "rank": RandomState.capture(streams.topology.device)._asdict(),
-        "replica": _capture(streams.replica),
-        "common": _capture(streams.common),
+        "rank": RngState.capture(rng_tracker.topology.device)._asdict(),
+        "replica": _capture(rng_tracker.replica),
+        "common": _capture(rng_tracker.common),
         "epoch": loader.starts,
     } | {name: generator.get_state() for name, generator in loader.generators().items()}
 
 
-def restore_draws(loader: TrainingLoader, draws: Draws) -> None:
-    """Replicas that have no state in `draws` get one that follows from the common stream."""
-    streams, device = loader.streams, loader.streams.topology.device
+def restore_rng_states(loader: TrainingLoader, rng_states: RngStates) -> None:
+    """Replicas that have no state in `rng_states` get one that follows from the common state."""
+    rng_tracker, device = loader.rng_tracker, loader.rng_tracker.topology.device
     for name, generator in loader.generators().items():
-        generator.set_state(draws.get(name, generator.get_state()))
-    for name, stream in (("rank", Stream(device)), ("replica", streams.replica), ("common", streams.common)):
-        if name in draws:
-            _restore(stream, draws[name])
-    if "common" in draws and "replica" not in draws and streams.replica is not streams.common:
-        key = draws["common"]["cpu"].tolist(), streams.topology.replicas.rank
-        streams.replica.state = RandomState.seeded(device, *key)
+        generator.set_state(rng_states.get(name, generator.get_state()))
+    for name, rng in (("rank", RngScope(device)), ("replica", rng_tracker.replica), ("common", rng_tracker.common)):
+        if name in rng_states:
+            _restore(rng, rng_states[name])
+    if "common" in rng_states and "replica" not in rng_states and rng_tracker.replica is not rng_tracker.common:
+        key = rng_states["common"]["cpu"].tolist(), rng_tracker.topology.batch.rank
+        rng_tracker.replica.state = RngState.seeded(device, *key)
 
 
-def _capture(stream: Stream) -> dict[str, Any]:
-    with stream.active():
-        return RandomState.capture(stream.device)._asdict()
+def _capture(rng: RngScope) -> dict[str, Any]:
+    with rng.active():
+        return RngState.capture(rng.device)._asdict()
 
 
-def _restore(stream: Stream, state: dict[str, Any]) -> None:
-    with stream.active():
-        now = RandomState.capture(stream.device)
+def _restore(rng: RngScope, state: dict[str, Any]) -> None:
+    with rng.active():
+        now = RngState.capture(rng.device)
         # The state of another kind of device is of no use here.
         is_same_kind = state["device"].shape == now.device.shape
-        fallback = state["cpu"] if stream.device.type == "cpu" else now.device
-        RandomState(**state | {"device": state["device"] if is_same_kind else fallback}).restore(stream.device)
+        fallback = state["cpu"] if rng.device.type == "cpu" else now.device
+        RngState(**state | {"device": state["device"] if is_same_kind else fallback}).restore(rng.device)

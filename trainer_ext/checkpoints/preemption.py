@@ -1,6 +1,6 @@
 """`enable_jit_checkpoint`: SIGTERM on any rank saves at the end of the step, and ends training.
 
-The stock callback saves on the rank that got the signal, in the middle of a step if need be.
+The upstream callback saves on the rank that got the signal, in the middle of a step if need be.
 """
 
 import functools
@@ -17,16 +17,16 @@ from strategies.collectives import Group
 
 
 class SaveOnSigterm(TrainerCallback):
-    def __init__(self, host: Group) -> None:
-        self.host = host
+    def __init__(self, cpu_group: Group) -> None:
+        self.cpu_group = cpu_group
         self._is_signalled = self._is_stopping = False
         self._previous_handler: Any = None
 
     @classmethod
-    def replace_stock(cls, trainer: Trainer, host: Group) -> "SaveOnSigterm":
-        stock: Any = trainer.pop_callback(JITCheckpointCallback)
-        stock.on_train_end(trainer.args, trainer.state, trainer.control)  # gives the signal back
-        trainer.add_callback(own := cls(host))
+    def replace_upstream(cls, trainer: Trainer, cpu_group: Group) -> "SaveOnSigterm":
+        upstream: Any = trainer.pop_callback(JITCheckpointCallback)
+        upstream.on_train_end(trainer.args, trainer.state, trainer.control)  # gives the signal back
+        trainer.add_callback(own := cls(cpu_group))
         return own
 
     def __enter__(self) -> None:
@@ -39,7 +39,7 @@ class SaveOnSigterm(TrainerCallback):
         signal.signal(signal.SIGTERM, self._previous_handler or signal.SIG_DFL)
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if self.host.any([self._is_signalled])[0]:
+        if self.cpu_group.any([self._is_signalled])[0]:
             self._is_stopping = control.should_save = control.should_training_stop = True
             control.should_evaluate = False  # SIGKILL is on its way
 

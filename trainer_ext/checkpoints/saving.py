@@ -10,9 +10,9 @@ from typing import Any
 
 from strategies.topology import CPU, Topology
 from trainer_ext.checkpoints import folders
-from trainer_ext.checkpoints.errors import together
-from trainer_ext.checkpoints.storage import SHARDS, Boxes, save_boxes
-from trainer_ext.checkpoints.values import write_json
+from trainer_ext.weights.errors import together
+from trainer_ext.weights.storage import SHARDS, Boxes, save_boxes
+from trainer_ext.weights.values import write_json
 
 
 @dataclass
@@ -29,30 +29,30 @@ class Saver:
     """Every method is collective, and so is building one."""
 
     def __init__(self, topology: Topology, in_background: bool) -> None:
-        self.host = self._writers = topology.host
+        self.cpu_group = self._writers = topology.cpu_world
         self._thread = ThreadPoolExecutor(1, "trainer-ext-save") if in_background else None
         self._pending: Future[None] | None = None
         if in_background:
-            self._writers = topology.along(*topology.layout.axes, device=CPU, thread="saving")
+            self._writers = topology.along(topology.layout.axes, CPU, thread="saving")
 
     def stage(self, folder: Path) -> Path:
         """The empty folder that `save` will turn into `folder`."""
         self.wait()
         staging = folders.staging_for(folder)
-        with together(self.host, saving=folder):
-            if self.host.rank == 0:
+        with together(self.cpu_group, saving=folder):
+            if self.cpu_group.rank == 0:
                 folders.clear_leftovers(folder.parent)
                 (staging / SHARDS).mkdir(parents=True)
         return staging
 
     def save(self, folder: Path, contents: Contents, afterwards: Callable[[], None]) -> None:
         """Rank 0 runs `afterwards` once the checkpoint is safe on disk."""
-        with together(self.host, saving=folder):
+        with together(self.cpu_group, saving=folder):
             for name, value in contents.values.items():
                 write_json(folders.staging_for(folder) / SHARDS / name, value)
             if self._thread is not None:
                 copies = {
-                    kind: {name: boxes.copy_on_host() for name, boxes in tensors.items()}
+                    kind: {name: boxes.copy_on_cpu() for name, boxes in tensors.items()}
                     for kind, tensors in contents.tensors.items()
                 }
                 contents = dataclasses.replace(contents, tensors=copies)
@@ -69,22 +69,22 @@ class Saver:
 
     def discard(self, folder: Path) -> None:
         """After a failure, give the room back."""
-        if self.host.rank == 0:
+        if self.cpu_group.rank == 0:
             shutil.rmtree(folders.staging_for(folder), ignore_errors=True)
 
     def _write(self, folder: Path, contents: Contents, afterwards: Callable[[], None]) -> None:
-        host, staging = self._writers, folders.staging_for(folder)
+        cpu_group, staging = self._writers, folders.staging_for(folder)
         try:
             for kind, tensors in contents.tensors.items():
-                save_boxes(staging, kind, tensors, host, contents.model_file if kind == "model" else None)
-            with together(host, saving=folder):  # only the machine that wrote a file can flush it
-                folders.flush((staging / SHARDS).glob(f"*-{host.rank:05}.*"))
-            with together(host, saving=folder):
-                if host.rank == 0:
+                save_boxes(staging, kind, tensors, cpu_group, contents.model_file if kind == "model" else None)
+            with together(cpu_group, saving=folder):  # only the machine that wrote a file can flush it
+                folders.flush((staging / SHARDS).glob(f"*-{cpu_group.rank:05}.*"))
+            with together(cpu_group, saving=folder):
+                if cpu_group.rank == 0:
                     folders.commit(folder, contents.manifest)
         except OSError:
             self.discard(folder)
             raise
-        with together(host):
-            if host.rank == 0:
+        with together(cpu_group):
+            if cpu_group.rank == 0:
                 afterwards()

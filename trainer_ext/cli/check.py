@@ -5,7 +5,9 @@ import os
 import runpy
 import sys
 
+from strategies.layout import Layout
 from trainer_ext.cli._modules import start_module
+from trainer_ext.config.options import ParallelOptions
 
 
 def main(argv: list[str]) -> None:
@@ -33,9 +35,9 @@ def main(argv: list[str]) -> None:
         parser.error("check starts its own ranks. Run it without a launcher.")
 
     sys.argv[1:] = words
-    settings = runpy.run_module("recipes.common.outline", run_name="__main__")["settings"]
+    settings = runpy.run_module("recipes.common.check_settings", run_name="__main__")["settings"]
     from trainer_ext.checking.scripts import check_recipe, dry_run_recipe
-    from trainer_ext.launching import RankFailure
+    from trainer_ext.runtime.launcher import RankFailure
 
     start = functools.partial(_start, words)
     try:
@@ -56,7 +58,7 @@ def _start(words: list[str], flags: list[str]) -> None:
 
 
 def _fewest_ranks(settings: dict) -> int:
-    degrees = [settings.get(f"{axis}_parallel_degree", -1) for axis in ("tensor", "pipeline", "sharding")]
-    if degrees[-1] == -1 and settings.get("sharding", "none").lower() != "none":
-        degrees[-1] = 2
-    return max(2, math.prod(max(degree, 1) for degree in degrees))
+    degrees = {axis: settings.get(f"{axis}_parallel_degree", -1) for axis in Layout.declared_axes()}
+    if degrees["sharding"] == -1 and ParallelOptions(sharding=settings.get("sharding")).shards:
+        degrees["sharding"] = 2
+    return max(2, math.prod(max(degree, 1) for degree in degrees.values()))

@@ -28,7 +28,7 @@ def main(argv: list[str]) -> None:
     if options.nproc in (None, 1) or {"-h", "--help"} & set(settings):
         start_module("recipes", settings)
         return
-    from trainer_ext.launching import RankFailure, launch
+    from trainer_ext.runtime.launcher import RankFailure, launch
 
     try:
         launch(start_module, "recipes", settings, nproc=options.nproc)

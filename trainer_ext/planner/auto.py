@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,22 +13,21 @@ from transformers import Trainer
 from strategies.collectives import Group
 from strategies.costs import Device
 from strategies.layout import Layout
+from strategies.ops.linear import drop_local_layers
 from strategies.refusal import Refusal, refuse
-from strategies.tensor.split import drop_local_layers
-from trainer_ext.blueprint import draw_blueprint
-from trainer_ext.optimizers import is_elementwise
-from trainer_ext.options import ParallelOptions
+from trainer_ext.config.options import ParallelOptions
+from trainer_ext.config.unsupported import refused_fields
+from trainer_ext.model.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
 from trainer_ext.planner.devices import GIB
 from trainer_ext.planner.profile import Profile
 from trainer_ext.planner.report import duration, in_words, limit_notes, why_nothing_fits
 from trainer_ext.planner.search import Estimate, Search
 from trainer_ext.planner.usage import AUTOCAST, Setting
-from trainer_ext.stock_fields import refused_fields
-from trainer_ext.streams import RandomState
-
-if TYPE_CHECKING:
-    from trainer_ext.trainer import AutoParallelTrainer
+from trainer_ext.runtime.logs import report
+from trainer_ext.runtime.rng import RngState
+from trainer_ext.training.optimizers import is_elementwise
+from trainer_ext.training.overrides import UserOverrides
 
 _NUM_SAMPLED_ROWS = 256
 _ASSUMED_LENGTH = 2048
@@ -40,10 +39,10 @@ _TRIALS = {
 }
 
 
-def choose_layout(trainer: "AutoParallelTrainer", inputs: Mapping[str, Any]) -> None:
+def choose_layout(trainer: Trainer, inputs: Mapping[str, Any], styles: Mapping[str, str] | None) -> None:
     """Collective. `inputs` are the trainer's own arguments, which it hasn't stored yet."""
     args: Any = trainer.args
-    world, draws = Group(dist.group.WORLD if args.world_size > 1 else None), RandomState.capture(args.device)
+    world, rng_states = Group(dist.group.WORLD if args.world_size > 1 else None), RngState.capture(args.device)
     ParallelOptions.of(args).resolve(args.world_size, other_problems=refused_fields(args, args.world_size))
     model = trainer.model
     if model is None and inputs.get("model_init") is not None:
@@ -57,44 +56,49 @@ def choose_layout(trainer: "AutoParallelTrainer", inputs: Mapping[str, Any]) -> 
     outcome: tuple[dict[str, Any], str] | str | None = None
     if world.rank == 0:
         try:
-            outcome = _Chooser(trainer, model, inputs, device).choose()
+            outcome = _Chooser(trainer, model, inputs, styles, device).choose()
         except Exception as error:  # the other ranks are waiting
             outcome = str(error) if isinstance(error, Refusal) else f"The planner failed with {error!r}."
     outcome = world.broadcast_object(outcome, 0)
-    draws.restore(args.device)
+    rng_states.restore(args.device)
     if not isinstance(outcome, tuple):
         raise Refusal(f"{outcome} To choose by hand, leave auto_parallel out and set the degrees.")
     settings, reason = outcome
     # With the choice in them, the arguments are plain ones. Planning again would multiply the accumulation again.
     vars(args).update(settings, auto_parallel=False, gradient_checkpointing=settings["activation_checkpointing"])
     if world.rank == 0:
-        print(reason, flush=True)
+        report(reason)
 
 
 class _Chooser:
-    def __init__(self, trainer: "AutoParallelTrainer", model: nn.Module, inputs: Mapping[str, Any], device: Device):
-        self.trainer, self.model, self.inputs = trainer, model, inputs
+    def __init__(
+        self,
+        trainer: Trainer,
+        model: nn.Module,
+        inputs: Mapping[str, Any],
+        styles: Mapping[str, str] | None,
+        device: Device,
+    ):
+        self.model, self.styles = model, styles
         self.args: Any = trainer.args
         args, self.options = self.args, ParallelOptions.of(trainer.args)
         self.optimizer = _optimizer_class(args, model, inputs)
-        self.has_own_loss = inputs.get("compute_loss_func") is not None or any(
-            trainer._overriders_of(name) for name in ("compute_loss", "training_step")
-        )
+        self.overrides = UserOverrides.of(trainer, inputs.get("compute_loss_func"))
         seq_len, has_masks, self.length_source = _read_lengths(inputs.get("train_dataset"), args, model)
         setting = Setting(
             seq_len,
             device.is_gpu,
             AUTOCAST.get(args.mixed_precision),
             has_masks,
-            self.has_own_loss or args.label_smoothing_factor != 0,
+            self.overrides.has_own_loss or args.label_smoothing_factor != 0,
             num_optimizer_states=0 if args.optim == "sgd" and self.optimizer is optim.SGD else 2,
         )
-        self.profile = Profile(model, setting, trainer._tensor_plan)
+        self.profile = Profile(model, setting, styles)
         self.given = self.options.given() | {"per_device_train_batch_size": args.per_device_train_batch_size}
         if args.activation_checkpointing is not None:
             self.given["activation_checkpointing"] = args.activation_checkpointing
         self.rank_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps
-        batch, needs_tensor = self.rank_batch * args.world_size, trainer._tensor_plan is not None
+        batch, needs_tensor = self.rank_batch * args.world_size, styles is not None
         self.search = Search(self.profile, device, args.world_size, batch, self.given, needs_tensor=needs_tensor)
         self._verdicts: dict[str, str | None] = {}
 
@@ -103,7 +107,7 @@ class _Chooser:
         # A pipeline refuses a loss that calls the model twice, and a split by token one that reads hidden states.
         # Only a step would show that, so for a user's loss these two are the last resort.
         cautious = dataclasses.replace(self.search, ruled_out=frozenset({"pipeline", "sequence"}))
-        best = (self.has_own_loss and self._best(cautious)) or self._best(self.search)
+        best = (self.overrides.has_own_loss and self._best(cautious)) or self._best(self.search)
         if not best:
             raise why_nothing_fits(self.search, lambda size: self.rank_batch * size)
         return best[0].choice.arguments, self._reason(best)
@@ -150,10 +154,10 @@ class _Chooser:
         options.resolve(2)
         problems = refused_fields(args, 2)
         if axis == "pipeline":
-            problems += self.trainer._subclass_problems(num_stages=2)
+            problems += self.overrides.problems(layout)
         elif not is_elementwise(self.optimizer) and (axis == "sharding" or self.profile.is_traced):
             problems.append(f"{self.optimizer.__name__} may need whole matrices.")
-        draw_blueprint(self.model, options, layout, self.trainer._tensor_plan if axis == "tensor" else None, problems)
+        plan_model(self.model, options, layout, self.styles if axis == "tensor" else None, problems)
 
     def _reason(self, best: list[Estimate]) -> str:
         (choice, memory, timing), search = best[0], self.search
@@ -167,7 +171,7 @@ class _Chooser:
             * self.profile.is_traced,
             *limit_notes(self.profile),
         ]
-        if self.has_own_loss and choice.layout.pipeline == 1 and self.args.world_size > 1:
+        if self.overrides.has_own_loss and choice.layout.pipeline == 1 and self.args.world_size > 1:
             lines.append("With your own loss, a pipeline or sequence parallelism is chosen only if nothing else fits.")
         return "\n  ".join(lines)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from strategies.collectives import Group
 from strategies.costs import Device, Link
-from strategies.tensor.matmul import matmul
+from strategies.ops.matmul import matmul
 from trainer_ext.planner.devices import DEVICES, host_memory
 
 _NUM_ROUNDS = 5

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from strategies.layout import Layout
 from strategies.pipeline.jobs import Schedule, chunk_ranks
 from strategies.registry import lookup
-from trainer_ext.options import ParallelOptions
+from trainer_ext.config.options import ParallelOptions
 
 
 @dataclass(frozen=True)
@@ -18,18 +18,18 @@ class Choice:
     num_micro_batches: int
     sharding: str | None = None
     splits_tokens: bool = False
-    checkpoints: bool = False
+    recomputes: bool = False
     num_chunks: int = 1  # on each rank
     schedule: str = "1F1B"  # of one stage too, where it is a forward and a backward in turn
     layer_counts: tuple[int, ...] | None = None
 
     @classmethod
-    def of(cls, options: ParallelOptions, layout: Layout, num_rows: int, count: int, checkpoints: bool) -> "Choice":
+    def of(cls, options: ParallelOptions, layout: Layout, num_rows: int, count: int, recomputes: bool) -> "Choice":
         """`options` are resolved."""
         pipeline = options.virtual_pp_degree, options.pipeline_schedule_mode or cls.schedule
         counts = tuple(options.pipeline_layers or ()) or None
         splits_tokens = bool(options.sequence_parallel)
-        return cls(layout, num_rows, count, options.sharding, splits_tokens, checkpoints, *pipeline, counts)
+        return cls(layout, num_rows, count, options.sharding, splits_tokens, recomputes, *pipeline, counts)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -45,19 +45,19 @@ class Choice:
             "sharding_parallel_degree": layout.sharding,
             "per_device_train_batch_size": self.num_rows,
             "gradient_accumulation_steps": self.num_micro_batches,
-            "activation_checkpointing": self.checkpoints,
+            "activation_checkpointing": self.recomputes,
         }
 
     @functools.cached_property
-    def outline(self) -> "Outline":
+    def summary(self) -> "ScheduleSummary":
         """Once a pipeline is full its pattern repeats, so a few rounds stand for a long step."""
         num_stages, count = self.layout.pipeline, self.num_micro_batches
         shortened = min(count, 3 * num_stages + count % num_stages)
-        return _outline(lookup("schedule", self.schedule), num_stages, shortened, self.num_chunks)
+        return _summarize(lookup("schedule", self.schedule), num_stages, shortened, self.num_chunks)
 
     def stride(self, axis: str) -> int:
         """How many ranks apart neighbours on `axis` are."""
-        return self.layout.rank_at(**{axis: 1})
+        return self.layout.rank_at(None, **{axis: 1})
 
 
 class Moment(NamedTuple):
@@ -69,7 +69,7 @@ class Moment(NamedTuple):
     num_deferred: tuple[int, ...]
 
 
-class Outline:
+class ScheduleSummary:
     def __init__(self, schedule: Schedule, num_micro_batches: int) -> None:
         self.schedule, self.num_micro_batches = schedule, num_micro_batches
         self.rank_of = chunk_ranks(schedule)
@@ -94,5 +94,7 @@ class Outline:
 
 
 @functools.lru_cache(maxsize=1024)
-def _outline(schedule: Any, num_stages: int, num_micro_batches: int, num_chunks: int) -> Outline:
-    return Outline([list(jobs) for jobs in schedule(num_stages, num_micro_batches, num_chunks)], num_micro_batches)
+def _summarize(schedule: Any, num_stages: int, num_micro_batches: int, num_chunks: int) -> ScheduleSummary:
+    return ScheduleSummary(
+        [list(jobs) for jobs in schedule(num_stages, num_micro_batches, num_chunks)], num_micro_batches
+    )

@@ -1,7 +1,7 @@
 """The peak of tensor memory on the fullest rank.
 
 Before each backward of the schedule, three instants are tried: in the head, in a layer, and at the end,
-where all gradients exist and sharding reduces those of the loose weights.
+where all gradients exist and sharding reduces those of the root weights.
 """
 
 import functools
@@ -9,11 +9,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from strategies.pipeline.link import MAX_UNCONFIRMED
+from strategies.pipeline.p2p import MAX_UNCONFIRMED
 from strategies.sharding.base import Reduction
 from strategies.sharding.replicated import MAX_IN_FLIGHT
-from trainer_ext.planner.choice import Choice, Outline
-from trainer_ext.planner.profile import Chunk
+from trainer_ext.planner.choice import Choice, ScheduleSummary
+from trainer_ext.planner.profile import ChunkUsage
 from trainer_ext.planner.usage import Setting, Usage, Weights
 
 
@@ -31,11 +31,11 @@ class Memory(NamedTuple):
         return sum(self)
 
 
-def peak_memory(chunks: Sequence[Chunk], choice: Choice, setting: Setting, limit: float = math.inf) -> Memory:
+def peak_memory(chunks: Sequence[ChunkUsage], choice: Choice, setting: Setting, limit: float = math.inf) -> Memory:
     """Stops at the first rank that is over `limit`."""
     # Of ranks with the same chunks, the first has the most forwards in flight and the last defers the most.
-    alike: dict[tuple[Chunk, ...], list[int]] = {}
-    for rank, indices in enumerate(choice.outline.chunks_of):
+    alike: dict[tuple[ChunkUsage, ...], list[int]] = {}
+    for rank, indices in enumerate(choice.summary.chunks_of):
         alike.setdefault(tuple(chunks[index] for index in indices), []).append(rank)
     peak = Memory(0, 0, 0, 0, 0)
     for own, ranks in alike.items():
@@ -46,21 +46,21 @@ def peak_memory(chunks: Sequence[Chunk], choice: Choice, setting: Setting, limit
     return peak
 
 
-def least_memory(model: Chunk, choice: Choice, setting: Setting) -> float:
+def least_memory(model: ChunkUsage, choice: Choice, setting: Setting) -> float:
     """A floor under `peak_memory` for any cut and any schedule that fills the pipeline: the average stage's."""
     num_stages, count = choice.layout.pipeline, choice.num_micro_batches
-    held = (model.in_layers + model.loose) / num_stages
+    held = (model.in_layers + model.root) / num_stages
     shard = held / choice.layout.sharding
     state = shard.total + shard.trained * setting.num_optimizer_states
     if choice.layout.sharding > 1 and choice.sharding != "stage3":
         state += held.total
     in_flight = (min(count, num_stages) + 1) / 2
-    activations = model.saved_in_layers(choice.checkpoints) * in_flight / num_stages
+    activations = model.saved_in_layers(choice.recomputes) * in_flight / num_stages
     return state + activations + shard.gradients * (count > num_stages)
 
 
 @functools.lru_cache(maxsize=4096)
-def held_weights(chunks: tuple[Chunk, ...]) -> Weights:
+def held_weights(chunks: tuple[ChunkUsage, ...]) -> Weights:
     """Of one rank's chunks, before sharding. A tied weight counts once."""
     tied = max((chunk.tied for chunk in chunks), key=lambda weights: weights.total)
     parts = (weights for chunk in chunks for weights in (chunk.in_layers, *(end.weights for end in chunk.ends)))
@@ -69,21 +69,21 @@ def held_weights(chunks: tuple[Chunk, ...]) -> Weights:
 
 @functools.lru_cache(maxsize=4096)
 def _most_activations(
-    chunks: tuple[Chunk, ...], outline: Outline, rank: int, count: int, checkpoints: bool
+    chunks: tuple[ChunkUsage, ...], summary: ScheduleSummary, rank: int, count: int, recomputes: bool
 ) -> dict[tuple[int, bool], float]:
     """By the chunk that is about to run backward, and by whether the rank has gradients yet."""
-    sizes = [chunk.saved(checkpoints) for chunk in chunks] + [chunk.deferred for chunk in chunks]
+    sizes = [chunk.saved(recomputes) for chunk in chunks] + [chunk.deferred for chunk in chunks]
     most: dict[tuple[int, bool], float] = {}
-    for running, has_gradients, num_saved, num_deferred in outline.moments(rank):
+    for running, has_gradients, num_saved, num_deferred in summary.moments(rank):
         # A schedule that holds every micro-batch of a shortened step does so in the whole step too.
-        numbers = (count if number == outline.num_micro_batches else number for number in num_saved + num_deferred)
+        numbers = (count if number == summary.num_micro_batches else number for number in num_saved + num_deferred)
         total = sum(size * number for size, number in zip(sizes, numbers, strict=True))
         most[running, has_gradients] = max(most.get((running, has_gradients), 0), total)
     return most
 
 
 class _Rank:
-    def __init__(self, chunks: tuple[Chunk, ...], choice: Choice, setting: Setting) -> None:
+    def __init__(self, chunks: tuple[ChunkUsage, ...], choice: Choice, setting: Setting) -> None:
         self.chunks, self.choice, self.setting = chunks, choice, setting
         self.held = held_weights(chunks)
         self.shard = self.held / choice.layout.sharding
@@ -93,15 +93,15 @@ class _Rank:
 
     def instants(self, rank: int) -> Iterator[Memory]:
         choice = self.choice
-        most = _most_activations(self.chunks, choice.outline, rank, choice.num_micro_batches, choice.checkpoints)
+        most = _most_activations(self.chunks, choice.summary, rank, choice.num_micro_batches, choice.recomputes)
         for (running, has_gradients), activations in most.items():
             yield from self._in_backward(self.chunks[running], has_gradients, activations)
 
-    def _in_backward(self, chunk: Chunk, has_gradients: bool, activations: float) -> Iterator[Memory]:
+    def _in_backward(self, chunk: ChunkUsage, has_gradients: bool, activations: float) -> Iterator[Memory]:
         choice, stage, shard = self.choice, self.stage, self.shard
         layer = max((usage for usage, _ in chunk.layers), key=lambda usage: usage.saved, default=Usage(Weights()))
         optimizer = shard.trained * self.setting.num_optimizer_states
-        gathered = {None: 0, "stage3": chunk.loose.total}.get(stage, self.held.total)
+        gathered = {None: 0, "stage3": chunk.root.total}.get(stage, self.held.total)
         weights, summed = shard.total + gathered, shard.gradients if self.reduces else self.held.gradients
         # Data parallelism allocates its buckets as the step begins. Otherwise the first backward does.
         gradients = summed if has_gradients or (stage is None and choice.layout.data > 1) else 0
@@ -111,7 +111,7 @@ class _Rank:
         if stage == "stage3":  # FSDP2 keeps each chunk's last all-gather, and fetches a layer ahead
             buffers += layer.weights.total * len(self.chunks)
 
-        head = 0.0  # its whole gradient, where that is not among `gradients`
+        head = 0.0  # its full gradient, where that is not among `gradients`
         if chunk.last is not None:
             head = (chunk.last.weights + chunk.tied).gradients * (self.reduces or not gradients)
             yield Memory(weights, gradients + head, optimizer, activations, buffers + chunk.last.scratch)
@@ -122,20 +122,20 @@ class _Rank:
             weights + layer.weights.total * (stage == "stage3"),
             gradients + head + own * (self.reduces or not gradients),
             optimizer,
-            activations + layer.saved * choice.checkpoints,
+            activations + layer.saved * choice.recomputes,
             buffers + layer.scratch + own * (stage is not None),  # the last layer's reduce-scatter
         )
         yield working
         # By the chunk's first layer, all gradients exist and the others' activations are gone.
-        activations -= chunk.saved_in_layers(choice.checkpoints)
+        activations -= chunk.saved_in_layers(choice.recomputes)
         if choice.num_micro_batches == 1 and stage in ("stage1", "stage2"):
             weights -= chunk.in_layers.total
-        if choice.outline.defers:
+        if choice.summary.defers:
             activations += chunk.deferred
             yield working._replace(activations=activations + layer.saved)
         if self.reduces:
             unit = max(((end.weights + chunk.tied).gradients for end in chunk.ends), default=0)
-            yield Memory(weights, summed + chunk.loose.gradients, optimizer, activations, buffers + unit)
+            yield Memory(weights, summed + chunk.root.gradients, optimizer, activations, buffers + unit)
             return
         table = chunk.first.scratch if chunk.first else 0
         yield Memory(weights, summed, optimizer, activations, buffers + table + self._bucket_copies())

@@ -11,9 +11,8 @@ from torch import nn
 from strategies.costs import Device
 from strategies.layout import Layout
 from strategies.refusal import refuse
-from trainer_ext.blueprint import draw_blueprint
-from trainer_ext.launching import launch
-from trainer_ext.options import PLANNED, ParallelOptions
+from trainer_ext.config.options import PLANNED, ParallelOptions
+from trainer_ext.model.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
 from trainer_ext.planner.devices import GIB, adjusted, find_device
 from trainer_ext.planner.models import ModelSource, adapt, build, read_config, shrink
@@ -21,6 +20,7 @@ from trainer_ext.planner.profile import Profile, first_sentence
 from trainer_ext.planner.report import Plan, Plans, limit_notes, why_nothing_fits
 from trainer_ext.planner.search import Search
 from trainer_ext.planner.usage import AUTOCAST, Setting
+from trainer_ext.runtime.launcher import launch
 
 DTYPES = {"fp32": torch.float32} | AUTOCAST
 _SETTING_OF = {
@@ -123,7 +123,7 @@ def _pipeline_problem(profile: Profile) -> str | None:
     try:
         with torch.random.fork_rng(devices=[]):
             small = build(shrink(profile.config, num_layers=2, vocab_size=64))  # type: ignore[arg-type]
-        draw_blueprint(small, ParallelOptions(virtual_pp_degree=1), Layout(pipeline=2))
+        plan_model(small, ParallelOptions(virtual_pp_degree=1), Layout(pipeline=2))
     except Exception as error:  # the model's own code
         return first_sentence(error)
     return None

@@ -5,18 +5,17 @@ import functools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
 from strategies.costs import Work, weights_cost
+from strategies.ops.cross_entropy import CHUNK_ELEMENTS
+from strategies.ops.linear import is_plain_embedding
 from strategies.pipeline.balance import balance, layer_ranges
 from strategies.placements import Slot, named_slots
 from strategies.refusal import Refusal
-from strategies.stack import find_stacks
-from strategies.tensor.cross_entropy import CHUNK_ELEMENTS
-from strategies.tensor.layers import is_plain_embedding
+from strategies.stack import ModelStructure
 from strategies.tensor.plan import TensorPlan, find_styles, read_plan, sequence_problems
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.tracing import Trace, trace_layer
@@ -24,7 +23,7 @@ from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
 
 
 @dataclass(frozen=True, eq=False)
-class Chunk:
+class ChunkUsage:
     """Chunks that are alike are one object."""
 
     layers: tuple[tuple[Usage, int], ...]  # each kind, and how many there are of it
@@ -37,8 +36,8 @@ class Chunk:
         return [end for end in (self.first, self.last) if end is not None]
 
     @functools.cached_property
-    def loose(self) -> Weights:
-        """Sharding keeps these whole from a forward to the end of its backward."""
+    def root(self) -> Weights:
+        """Sharding keeps these unsharded from a forward to the end of its backward."""
         return sum((end.weights for end in self.ends), self.tied)
 
     @functools.cached_property
@@ -49,13 +48,13 @@ class Chunk:
     def deferred(self) -> float:
         return sum(usage.deferred * count for usage, count in self.layers) + sum(end.deferred for end in self.ends)
 
-    def saved_in_layers(self, checkpoints: bool) -> float:
-        return sum((usage.hidden if checkpoints else usage.saved) * count for usage, count in self.layers)
+    def saved_in_layers(self, recomputes: bool) -> float:
+        return sum((usage.hidden if recomputes else usage.saved) * count for usage, count in self.layers)
 
-    def saved(self, checkpoints: bool) -> float:
+    def saved(self, recomputes: bool) -> float:
         """A chunk that sends its output on also keeps it, to run backward from."""
         at_ends = sum(end.saved for end in self.ends) + self.hidden * (self.last is None)
-        return self.saved_in_layers(checkpoints) + at_ends
+        return self.saved_in_layers(recomputes) + at_ends
 
     @functools.cached_property
     def hidden(self) -> float:
@@ -67,11 +66,11 @@ class Profile:
 
     def __init__(self, model: nn.Module, setting: Setting, styles: Mapping[str, str] | None = None) -> None:
         self.model = model
-        self.core: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
-        self.config = getattr(self.core, "config", None)
+        structure = ModelStructure.of(model)
+        self.core, self.config = structure.core, structure.config
         window = getattr(self.config, "sliding_window", None) or setting.seq_len
         self.setting = dataclasses.replace(setting, has_masks=setting.has_masks or window < setting.seq_len)
-        self.stack = next(iter(find_stacks(model)), nn.ModuleList())
+        self.stack = next(iter(structure.stacks), nn.ModuleList())
         self.dtype = next(model.parameters()).dtype
         self.limits: dict[str, str] = {}
         self.is_traced, self.max_tensor = True, 1
@@ -97,13 +96,13 @@ class Profile:
     def is_half(self) -> bool:
         return (self.setting.autocast or self.dtype).itemsize == 2
 
-    def chunks_of(self, choice: Choice) -> tuple[Chunk, ...]:
+    def chunks_of(self, choice: Choice) -> tuple[ChunkUsage, ...]:
         num_chunks = choice.layout.pipeline * choice.num_chunks
         return self.chunks(choice.layout.tensor, choice.splits_tokens, choice.num_rows, num_chunks, choice.layer_counts)
 
     def chunks(
         self, tensor: int, splits_tokens: bool, num_rows: int, num_chunks: int, counts: tuple[int, ...] | None = None
-    ) -> tuple[Chunk, ...]:
+    ) -> tuple[ChunkUsage, ...]:
         """The model as the trainer would cut it."""
         cut = layer_ranges(counts or self._cut(num_chunks, splits_tokens))
         kinds = [tuple(Counter(self._kinds[layers.start : layers.stop]).items()) for layers in cut]
@@ -113,7 +112,7 @@ class Profile:
         )
 
     def _sort_weights(self) -> None:
-        """Loose weights that are registered before the stack are the first end's."""
+        """Root weights that are registered before the stack are the first end's."""
         in_layers, ends = {slot for _, slot in named_slots(self.stack)}, ([], [])  # type: ignore[var-annotated]
         is_past = False
         for _, slot in named_slots(self.model):
@@ -159,10 +158,10 @@ class Profile:
         kinds: tuple[tuple[int, int], ...],
         is_first: bool,
         is_last: bool,
-    ) -> Chunk:
+    ) -> ChunkUsage:
         first, last, tied = self._ends(tensor, splits_tokens, num_rows)
         layers = tuple((self._layer(kind, tensor, splits_tokens, num_rows), count) for kind, count in kinds)
-        return Chunk(
+        return ChunkUsage(
             layers, first if is_first else None, last if is_last else None, tied if is_first or is_last else Weights()
         )
 
@@ -200,22 +199,22 @@ class Profile:
             )
 
         num_tokens = num_rows * self.setting.seq_len
-        whole = num_tokens * width * self.dtype.itemsize
-        hidden = whole / (tensor if splits_tokens else 1)
+        full = num_tokens * width * self.dtype.itemsize
+        hidden = full / (tensor if splits_tokens else 1)
         # An embedding with a forward of its own has its gradient built whole, and then added.
         indirect = (slot.get() for slot in self._first if not is_plain_embedding(slot.module))
         table = max((weights({weight}).trained for weight in indirect), default=0.0)
-        transfers = [Transfer("all_reduce", whole, False), *[Transfer("all_gather", whole, True)] * splits_tokens]
+        transfers = [Transfer("all_reduce", full, False), *[Transfer("all_gather", full, True)] * splits_tokens]
         embedding = Usage(
             weights(first - last),
-            forward=Work(0, 2 * whole),
-            backward_input=Work(0, 3 * whole + 4 * table),
+            forward=Work(0, 2 * full),
+            backward_input=Work(0, 3 * full + 4 * table),
             transfers=tuple(transfers),
             hidden=hidden,
             scratch=table,
         )
         head = self._head(tensor, num_tokens, width, any(len(t.shape) > 1 and len(t) == vocabulary for t in last))
-        gather = (Transfer("all_gather", whole, False),) * splits_tokens
+        gather = (Transfer("all_gather", full, False),) * splits_tokens
         head = dataclasses.replace(
             head, weights=weights(last - first), transfers=head.transfers + gather, hidden=hidden
         )
@@ -231,7 +230,7 @@ class Profile:
         num_logits = num_tokens * num_weights / width if width and has_vocabulary else 0
         cast = num_weights * size * (compute != self.dtype)
         if self.setting.has_own_loss or not type(self.core).__name__.endswith(("ForCausalLM", "LMHeadModel")):
-            # Whole logits, their log-softmax in fp32, and a gradient for each.
+            # Full logits, their log-softmax in fp32, and a gradient for each.
             num_logits, num_repeats = num_logits * tensor, 0
             kept, scratch = 4 * num_logits, (8 + size) * num_logits
         elif num_logits <= CHUNK_ELEMENTS and compute != torch.float16:

@@ -100,7 +100,7 @@ def in_words(choice: Choice) -> str:
         f"tensor {layout.tensor}{' (sequence parallel)' * choice.splits_tokens}": layout.tensor > 1,
         f"pipeline {layout.pipeline} ({choice.schedule}{chunks})": layout.pipeline > 1,
     }
-    return " x ".join(text for text, is_used in parts.items() if is_used) + " with checkpointing" * choice.checkpoints
+    return " x ".join(text for text, is_used in parts.items() if is_used) + " with checkpointing" * choice.recomputes
 
 
 def limit_notes(profile: Profile) -> list[str]:

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from strategies import registry
 from strategies.costs import Device
 from strategies.layout import Layout
+from trainer_ext.config.options import divisors
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.memory import Memory, least_memory, peak_memory
-from trainer_ext.planner.profile import Chunk, Profile
+from trainer_ext.planner.profile import ChunkUsage, Profile
 from trainer_ext.planner.timing import Clock, Timing
 
 USABLE_SHARE = 0.9  # of a device's memory; the rest is for the driver, NCCL and fragmentation
@@ -50,7 +51,7 @@ class Search:
     def estimate(self, choice: Choice) -> Estimate:
         chunks = self.profile.chunks_of(choice)
         memory = peak_memory(chunks, choice, self.profile.setting)
-        return Estimate(choice, memory, self._clock(choice).timing(chunks, choice.outline))
+        return Estimate(choice, memory, self._clock(choice).timing(chunks, choice.summary))
 
     def best(self, count: int) -> list[Estimate]:
         """Fastest first. They differ in tensor degree, pipeline degree or sharding stage, so none is a near copy."""
@@ -67,11 +68,11 @@ class Search:
             family = branch.layout.tensor, branch.layout.pipeline, branch.sharding
             bar = min(to_beat, found[family].timing.seconds) if family in found else to_beat
             for choice in self.leaves(branch) if floor < bar else ():
-                chunks, outline = self.profile.chunks_of(choice), choice.outline
+                chunks, summary = self.profile.chunks_of(choice), choice.summary
                 memory = peak_memory(chunks, choice, setting, self.memory_limit)
-                if memory.total > self.memory_limit or clock.closer_floor(chunks, outline) >= bar:
+                if memory.total > self.memory_limit or clock.closer_floor(chunks, summary) >= bar:
                     continue
-                if (timing := clock.timing(chunks, outline)).seconds < bar:
+                if (timing := clock.timing(chunks, summary)).seconds < bar:
                     found[family], bar = Estimate(choice, memory, timing), timing.seconds
             if len(found) >= count:
                 to_beat = sorted(each.timing.seconds for each in found.values())[count - 1]
@@ -108,10 +109,10 @@ class Search:
         kept = slice(-1 if is_lean else 0, None)
         # Tensor ranks talk in every layer, so they stay within a node.
         widest = min(profile.max_tensor, self.device.ranks_per_node)
-        tensors = pick("tensor_parallel_degree", [d for d in _divisors(world) if d <= widest], "tensor")
+        tensors = pick("tensor_parallel_degree", [d for d in divisors(world) if d <= widest], "tensor")
         order, counts = self.given.get("hybrid_parallel_topo_order", "pp_first"), self.given.get("pipeline_layers")
         for tensor, pipeline in itertools.product(
-            tensors, pick("pipeline_parallel_degree", _divisors(world), "pipeline")
+            tensors, pick("pipeline_parallel_degree", divisors(world), "pipeline")
         ):
             num_replicas, remainder = divmod(world, tensor * pipeline)
             if remainder or self.global_batch % num_replicas or not self._is_supported(tensor, pipeline):
@@ -121,7 +122,7 @@ class Search:
             sequences = [
                 each for each in pick("sequence_parallel", [False, True], "sequence") if tensor > 1 or not each
             ]
-            for rows, splits_tokens, checkpoints, (stage, degree) in itertools.product(
+            for rows, splits_tokens, recomputes, (stage, degree) in itertools.product(
                 sizes[kept][::-1],
                 sequences[kept],
                 pick("activation_checkpointing", [False, True])[kept],
@@ -129,7 +130,7 @@ class Search:
             ):
                 layout = Layout(num_replicas // degree, degree, tensor, pipeline, order)
                 cut = tuple(counts) if counts else None
-                yield Choice(layout, rows, share // rows, stage, splits_tokens, checkpoints, layer_counts=cut)
+                yield Choice(layout, rows, share // rows, stage, splits_tokens, recomputes, layer_counts=cut)
 
     def leaves(self, branch: Choice) -> Iterator[Choice]:
         """The branch with each schedule and number of chunks that can run, 1F1B first."""
@@ -144,7 +145,7 @@ class Search:
                 continue
             choice = dataclasses.replace(branch, num_chunks=num_chunks, schedule=name)
             try:
-                _ = choice.outline
+                _ = choice.summary
             except ValueError:  # the schedule takes other numbers
                 continue
             yield choice
@@ -163,7 +164,7 @@ class Search:
 
     def _shardings(self, num_replicas: int) -> list[tuple[str | None, int]]:
         stages = self._pick("sharding", [None, *STAGES], "sharding")
-        degrees = [d for d in self._pick("sharding_parallel_degree", _divisors(num_replicas)) if num_replicas % d == 0]
+        degrees = [d for d in self._pick("sharding_parallel_degree", divisors(num_replicas)) if num_replicas % d == 0]
         # A stage over one rank is no sharding. It passes only where the user's own degrees leave no more.
         num_taken = self.given.get("tensor_parallel_degree", 1) * self.given.get("pipeline_parallel_degree", 1)
         if len(stages) == 1 and (num_taken == self.world_size or self.given.get("sharding_parallel_degree") == 1):
@@ -176,7 +177,7 @@ class Search:
             return [self.given[name]]
         return options[:1] if axis in self.ruled_out or axis in self.profile.limits else options
 
-    def _uncut(self, choice: Choice) -> Chunk:
+    def _uncut(self, choice: Choice) -> ChunkUsage:
         return self.profile.chunks(choice.layout.tensor, choice.splits_tokens, choice.num_rows, 1)[0]
 
     def _least_memory(self, branch: Choice) -> float:
@@ -184,7 +185,3 @@ class Search:
 
     def _clock(self, choice: Choice) -> Clock:
         return Clock(choice, self.device, self.profile.setting, self.profile.is_half)
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from strategies.costs import Collective, Device, JobCosts, Link, Work
 from strategies.pipeline.simulator import simulate
-from trainer_ext.planner.choice import Choice, Outline
+from trainer_ext.planner.choice import Choice, ScheduleSummary
 from trainer_ext.planner.memory import held_weights
-from trainer_ext.planner.profile import Chunk
+from trainer_ext.planner.profile import ChunkUsage
 from trainer_ext.planner.usage import Setting, Usage, Weights
 
 _CALLS_PER_TENSOR = 8  # about what FSDP2 makes to copy a parameter into a collective and out of it
@@ -32,61 +32,61 @@ class Clock:
         # Neighbouring stages talk one to one, so a rank has only its own way out of the node.
         spans_nodes = choice.stride("pipeline") * layout.pipeline > device.ranks_per_node
         self.pipeline_link = device.between if spans_nodes else device.inside
-        self._costs: dict[tuple[Chunk, bool], JobCosts] = {}
+        self._costs: dict[tuple[ChunkUsage, bool], JobCosts] = {}
 
-    def floor(self, model: Chunk) -> float:
+    def floor(self, model: ChunkUsage) -> float:
         """Under `timing` for any cut and schedule: all stages equally busy, and never idle."""
         costs, choice = self._chunk_costs(model, defers=False), self.choice
         busy = (costs.forward + costs.backward) * choice.num_micro_batches
         evenly = (busy + self._once_a_step((model,), costs.backward, is_floor=True)) / choice.layout.pipeline
         return max(evenly, costs.forward + costs.backward_input)  # one micro-batch, down the pipeline and back
 
-    def closer_floor(self, chunks: Sequence[Chunk], outline: Outline) -> float:
+    def closer_floor(self, chunks: Sequence[ChunkUsage], summary: ScheduleSummary) -> float:
         """A rank is busy with its own jobs, after the first micro-batch has reached it."""
-        costs = [self._chunk_costs(chunk, outline.defers) for chunk in chunks]
+        costs = [self._chunk_costs(chunk, summary.defers) for chunk in chunks]
         starts = [0.0]
-        for each in costs[: len(outline.chunks_of)]:
+        for each in costs[: len(summary.chunks_of)]:
             starts.append(starts[-1] + each.forward)
-        return self._tail(chunks, outline) + max(
+        return self._tail(chunks, summary) + max(
             starts[min(indices[0], len(starts) - 1)] + busy * self.choice.num_micro_batches
-            for indices, busy in zip(outline.chunks_of, _busy(costs, outline), strict=True)
+            for indices, busy in zip(summary.chunks_of, _busy(costs, summary), strict=True)
         )
 
-    def timing(self, chunks: Sequence[Chunk], outline: Outline) -> Timing:
+    def timing(self, chunks: Sequence[ChunkUsage], summary: ScheduleSummary) -> Timing:
         costs, count = (
-            tuple(self._chunk_costs(chunk, outline.defers) for chunk in chunks),
+            tuple(self._chunk_costs(chunk, summary.defers) for chunk in chunks),
             self.choice.num_micro_batches,
         )
-        busy = _busy(costs, outline)
-        duration = _duration(outline, costs) + (count - outline.num_micro_batches) * max(busy)
-        seconds = duration + self._tail(chunks, outline)
+        busy = _busy(costs, summary)
+        duration = _duration(summary, costs) + (count - summary.num_micro_batches) * max(busy)
+        seconds = duration + self._tail(chunks, summary)
         return Timing(seconds, max(0.0, duration - count * sum(busy) / len(busy)) / seconds)
 
-    def _tail(self, chunks: Sequence[Chunk], outline: Outline) -> float:
-        def tail(own: tuple[Chunk, ...]) -> float:
-            beside = 0 if outline.defers else sum(self._chunk_costs(chunk, False).backward for chunk in own)
+    def _tail(self, chunks: Sequence[ChunkUsage], summary: ScheduleSummary) -> float:
+        def tail(own: tuple[ChunkUsage, ...]) -> float:
+            beside = 0 if summary.defers else sum(self._chunk_costs(chunk, False).backward for chunk in own)
             return self._once_a_step(own, beside)
 
-        seconds = max(map(tail, {tuple(chunks[index] for index in indices) for indices in outline.chunks_of}))
-        if chunks[0].tied.gradients and outline.rank_of[0] != outline.rank_of[len(chunks) - 1]:
+        seconds = max(map(tail, {tuple(chunks[index] for index in indices) for indices in summary.chunks_of}))
+        if chunks[0].tied.gradients and summary.rank_of[0] != summary.rank_of[len(chunks) - 1]:
             seconds += self.pipeline_link.send_seconds(chunks[0].tied.gradients / self.choice.layout.sharding)
         return seconds
 
-    def _chunk_costs(self, chunk: Chunk, defers: bool) -> JobCosts:
+    def _chunk_costs(self, chunk: ChunkUsage, defers: bool) -> JobCosts:
         if (chunk, defers) not in self._costs:
             self._costs[chunk, defers] = self._price(chunk, defers)
         return self._costs[chunk, defers]
 
-    def _price(self, chunk: Chunk, defers: bool) -> JobCosts:
+    def _price(self, chunk: ChunkUsage, defers: bool) -> JobCosts:
         forward = backward_input = backward_weight = 0.0
         for usage, count, is_layer in [(*each, True) for each in chunk.layers] + [(e, 1, False) for e in chunk.ends]:
             ahead, back, late = self._computing(usage, defers)
-            back += ahead * (is_layer and self.choice.checkpoints)
+            back += ahead * (is_layer and self.choice.recomputes)
             if is_layer:
                 ahead, back, late = self._with_sharding(usage.weights, ahead, back, late, defers, is_hidden=True)
             forward, backward_input = forward + ahead * count, backward_input + back * count
             backward_weight += late * count
-        ahead, back, late = self._with_sharding(chunk.loose, 0, 0, 0, defers, is_hidden=False)
+        ahead, back, late = self._with_sharding(chunk.root, 0, 0, 0, defers, is_hidden=False)
         link = self.pipeline_link
         sending = link.send_seconds(chunk.hidden) * (self.choice.layout.pipeline > 1)
         busy = sending * (1 - link.overlap)
@@ -119,13 +119,13 @@ class Clock:
         gather = self._sharded("all_gather", weights) if self.stage == "stage3" else (0.0, 0.0)
         reduce = self._sharded("reduce_scatter", weights)
         forward += self._waiting(*gather, beside=forward)
-        if not is_hidden:  # the loose weights stay whole from forward to backward
+        if not is_hidden:  # the root weights stay unsplit from forward to backward
             gather = 0.0, 0.0
         if defers:
             return forward, backward + self._waiting(*gather, backward), late + self._waiting(*reduce, late)
         return forward, backward + self._waiting(gather[0] + reduce[0], gather[1] + reduce[1], backward + late), late
 
-    def _once_a_step(self, chunks: tuple[Chunk, ...], beside: float, is_floor: bool = False) -> float:
+    def _once_a_step(self, chunks: tuple[ChunkUsage, ...], beside: float, is_floor: bool = False) -> float:
         """`beside` is the time of the rank's last backward, which its reductions can hide behind."""
         layout, held = self.choice.layout, held_weights(chunks)
         shard = held / layout.sharding
@@ -141,7 +141,7 @@ class Clock:
             across = max(self.links["data"].exposed(across, beside), 0 if is_floor else late)
         seconds += across
         units = [(usage.weights, count, True) for chunk in chunks for usage, count in chunk.layers]
-        units += [(chunk.loose, 1, False) for chunk in chunks if chunk.ends]
+        units += [(chunk.root, 1, False) for chunk in chunks if chunk.ends]
         kinds: dict[Collective, float] = {"all_gather": beside / 2, "reduce_scatter": beside}
         for kind in list(kinds)[: {"stage1": 2, "stage2": 1}.get(self.stage or "", 0)]:
             sending = copying = 0.0
@@ -166,11 +166,11 @@ class Clock:
         return link.seconds(kind, num_bytes, getattr(self.choice.layout, axis)) if num_bytes else 0.0
 
 
-def _busy(costs: Sequence[JobCosts], outline: Outline) -> list[float]:
+def _busy(costs: Sequence[JobCosts], summary: ScheduleSummary) -> list[float]:
     """Each rank's seconds for one micro-batch."""
-    return [sum(costs[index].forward + costs[index].backward for index in indices) for indices in outline.chunks_of]
+    return [sum(costs[index].forward + costs[index].backward for index in indices) for indices in summary.chunks_of]
 
 
 @functools.lru_cache(maxsize=1024)
-def _duration(outline: Outline, costs: tuple[JobCosts, ...]) -> float:
-    return max(times[-1][1] for times in simulate(outline.schedule, costs))
+def _duration(summary: ScheduleSummary, costs: tuple[JobCosts, ...]) -> float:
+    return max(times[-1][1] for times in simulate(summary.schedule, costs))

@@ -20,12 +20,14 @@ from strategies.collectives import Group, Pending
 from strategies.compat import FakeTensorMode, TorchDispatchMode, tree_leaves, tree_map_only
 from strategies.costs import Collective, Work
 from strategies.layout import Layout
+from strategies.ops.linear import use_local_layers
+from strategies.ops.products import LayerState
+from strategies.ops.weight_gradients import WeightGradients
 from strategies.placements import Placements
 from strategies.stack import hidden_input, hidden_output, with_hidden_input
-from strategies.tensor.context import OwnDropout, SplitContext
+from strategies.tensor.dropout import OwnDropout
 from strategies.tensor.plan import Block, TensorPlan
-from strategies.tensor.split import split_blocks, use_local_linears
-from strategies.tensor.weight_gradients import WeightGradients
+from strategies.tensor.split import split_blocks
 from strategies.topology import Topology
 from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
 
@@ -87,12 +89,12 @@ class Trace(TorchDispatchMode):
         self.work[self.phase, True] += Work(flops, growing)
         return result
 
-    def note_transfer(self, kind: Collective, whole: Tensor, result: Tensor) -> Pending:
+    def note_transfer(self, kind: Collective, full: Tensor, result: Tensor) -> Pending:
         is_backward, before = self.phase != "forward", self._backward_flops()
 
         def finish() -> None:
             beside = (now - then for now, then in zip(self._backward_flops(), before, strict=True))
-            self.transfers.append(Transfer(kind, whole.nbytes, is_backward, *beside))
+            self.transfers.append(Transfer(kind, full.nbytes, is_backward, *beside))
 
         return Pending(result, finish=finish)
 
@@ -118,12 +120,12 @@ class _TracedGroup(Group):
         self.trace: Trace
 
     def all_gather(self, part: Tensor, out: Tensor | None = None) -> Pending:
-        whole = part.new_empty(self.size * len(part), *part.shape[1:])
-        return self.trace.note_transfer("all_gather", whole, whole)
+        full = part.new_empty(self.size * len(part), *part.shape[1:])
+        return self.trace.note_transfer("all_gather", full, full)
 
-    def reduce_scatter(self, whole: Tensor, out: Tensor | None = None) -> Pending:
-        part = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
-        return self.trace.note_transfer("reduce_scatter", whole, part)
+    def reduce_scatter(self, full: Tensor, out: Tensor | None = None) -> Pending:
+        part = full.new_empty(len(full) // self.size, *full.shape[1:])
+        return self.trace.note_transfer("reduce_scatter", full, part)
 
     def all_reduce(self, tensor: Tensor, op: Any = None) -> Pending:
         return self.trace.note_transfer("all_reduce", tensor, tensor)
@@ -146,7 +148,7 @@ class _TracedGradients(WeightGradients):
         return result
 
 
-class _NoDropoutStream(OwnDropout):
+class _NoDropout(OwnDropout):
     def enter(self) -> None:
         """Fake tensors draw nothing."""
 
@@ -181,21 +183,22 @@ def trace_layer(
     """`blocks` are those of the tensor plan that lie in `layer`. The model itself is left alone."""
     model, layer, blocks = _weightless_copy(model, stack, layer, blocks)
     group, gradients, num_rows = _TracedGroup(tensor), _TracedGradients(), _MARK * tensor
-    context = SplitContext(group, gradients, _NoDropoutStream(group, _CPU), splits_tokens=splits_tokens)
-    context.token_shape = num_rows, setting.seq_len
+    state = LayerState(gradients, group=group, splits_tokens=splits_tokens)
+    state.tokens.shape = num_rows, setting.seq_len
     if tensor > 1:
         inner = nn.ModuleList([nn.Identity(), layer, nn.Identity()])  # tokens are split and joined at the ends
-        split_blocks(TensorPlan(blocks, [], []), inner, context, Placements(layer, Topology(Layout(), _CPU)))
-    use_local_linears(layer, SplitContext(Group(), gradients, context.dropout), may_defer=False)
+        placements = Placements(layer, Topology(Layout(), _CPU))
+        split_blocks(TensorPlan(blocks, [], []), inner, state, placements, _NoDropout(group, _CPU))
+    use_local_layers(layer, LayerState(gradients))
     group.trace = gradients.trace = trace = Trace(num_rows, Weights.of(layer.parameters()), setting.is_gpu)
 
     with _CPU, FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         _make_fake(model)
         with _forward_modes(setting):
             args, kwargs = _layer_arguments(model, layer, num_rows, setting)
-        whole = hidden_input(args, kwargs)
-        shape = (1, num_rows * setting.seq_len // tensor, whole.shape[-1]) if splits_tokens else whole.shape
-        leaf = whole.new_empty(shape, requires_grad=needs_input_gradient)
+        full = hidden_input(args, kwargs)
+        shape = (1, num_rows * setting.seq_len // tensor, full.shape[-1]) if splits_tokens else full.shape
+        leaf = full.new_empty(shape, requires_grad=needs_input_gradient)
         with trace:
             with _forward_modes(setting):
                 output = _call(layer, *with_hidden_input(args, kwargs, leaf.clone()))

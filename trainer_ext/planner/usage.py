@@ -20,8 +20,8 @@ class Setting:
     seq_len: int
     is_gpu: bool
     autocast: torch.dtype | None = None
-    has_masks: bool = False  # batches are padded or packed, so attention gets a whole mask
-    has_own_loss: bool = False  # it may read the logits, which the stock loss never builds whole
+    has_masks: bool = False  # batches are padded or packed, so attention gets a full mask
+    has_own_loss: bool = False  # it may read the logits, which the upstream loss never builds whole
     num_optimizer_states: int = 2
 
 

@@ -1,0 +1,1 @@
+"""What runs on every layout: products, weight gradients, and the head with its loss."""

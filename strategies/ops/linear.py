@@ -1,0 +1,104 @@
+"""Layers that take the place of one module's `forward`, and those of them that leave the module unsplit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from strategies import compat, registry
+from strategies.collectives import Group
+from strategies.ops.products import ColumnProducts, LayerState, LookUp, Route, compute_dtype
+from strategies.placements import is_plain_parameter
+from strategies.registry import register
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer that stores its weight as (in, out)."""
+    return type(module).__name__ == "Conv1D"
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether `forward` is a matrix product and nothing else."""
+    is_known = type(module).forward is nn.Linear.forward or is_transposed(module)
+    return is_known and "forward" not in vars(module) and is_plain_parameter(module._parameters.get("weight"))
+
+
+def is_plain_embedding(module: nn.Module) -> bool:
+    return (
+        type(module).forward is nn.Embedding.forward
+        and "forward" not in vars(module)
+        and is_plain_parameter(module._parameters.get("weight"))
+        and not (module.max_norm or module.scale_grad_by_freq or module.sparse)
+    )
+
+
+def linear_shape(module: nn.Module) -> tuple[int, int]:
+    """(out, in)"""
+    rows, columns = parameters_of(module)[0].shape
+    return (columns, rows) if is_transposed(module) else (rows, columns)
+
+
+def parameters_of(module: nn.Module) -> tuple[Any, Any]:
+    """The local weight and bias. As attributes, those of a split head would be gathered."""
+    return module._parameters["weight"], module._parameters.get("bias")
+
+
+class SplitLayer:
+    """The base of `layer` plug-ins. Subclasses implement `__call__`."""
+
+    def __init__(self, module: nn.Module, state: LayerState) -> None:
+        self.module, self.state = module, state
+        self.context = state  # the name by which released plug-ins know it
+
+    def route(self, modules: Sequence[nn.Module], group: Group, splits_tokens: bool = False) -> Route:
+        num_tokens = self.state.tokens.num_tokens if splits_tokens else None
+        return Route(self.state, group, tuple(map(is_transposed, modules)), num_tokens)
+
+
+def as_rows(inputs: Tensor) -> Tensor:
+    return inputs.flatten(0, -2).to(compute_dtype(inputs)) if inputs.ndim > 1 else as_rows(inputs[None])
+
+
+@register("layer", "local")
+class LocalLinear(SplitLayer):
+    """An unsplit linear layer, for its weight gradient: added in place, or deferred."""
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        weight, bias = parameters_of(self.module)
+        # Writing `.grad` in backward would break a compiled graph, so only deferral is worth that.
+        is_worth_it = self.state.gradients.may_defer or not torch.compiler.is_compiling()
+        if torch.is_grad_enabled() and is_worth_it and compat.is_plain_tensor(inputs):
+            return self._multiply(inputs, weight, bias)
+        return F.linear(inputs, weight.T if is_transposed(self.module) else weight, bias)
+
+    @torch.compiler.disable
+    def _multiply(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        (output,) = ColumnProducts.apply(self.route([self.module], Group()), as_rows(inputs), weight, bias)
+        return output.view(*inputs.shape[:-1], output.shape[-1])
+
+
+@register("layer", "local_embedding")
+class LocalEmbedding(SplitLayer):
+    """An embedding's own look-up, with its gradient added in place."""
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        weight, padding_id = parameters_of(self.module)[0], self.module.padding_idx
+        if weight.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            return LookUp.apply(self.state, ids, weight, padding_id)
+        return F.embedding(ids, weight, padding_id)  # type: ignore[arg-type]
+
+
+def use_local_layers(model: nn.Module, state: LayerState) -> None:
+    """Let unsplit linear layers and embeddings add their gradients in place, or defer them, like the split ones."""
+    for name, is_plain in (("local", is_plain_linear), ("local_embedding", is_plain_embedding)):
+        for module in filter(is_plain, model.modules()):
+            module.forward = registry.lookup("layer", name)(module, state)
+
+
+def drop_local_layers(model: nn.Module) -> None:
+    """Undo `use_local_layers` and the like, on a model that was never split."""
+    for module in model.modules():
+        if isinstance(vars(module).get("forward"), SplitLayer):
+            del module.forward

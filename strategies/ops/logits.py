@@ -1,0 +1,89 @@
+"""Logits that are computed only if something other than the model's own loss reads them."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from strategies import compat
+from strategies.compat import tree_map_only
+from strategies.placements import placeholder
+
+# What models do to logits on the way to the loss. Each works element by element.
+_DEFERRED = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float"}
+_METADATA = {"shape", "dtype", "device", "ndim", "requires_grad", "size", "dim", "is_floating_point"}
+
+
+@dataclasses.dataclass
+class LogitsSpec:
+    """How to get the logits: a head's inputs, and what was done to its output since."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # gives the head's full output
+    transforms: tuple[Callable[[Tensor], Tensor], ...] = ()
+    result: Tensor | None = None
+
+    def compute(self) -> Tensor:
+        if self.result is None:
+            with torch.enable_grad():  # the first reader may be a metric under no_grad, and the next a loss
+                output = self.multiply(self.hidden, self.weight, self.bias)
+                self.result = functools.reduce(lambda logits, apply: apply(logits), self.transforms, output)
+        return self.result
+
+
+class _Shell(torch.autograd.Function):
+    """A custom autograd function takes its arguments as they are, so the shell needs a real gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, spec: LogitsSpec, shape: tuple[int, ...], dtype: torch.dtype, *inputs: Any) -> Tensor:
+        ctx.spec = spec
+        return placeholder(shape, dtype, spec.hidden.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        spec = ctx.spec
+        needs = ctx.needs_input_grad[3:]
+        # From fresh leaves: through a tied weight, the graph behind the real ones leads to it again.
+        leaves = [
+            tensor.detach().requires_grad_() if is_needed else tensor
+            for tensor, is_needed in zip((spec.hidden, spec.weight, spec.bias), needs, strict=True)
+        ]
+        logits = LogitsSpec(leaves[0], leaves[1], leaves[2], spec.multiply, spec.transforms).compute()
+        grads = iter(torch.autograd.grad(logits, list(itertools.compress(leaves, needs)), grad))
+        return None, None, None, *(next(grads) if is_needed else None for is_needed in needs)
+
+
+class LazyLogits(Tensor):
+    spec: LogitsSpec
+
+    @classmethod
+    def of(cls, spec: LogitsSpec, shape: tuple[int, ...], dtype: torch.dtype) -> "LazyLogits":
+        logits = _Shell.apply(spec, shape, dtype, spec.hidden, spec.weight, spec.bias).as_subclass(cls)
+        logits.spec = spec
+        return logits
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = compat.called_name(func)
+        if name in _METADATA:
+            with compat.without_subclass_dispatch():
+                return func(*args, **kwargs or {})
+        first, rest = (args[0], args[1:]) if args else (None, ())
+        if (
+            name in _DEFERRED
+            and isinstance(first, cls)
+            and first.spec.result is None
+            and torch.is_grad_enabled()
+            and not kwargs
+            and all(isinstance(argument, int | float) for argument in rest)
+        ):
+            spec = dataclasses.replace(first.spec, transforms=(*first.spec.transforms, lambda x: func(x, *rest)))
+            return cls.of(spec, first.shape, torch.float32 if name == "float" else first.dtype)
+        args, kwargs = tree_map_only(cls, lambda logits: logits.spec.compute(), (args, kwargs or {}))
+        return func(*args, **kwargs)

@@ -1,0 +1,71 @@
+"""Where a layer's weight gradient goes: to autograd, straight into `.grad`, or into a queue."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from strategies import compat
+from strategies.ops.matmul import add_matmul, matmul
+
+Deferred = list[tuple[Tensor, Callable[[], None]]]
+
+
+class WeightGradients:
+    """One for each model."""
+
+    def __init__(self, is_fused: bool) -> None:
+        self.is_fused = is_fused
+        self.may_defer = False  # the schedule computes them in jobs of their own
+        self._is_accumulating = False
+        self._deferred: Deferred | None = None
+
+    @contextlib.contextmanager
+    def accumulating(self, deferred: Deferred | None = None) -> Iterator[None]:
+        """Wraps a backward pass whose purpose is `.grad`. Any other, such as `autograd.grad`, must not touch it."""
+        self._is_accumulating, self._deferred = True, deferred
+        try:
+            yield
+        finally:
+            self._is_accumulating, self._deferred = False, None
+
+    def add_product(self, weight: Tensor, left: Tensor, right: Tensor, may_defer: bool = True) -> Tensor | None:
+        """Deliver `left.T @ right` to `weight`. Returns it where autograd is to do the adding."""
+        if self._may_write(weight):
+            if may_defer and self._deferred is not None:
+                self._deferred.append((weight, lambda: self._accumulate(weight, left, right)))
+                return None
+            if self.is_fused:
+                self._accumulate(weight, left, right)
+                return None
+        return matmul(left.T, right)
+
+    def add_rows(self, weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor | None:
+        """Likewise for an embedding's gradient, which is `rows` at `ids`."""
+        is_in_place = self._may_write(weight) and self.is_fused
+        total = weight.grad if is_in_place else None
+        if total is None:
+            total = torch.zeros(weight.shape, dtype=weight.grad_dtype, device=rows.device)  # type: ignore[attr-defined]
+        if total.is_cpu:  # each is the deterministic one on its device
+            total.index_add_(0, ids, rows.to(total.dtype))
+        else:
+            total.index_put_((ids,), rows.to(total.dtype), accumulate=True)
+        if is_in_place:
+            weight.grad = total
+        return None if is_in_place else total
+
+    def _may_write(self, weight: Tensor) -> bool:
+        """A hook on the weight expects to see, and perhaps change, each gradient."""
+        return (
+            self._is_accumulating and isinstance(weight, torch.nn.Parameter) and not compat.has_gradient_hooks(weight)
+        )
+
+    @torch.no_grad()
+    def _accumulate(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
+        if weight.grad is None:
+            weight.grad = matmul(left.T, right).to(weight.grad_dtype)  # type: ignore[attr-defined]
+        elif self.is_fused:
+            add_matmul(weight.grad, left.T, right)
+        else:
+            weight.grad.add_(matmul(left.T, right))

@@ -1,0 +1,52 @@
+"""What a kind of parallelism implements, and the record that it is applied to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from strategies.ops.head import Head
+from strategies.ops.products import LayerState
+from strategies.placements import Placement, Placements
+from strategies.stack import ModelStructure
+
+
+@dataclass(eq=False)
+class Chunk:
+    """What one forward job runs. Without a pipeline, that is the full model."""
+
+    layers: range
+    placements: list[Placement]
+    stage: int = 0
+    run_in_window: Callable[..., Any] | None = None  # runs the model's forward on these layers alone
+
+
+@dataclass
+class SplitModel:
+    """What the strategies have made of a model so far."""
+
+    structure: ModelStructure
+    placements: Placements
+    state: LayerState  # of layers that no axis splits
+    chunks: list[Chunk]  # of all stages
+    head: Head | None = None
+    call_contexts: list[Callable[[], AbstractContextManager[None]]] = field(default_factory=list)  # of each step
+
+
+class Strategy(ABC):
+    """Building one plans it for a model, and changes and sends nothing."""
+
+    axis: str
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []  # why the model cannot take it, each with a way that works
+        self.partial_outputs: dict[str, str] = {}  # flags like `output_attentions`, and the layouts that suit them
+
+    @abstractmethod
+    def apply(self, split: SplitModel) -> None:
+        """Cut this rank's weights, record that in the placements, and put the layers in place. Collective."""
+
+    def describe(self) -> str | None:
+        """A few words for the start-up table."""
+        return None

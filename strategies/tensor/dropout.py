@@ -1,0 +1,41 @@
+"""Dropout masks that differ between tensor ranks where their activations do."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from strategies import randomness
+from strategies.collectives import Group
+
+
+class OwnDropout:
+    """Gives a rank an RNG state of its own while it works on its own heads or tokens.
+
+    Elsewhere activations are replicated, and the group's common state keeps the masks alike. The own
+    state is a function of the common one, so activation checkpointing replays both.
+    """
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self.group, self.device = group, device
+        self._states: tuple[Tensor, Tensor] | None = None
+
+    def enter(self) -> None:
+        common = randomness.get_state(self.device)
+        own = randomness.seeded_state(self.device, zlib.crc32(common.numpy().tobytes(), self.group.rank))
+        randomness.set_state(self.device, own)
+        self._states = common, own
+
+    def leave(self) -> None:
+        """Does nothing where the own state is not in use."""
+        if self._states is None:
+            return
+        (common, own), self._states = self._states, None
+        current = randomness.get_state(self.device)
+        randomness.set_state(self.device, common)
+        if not torch.equal(current, own):
+            torch.rand((), device=self.device)  # so that the next region gets other masks
+
+    def forget(self) -> None:
+        """Checkpointing may break a recomputation off inside a region, and then restores the state itself."""
+        self._states = None

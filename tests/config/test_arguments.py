@@ -1,0 +1,150 @@
+import dataclasses
+import inspect
+import itertools
+import random
+import re
+
+import pytest
+import transformers
+from ranks import ROOT, run_ranks
+from transformers import HfArgumentParser, Trainer, TrainingArguments
+
+from strategies.layout import RANK_ORDERS, Layout, split_evenly
+from trainer_ext import AutoParallelArguments, AutoParallelTrainer
+from trainer_ext.config.options import ParallelOptions
+from trainer_ext.config.unsupported import ALWAYS, RULES
+
+DOCS = ROOT / "docs"
+
+
+@pytest.mark.parametrize(
+    ("settings", "degrees"),
+    [
+        ({}, (8, 1, 1, 1)),
+        ({"sharding": "stage2"}, (1, 8, 1, 1)),
+        ({"sharding": "stage2", "sharding_parallel_degree": 2}, (4, 2, 1, 1)),
+        ({"sharding": "none", "tensor_parallel_degree": 2}, (4, 1, 2, 1)),
+        ({"sharding": 3, "tensor_parallel_degree": 2, "pipeline_parallel_degree": 2}, (1, 2, 2, 2)),
+    ],
+)
+def test_degrees_follow_from_the_world_size(settings, degrees):
+    assert ParallelOptions(**settings).resolve(8) == Layout(*degrees)
+
+
+@pytest.mark.parametrize("spelling", ["stage2", "STAGE2", "2", 2, "zero2", "ZeRO2", "zero-2", ["stage2"], " stage2 "])
+def test_spellings_of_a_stage(spelling):
+    options = ParallelOptions(sharding=spelling)
+    options.resolve(2)
+    assert options.sharding == "stage2"
+
+
+def test_rank_orders():
+    assert Layout(2, 2, 2, 2).coordinates(0b0100) == {"data": 0, "pipeline": 1, "sharding": 0, "tensor": 0}
+    assert Layout(2, 2, 2, 2, "sharding_first").coordinates(0b0100)["sharding"] == 1
+    source = random.Random(0)
+    for order in list(RANK_ORDERS) * 20:
+        layout = Layout(*(source.randint(1, 4) for _ in range(4)), order)
+        ranks = range(layout.world_size)
+        assert [layout.rank_at(**layout.coordinates(rank)) for rank in ranks] == list(ranks)
+        expected = list(range(layout.num_replicas)) * layout.tensor * layout.pipeline
+        assert sorted(map(layout.replica_of, ranks)) == sorted(expected)
+
+
+def test_an_even_split_covers_everything_once():
+    for count, num_parts in itertools.product(range(30), range(1, 9)):
+        parts = split_evenly(count, num_parts)
+        assert [index for part in parts for index in part] == list(range(count))
+        assert len(parts[0]) - len(parts[-1]) in (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tensor_parallel_degree": 3, "pipeline_parallel_degree": 2}, r"multiple of 6.*there are 8.*\(4, 2\)"),
+        ({"sharding": "stage1", "sharding_parallel_degree": 3}, "It can be 1, 2, 4 or 8"),
+        ({"sharding": "stage1 stage2"}, "several stages"),
+        ({"sharding": "stage2,offload"}, "offload is not supported"),
+        ({"sharding": "stage4"}, "Known: .*stage3"),
+        ({"sharding_parallel_degree": 2}, "needs sharding"),
+        ({"tensor_parallel_degree": 0}, "not a degree"),
+        ({"sep_parallel_degree": 2}, "sep_parallel_degree=2 is not supported"),
+        ({"context_parallel_degree": 2}, "context_parallel_degree=2 is not supported"),
+        ({"sequence_parallel": True}, "needs tensor_parallel_degree"),
+        ({"virtual_pp_degree": 2}, "needs pipeline_parallel_degree"),
+        ({"pipeline_parallel_degree": 2, "pipeline_schedule_mode": "2F2B"}, "Known: .*1F1B"),
+        ({"pipeline_parallel_degree": 2, "pipeline_schedule_mode": "zbv"}, "virtual_pp_degree=2"),
+        ({"pipeline_parallel_degree": 2, "pipeline_layers": [1, 1, 2]}, "must list 2 layer counts"),
+        ({"hybrid_parallel_topo_order": "tp_first"}, "pp_first or sharding_first"),
+        ({"fsdp": "full_shard"}, "fsdp='full_shard' is refused"),
+        ({"deepspeed": "settings.json"}, "deepspeed='settings.json' is refused"),
+        ({"parallelism_config": {"tp_size": 2}}, "parallelism_config=.* is refused"),
+        ({"average_tokens_across_devices": False}, "refused with several replicas"),
+        ({"sharding": "stage3", "bf16_full_eval": True}, "refused with a split model"),
+        ({"sep_parallel_degree": 2, "auto_find_batch_size": True}, "(?s)2 problems.*auto_find.*sep_parallel"),
+    ],
+)
+def test_mistakes_are_refused_before_any_rendezvous(monkeypatch, settings, message):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    with pytest.raises(ValueError, match=message):
+        AutoParallelArguments("out", **settings)
+
+
+def test_flags_parse_and_ranks_know_their_replica():
+    def parse(order):
+        flags = "--output_dir out --pipeline_parallel_degree 2 --pipeline_layers 3 1 --sharding zero1"
+        flags += f" --fused_grad_accumulation false --hybrid_parallel_topo_order {order}"
+        (args,) = HfArgumentParser(AutoParallelArguments).parse_args_into_dataclasses(flags.split())
+        assert (args.pipeline_layers, args.fused_grad_accumulation, args.sharding) == ([3, 1], False, "stage1")
+        assert (args.data_parallel_degree, args.sharding_parallel_degree, args.dataset_world_size) == (1, 2, 2)
+        with pytest.raises(AttributeError):
+            args.dataset_rank = 0
+        return args.dataset_rank
+
+    assert run_ranks(4, lambda: (parse("pp_first"), parse("sharding_first"))) == [(0, 0), (1, 0), (0, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("decorate", [lambda cls: cls, dataclasses.dataclass])
+def test_a_mixed_in_class_keeps_its_fields_and_defaults(decorate):
+    @dataclasses.dataclass
+    class Theirs(TrainingArguments):
+        learning_rate: float = 0.25
+        tags: list = dataclasses.field(default_factory=list)
+        max_length: int = 7
+
+    @decorate
+    class Mixed(AutoParallelArguments, Theirs):
+        pass
+
+    args = Mixed("out", max_length=9)
+    assert (args.learning_rate, args.tags, args.max_length, args.tensor_parallel_degree) == (0.25, [], 9, 1)
+
+
+def test_the_docs_account_for_every_field():
+    page = (DOCS / "arguments.md").read_text()
+    ours, refused, kept = (re.findall(r"`(\w+)`", part) for part in re.split(r"## (?:Refused|Kept) .*", page))
+    assert {field.name for field in dataclasses.fields(ParallelOptions)} <= set(ours)
+    for rule in RULES:
+        assert re.search(rf"^\| `{rule.field}`[^|]*\| {rule.scope} \|", page, re.MULTILINE), rule
+    upstream = {field.name for field in dataclasses.fields(TrainingArguments)}
+    # A field that upstream adds fails here, until someone has decided what it means on a layout.
+    assert upstream <= set(refused) | set(kept)
+    assert set(re.findall(r"^\| `(\w+)`", page.partition("## Refused")[2], re.MULTILINE)) == {r.field for r in RULES}
+    assert not {rule.field for rule in RULES if rule.scope == ALWAYS} & set(kept)
+
+
+def test_overridden_private_methods_still_exist_upstream():
+    expected = {
+        "_move_model_to_device": ["self", "model", "device"],
+        "_build_accelerator_args": ["self", "kwargs"],
+        "_get_num_items_in_batch": ["self", "batch_samples", "device"],
+    }
+    for name, parameters in expected.items():
+        assert list(inspect.signature(getattr(Trainer, name)).parameters) == parameters
+    assert callable(Trainer._maybe_log_save_evaluate)
+    assert callable(transformers.trainer_callback.CallbackHandler.call_event)
+    for cls in AutoParallelTrainer.__mro__[: AutoParallelTrainer.__mro__.index(Trainer)]:
+        for name, method in vars(cls).items():
+            if inspect.isfunction(method) and hasattr(Trainer, name):
+                ours = inspect.signature(method).parameters.values()
+                named = [p.name for p in ours if p.kind == p.POSITIONAL_OR_KEYWORD]
+                assert named == list(inspect.signature(getattr(Trainer, name)).parameters)[: len(named)], name

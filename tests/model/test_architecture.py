@@ -1,0 +1,70 @@
+"""What docs/architecture.md says of the code."""
+
+import ast
+import dataclasses
+import re
+
+import torch
+import torch.distributed as dist
+from parity import PP2, SP2, STAGE3, Script, tiny_model
+from ranks import ROOT, run_ranks
+
+from strategies.gradient_sync import complete_gradients, gradient_norm
+from strategies.layout import Layout, axis
+from strategies.placements import Placements, Span
+from strategies.topology import Topology
+
+PAGE = (ROOT / "docs" / "architecture.md").read_text()
+LIBRARY = [path for package in ("trainer_ext", "strategies") for path in (ROOT / package).rglob("*.py")]
+
+
+def test_the_map_has_every_folder():
+    for folder in {path.parent.name for path in LIBRARY}:
+        assert re.search(rf"\b{folder}/", PAGE), folder
+
+
+def test_only_the_command_prints():
+    for path in LIBRARY:
+        calls = (node.func for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call))
+        assert path.parent.name == "cli" or all(getattr(func, "id", None) != "print" for func in calls), path
+
+
+def test_every_patch_on_a_model_is_listed(tmp_path):
+    def patched():
+        model, plain = tiny_model(), tiny_model()
+        Script(lambda: model, args={"max_steps": 1}).trainer(SP2 | PP2, tmp_path).train()
+        sharded = Script(args={"max_steps": 1}).trainer(STAGE3, tmp_path).model
+        return {
+            name
+            for changed in (model, sharded)
+            for module, original in zip(changed.modules(), plain.modules(), strict=True)
+            for name in (
+                *vars(module).keys() - vars(original).keys(),
+                *["__class__"] * (type(module) is not type(original)),
+            )
+        }
+
+    names = set().union(*run_ranks(4, patched))
+    assert {"forward", "__class__"} <= names
+    listed = PAGE.partition("## Patches")[2].partition("\n## ")[0]
+    assert not [name for name in names if f"`{name}`" not in listed and "fsdp" not in name and "composable" not in name]
+
+
+def test_a_new_axis_needs_no_change_to_groups_placements_or_gradients():
+    def attempt():
+        context = ("context", int, axis(4, sums_gradients=True))
+        wider = dataclasses.make_dataclass("Wider", [context], bases=(Layout,), frozen=True)
+        dist.init_process_group("gloo")
+        topology = Topology(wider(tensor=2, context=2), torch.device("cpu"))
+        sizes = [group.size for group in (topology.batch, topology.gradient, topology.cpu_model, topology.context)]
+        model = torch.nn.Linear(4, 6)
+        weight, bias = placements = Placements(model, topology)
+        weight.split("context", 0, (Span(3 * topology.context.rank, 3),))
+        weight.split("tensor", 1, (Span(2 * topology.tensor.rank, 2),))
+        bias.partial_over.add("context")
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        complete_gradients(placements, {weight, bias})
+        return sizes, tuple(model.weight.shape), round(gradient_norm(placements, placements).item() ** 2)
+
+    assert run_ranks(4, attempt) == [([1, 2, 4, 2], (3, 2), 24 + 6 * 2**2)] * 4

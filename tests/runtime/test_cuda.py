@@ -1,0 +1,76 @@
+"""What only a GPU shows. `make test-gpu` runs these beside the reference run tests."""
+
+import functools
+import os
+
+import pytest
+import torch
+from parity import (
+    ADAMW,
+    PP2,
+    SP2,
+    STAGE1,
+    STAGE2,
+    STAGE3,
+    TP2,
+    Script,
+    assert_matches_reference,
+    family,
+    text_rows,
+)
+from ranks import run_ranks
+
+pytestmark = [pytest.mark.parity, pytest.mark.cuda]
+ZBV = PP2 | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("fp16", 2e-3)])
+def test_mixed_precision_with_fused_adamw_and_clipping(precision, tolerance):
+    script = Script(args=ADAMW | {precision: True, "max_grad_norm": 0.5, "adam_epsilon": 0.1})
+    assert_matches_reference(script, {}, STAGE1, STAGE2, STAGE3, TP2, SP2, PP2, ZBV, tolerance=tolerance)
+
+
+def test_layers_compiled_by_inductor():
+    script = family("llama", num_hidden_layers=2).but(
+        rows=text_rows(lengths=(8, 9)), args={"torch_compile": True, "tf32": False}
+    )
+    assert_matches_reference(script, STAGE3, SP2, PP2)
+
+
+@pytest.mark.parametrize(
+    ("layout", "ranks"),
+    [({"pipeline_parallel_degree": 4}, 4), (PP2 | {"virtual_pp_degree": 2}, 2), (ZBV | STAGE3, 4)],
+    ids=str,
+)
+def test_pipelines_whose_activations_exceed_nccls_buffers(layout, ranks):
+    """32 MiB each. NCCL buffers a small send, which would hide a deadlock."""
+    script = family("llama", hidden_size=4096, initializer_range=0.01).but(
+        rows=text_rows(512, lengths=(60, 65)),
+        args={"per_device_train_batch_size": 32, "learning_rate": 0.005},
+        micro_batches=8,
+    )
+    assert_matches_reference(script, layout, ranks=ranks)
+
+
+@pytest.mark.parametrize("layout", [STAGE3 | PP2, {"pipeline_parallel_degree": 4}, TP2], ids=str)
+def test_every_communicator_exists_once_the_first_trainer_is_built(layout, tmp_path):
+    def count():
+        log = tmp_path / f"nccl-{os.environ['RANK']}"
+        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(log))
+        build = functools.partial(family("gpt2").but(args={"max_steps": 1}).trainer, layout, tmp_path)
+        trainer = build()
+        at_start = log.read_text().count("Init COMPLETE")
+        trainer.train()
+        trainer.evaluate(text_rows(4))
+        build().train()
+        return at_start, log.read_text().count("Init COMPLETE")
+
+    assert all(at_start == at_end > 0 for at_start, at_end in run_ranks(4, count))
+
+
+def test_ranks_on_the_cpu_of_a_machine_with_a_gpu():
+    def run(trainer):
+        trainer.train()
+        assert not torch.cuda.memory_allocated()
+
+    assert_matches_reference(Script(args={"use_cpu": True}, run=run), STAGE3, SP2, PP2)

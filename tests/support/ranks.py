@@ -1,0 +1,96 @@
+"""Run a function on real ranks, forked from a server that has done the slow imports once."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import cloudpickle
+
+ROOT = Path(__file__).parents[2]
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["preload"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank_main(task, rank, world_size, port, folder):
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    warnings.simplefilter("ignore")
+    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a fresh interpreter
+    if hasattr(os, "SCHED_BATCH"):
+        # With more ranks than cores, gloo's I/O thread would preempt a thread that holds its lock, and spin.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if world_size > 1:
+        os.environ.update(
+            RANK=str(rank),
+            LOCAL_RANK=str(rank),
+            WORLD_SIZE=str(world_size),
+            LOCAL_WORLD_SIZE=str(world_size),
+            MASTER_ADDR="127.0.0.1",
+            MASTER_PORT=str(port),
+        )
+    if DEVICE == "cuda":
+        torch.backends.cudnn.allow_tf32 = False
+        if world_size > torch.cuda.device_count():
+            # NCCL lets ranks share a GPU if it takes them for different machines.
+            os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    try:
+        function, args, kwargs = pickle.loads(task)
+        result = tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*args, **kwargs))
+    except BaseException:
+        (folder / f"{rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+    (folder / f"{rank}.result").write_bytes(cloudpickle.dumps(result))
+    # Not a barrier: NCCL aborts a rank that is still in one when its peer exits.
+    while len(list(folder.glob("*.result"))) < world_size:
+        time.sleep(0.01)
+    os._exit(0)
+
+
+def use_native_collectives():
+    """On this rank, from now on: the backend's own all-gather and reduce-scatter, as on every GPU."""
+    from strategies import collectives, process_groups
+
+    process_groups.GlooGroup = collectives.Group
+
+
+def run_ranks(world_size, function, *args, limit_s=180, **kwargs):
+    """Each rank's result, in a list. Ranks get torchrun's environment and no process group."""
+    task, port = cloudpickle.dumps((function, args, kwargs)), free_port()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        ranks = [
+            _context.Process(target=_rank_main, args=(task, rank, world_size, port, folder))
+            for rank in range(world_size)
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            deadline = time.monotonic() + limit_s
+            while any(process.exitcode != 0 for process in ranks):
+                if any(process.exitcode for process in ranks):
+                    errors = sorted(folder.glob("*.error"), key=lambda file: file.stat().st_mtime_ns)
+                    cause = errors[0].read_text() if errors else [process.exitcode for process in ranks]
+                    raise AssertionError(f"A rank failed: {cause}")
+                assert time.monotonic() < deadline, f"The ranks hung for {limit_s} s"
+                time.sleep(0.02)
+        finally:
+            for process in ranks:
+                if process.pid is not None:
+                    process.kill()
+                    process.join()
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(world_size)]

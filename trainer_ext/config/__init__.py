@@ -1,0 +1,1 @@
+"""The layout's options, and the arguments that it rules out."""

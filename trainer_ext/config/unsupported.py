@@ -1,0 +1,138 @@
+"""The `TrainingArguments` fields that cannot keep their meaning on some layouts, and what to do instead."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from strategies.layout import Layout
+from trainer_ext.config.options import ParallelOptions
+
+ALWAYS, PROCESSES, REPLICAS, SPLIT = "always", "several processes", "several replicas", "a split model"
+
+
+class Rule(NamedTuple):
+    field: str
+    scope: str
+    is_refused: Callable[[Any], object]
+    advice: str
+
+
+def _accelerator_option(name: str) -> Callable[[Any], object]:
+    return lambda config: config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
+
+
+def _steps_in_backward(optim: Any) -> bool:
+    name = getattr(optim, "value", optim)
+    return "lomo" in name or name.endswith("layerwise")
+
+
+_ONE_OWNER = "trainer-ext sets the layout itself. Use `sharding`, `tensor_parallel_degree` and the like."
+RULES = [
+    Rule("fsdp", ALWAYS, bool, _ONE_OWNER),
+    Rule("fsdp_config", ALWAYS, bool, _ONE_OWNER),
+    Rule("deepspeed", ALWAYS, bool, _ONE_OWNER),
+    Rule("parallelism_config", ALWAYS, bool, _ONE_OWNER),
+    Rule(
+        "ddp_static_graph",
+        ALWAYS,
+        bool,
+        "Gradients are reduced without DistributedDataParallel. Leave it out.",
+    ),
+    Rule(
+        "accelerator_config",
+        REPLICAS,
+        _accelerator_option("split_batches"),
+        "With split_batches a replica would get a part of a micro-batch. Divide per_device_train_batch_size instead.",
+    ),
+    Rule(
+        "accelerator_config",
+        PROCESSES,
+        _accelerator_option("dispatch_batches"),
+        "Each replica reads its own batches. Leave dispatch_batches out.",
+    ),
+    Rule(
+        "average_tokens_across_devices",
+        REPLICAS,
+        lambda value: value is False,
+        "A loss averaged on each replica depends on the layout. Leave it at True.",
+    ),
+    Rule(
+        "eval_do_concat_batches",
+        REPLICAS,
+        lambda value: value is False,
+        "The replicas' batches are gathered together. Leave it at True, or use batch_eval_metrics.",
+    ),
+    Rule(
+        "auto_find_batch_size",
+        PROCESSES,
+        bool,
+        "One rank would retry while the others wait. Set per_device_train_batch_size yourself.",
+    ),
+    Rule(
+        "dataloader_in_order",
+        PROCESSES,
+        lambda value: not value,
+        "Ranks must agree on the batches' order. Leave it at True.",
+    ),
+    Rule(
+        "train_sampling_strategy",
+        PROCESSES,
+        lambda value: value == "batch_rebalance",
+        "That sampler shards rows by process, so the batches depend on the layout. Use group_by_length.",
+    ),
+    Rule(
+        "optim",
+        PROCESSES,
+        _steps_in_backward,
+        "It updates weights during backward, before gradients are summed. Use AdamW.",
+    ),
+    Rule(
+        "save_on_each_node",
+        PROCESSES,
+        bool,
+        "Each rank saves its own part, and may need any other to resume. Put output_dir on a shared file system.",
+    ),
+    Rule(
+        "fp16_full_eval",
+        SPLIT,
+        bool,
+        "It would cast the master weights. Use fp16, which evaluates under autocast.",
+    ),
+    Rule(
+        "bf16_full_eval",
+        SPLIT,
+        bool,
+        "It would cast the master weights. Use bf16, which evaluates under autocast.",
+    ),
+    Rule("use_liger_kernel", SPLIT, bool, "Its kernels replace the forwards of split modules. Leave it out."),
+    Rule(
+        "debug",
+        SPLIT,
+        lambda value: "underflow_overflow" in (value or ""),
+        "The overflow tracer reads full weights. Debug in one process, or with plain data parallelism.",
+    ),
+]
+
+
+def refused_fields(args: Any, world_size: int) -> list[str]:
+    options = ParallelOptions.of(args)
+    ranks_per_replica = math.prod(options.degrees(Layout().model_axes).values())
+    applies = {
+        ALWAYS: True,
+        PROCESSES: world_size > 1,
+        REPLICAS: world_size > ranks_per_replica,
+        SPLIT: world_size > 1 and (ranks_per_replica > 1 or options.shards),
+    }
+    problems = [
+        f"{rule.field}={getattr(args, rule.field)!r} is refused"
+        + ("" if rule.scope == ALWAYS else f" with {rule.scope}")
+        + f". {rule.advice}"
+        for rule in RULES
+        if applies[rule.scope] and rule.is_refused(getattr(args, rule.field))
+    ]
+    return problems + [
+        f"accelerate launch is configured for {name}. {_ONE_OWNER}"
+        for name in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")
+        if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true"
+    ]

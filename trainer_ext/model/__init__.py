@@ -1,0 +1,1 @@
+"""Planning a layout for a model, applying it, and running the result."""

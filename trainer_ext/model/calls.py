@@ -1,0 +1,133 @@
+"""Watches the calls of a split model: readies its weights, and refuses what would come out wrong."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from strategies.refusal import Refusal
+from strategies.strategy import Chunk
+from trainer_ext.model.parallel_model import ParallelModel
+from trainer_ext.model.weight_guard import WeightGuard
+from trainer_ext.runtime.logs import logger
+
+_LIBRARIES = {"strategies", "trainer_ext", "torch", "transformers", "peft", "accelerate"}
+
+
+class ModelCalls:
+    def __init__(self, parallel: ParallelModel) -> None:
+        self.parallel, self.layout = parallel, parallel.topology.layout
+        self.is_managed = False  # the trainer is running the model; otherwise a user called it directly
+        self._partial_outputs = parallel.plan.partial_outputs
+        self._depth = 0
+        self._guard: WeightGuard | None = None
+        self._on_entry: Callable[[], None] | None = None
+        if not self.layout.splits_model:
+            return
+        model = parallel.model
+        for module in dict.fromkeys([model, *(m for m in model.modules() if isinstance(m, PreTrainedModel))]):
+            module.register_forward_pre_hook(self._enter, with_kwargs=True)
+            module.register_forward_hook(self._leave, always_call=True)
+
+    def run(
+        self,
+        chunk: Chunk,
+        function: Callable[[], Any],
+        received: Tensor | None = None,
+        *,
+        is_guarded: bool,
+        on_entry: Callable[[], None] | None = None,
+    ) -> Any:
+        """Run `function`, which calls the model, on one chunk. `on_entry` fires as the model is entered."""
+        parallel = self.parallel
+        parallel.gather_root_weights(chunk)
+
+        def guarded() -> Any:
+            if is_guarded and self.layout.splits_model:
+                root_slots = {
+                    parallel.placements[slot] for each in parallel.wrappers[chunk] for slot in each.part.root_slots
+                }
+                self._guard = WeightGuard(parallel.placements, set(chunk.placements), root_slots)
+            with self._guard or contextlib.nullcontext():
+                return function()
+
+        def note_tokens(hidden: Tensor) -> None:
+            parallel.split.state.tokens.shape = hidden.shape[:-1]
+
+        outer = self._depth, self._guard, self._on_entry
+        self._depth, self._guard, self._on_entry = 0, None, on_entry
+        try:
+            with self.managed(), contextlib.ExitStack() as contexts:
+                for context in parallel.split.call_contexts:
+                    contexts.enter_context(context())
+                return chunk.run_in_window(guarded, received, note_tokens) if chunk.run_in_window else guarded()
+        finally:
+            self._depth, self._guard, self._on_entry = outer
+
+    def warn_of_hooks(self) -> None:
+        """A hook may only be watching, so it is not refused. One that feeds the loss would get a part."""
+        for stack in self.parallel.plan.structure.stacks if self._partial_outputs else ():
+            for name, module in stack.named_modules():
+                homes = {
+                    str(getattr(hook, "__module__", "")).partition(".")[0] for hook in module._forward_hooks.values()
+                }
+                if homes - _LIBRARIES:
+                    logger.warning_once(  # type: ignore[attr-defined]
+                        f"The forward hook on layer {name} sees this rank's stage, heads or tokens only. If your loss "
+                        "uses what it captures, use sharding in place of tensor and pipeline parallelism."
+                    )
+                    return
+
+    @contextlib.contextmanager
+    def managed(self) -> Iterator[None]:
+        before, self.is_managed = self.is_managed, True
+        try:
+            yield
+        finally:
+            self.is_managed = before
+
+    @contextlib.contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """For our own work in the middle of a user's step."""
+        self._descend()
+        try:
+            yield
+        finally:
+            self._ascend()
+
+    def _descend(self) -> None:
+        self._depth += 1
+        if self._depth == 1 and self._guard is not None:
+            self._guard.pause()
+
+    def _ascend(self) -> None:
+        self._depth -= 1
+        if self._depth == 0 and self._guard is not None:
+            self._guard.resume()
+
+    def _enter(self, module: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
+        self._descend()
+        self._refuse_partial_outputs(getattr(module, "config", None), kwargs)
+        if self._on_entry is not None:
+            on_entry, self._on_entry = self._on_entry, None
+            on_entry()
+        if self.is_managed or self._depth > 1:
+            return
+        if self.layout.pipeline > 1:
+            raise Refusal(
+                "This rank holds one stage of the model, which cannot run by itself. Call trainer.generate, "
+                "trainer.predict or trainer.evaluate on all ranks."
+            )
+        self.parallel.gather_root_weights(self.parallel.chunks[0])
+
+    def _leave(self, *_: Any) -> None:
+        self._ascend()
+        if not self.is_managed and self._depth == 0:
+            self.parallel.release()
+
+    def _refuse_partial_outputs(self, config: Any, kwargs: dict[str, Any]) -> None:
+        for name, instead in self._partial_outputs.items():
+            if getattr(config, name, False) if kwargs.get(name) is None else kwargs[name]:
+                raise Refusal(f"With {name}=True on this layout, a rank would see only its own part. Use {instead}.")

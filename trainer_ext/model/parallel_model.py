@@ -1,0 +1,105 @@
+"""Runs a model that has been parallelized: tells data parallelism where in a step it is, and completes gradients."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from strategies import gradient_sync
+from strategies.ops.weight_gradients import Deferred
+from strategies.placements import Placement
+from strategies.sharding.base import DataParallel
+from strategies.strategy import Chunk, SplitModel
+from trainer_ext.model.plan import ParallelPlan
+
+
+class ParallelModel:
+    def __init__(self, plan: ParallelPlan, split: SplitModel) -> None:
+        self.plan, self.split, self.placements = plan, split, split.placements
+        self.model, self.core, self.topology = split.structure.model, split.structure.core, split.placements.topology
+        self.wrappers = plan.data_parallel.wrappers
+        self.chunks = {
+            index: chunk for index, chunk in enumerate(split.chunks) if chunk in self.wrappers
+        }  # this rank's
+        self.last_stage = split.chunks[-1].stage  # it runs the head and the loss
+        # The rank within each replica that reports the loss and the logs.
+        self.reporter = self.topology.layout.rank_at(self.topology.layout.model_axes, pipeline=self.last_stage)
+        self._all_wrappers = list(dict.fromkeys(each for wrappers in self.wrappers.values() for each in wrappers))
+        self._remaining: Counter[DataParallel] = Counter()
+        self._reduces_early = True
+        self._left_over: dict[Placement, Tensor] = {}
+
+    def begin_step(self, num_micro_batches: int, reduces_early: bool) -> None:
+        """`reduces_early`: each micro-batch has one backward, so the last one can start the reduction."""
+        self._reduces_early = reduces_early
+        self.release()
+        # Gradients that no update has used are summed already, and one process would add to them.
+        self._left_over = {p: p.tensor.grad for p in self.placements.parameters if p.tensor.grad is not None}
+        for placement in self._left_over:
+            placement.tensor.grad = None
+        self._remaining = Counter(
+            [each for wrappers in self.wrappers.values() for each in wrappers] * num_micro_batches
+        )
+        for each in self._all_wrappers:
+            each.begin_step()
+
+    def gather_root_weights(self, chunk: Chunk) -> None:
+        for each in self.wrappers[chunk]:
+            each.before_forward()
+
+    def backward(
+        self,
+        chunk: Chunk,
+        output: Tensor,
+        gradient: Tensor | None = None,
+        deferred: Deferred | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """With `deferred`, the matrices' weight gradients are left in it for `backward_weights`."""
+        for each in self.wrappers[chunk]:
+            is_complete = deferred is None
+            output = each.before_backward(
+                output, is_complete=is_complete, is_last=is_complete and self._count_down(each)
+            )
+        with self.split.state.gradients.accumulating(deferred):
+            output.backward(gradient, **kwargs)
+
+    def backward_weights(self, chunk: Chunk, deferred: Deferred) -> None:
+        for each in self.wrappers[chunk]:
+            own = [(weight, add) for weight, add in deferred if each.holds(weight)]
+            each.run_deferred(own, is_last=self._count_down(each))
+
+    def finish_step(self, flags: Sequence[bool]) -> list[bool]:
+        """Complete every gradient. `flags` ride on the step's one all-reduce of flags; returns which any rank set."""
+        reached = set().union(*(each.finish_step() for each in self._all_wrappers))
+        parameters = self.placements.parameters
+        flags = self.topology.cpu_world.any([*(placement.tensor in reached for placement in parameters), *flags])
+        gradient_sync.complete_gradients(self.placements, set(itertools.compress(parameters, flags)))
+        while self._left_over:
+            placement, earlier = self._left_over.popitem()
+            placement.tensor.grad = earlier if placement.tensor.grad is None else placement.tensor.grad.add_(earlier)
+        return flags[len(parameters) :]
+
+    def share_buffers(self) -> None:
+        """Replicas' running statistics drift apart. Evaluate with the first one's, which are the ones saved."""
+        for placement in self.placements:
+            if not placement.is_parameter and placement.tensor.is_contiguous():
+                self.topology.batch.broadcast(placement.tensor, 0)
+
+    def release(self) -> None:
+        for each in self._all_wrappers:
+            each.release()
+
+    @contextlib.contextmanager
+    def released_after(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.release()
+
+    def _count_down(self, each: DataParallel) -> bool:
+        self._remaining[each] -= 1
+        return self._reduces_early and self._remaining[each] == 0

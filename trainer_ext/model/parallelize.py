@@ -1,0 +1,73 @@
+"""Applies a plan to a model."""
+
+import zlib
+
+import torch
+from transformers import TrainingArguments
+
+from strategies.ops.head import local_head
+from strategies.ops.linear import use_local_layers
+from strategies.ops.products import LayerState
+from strategies.ops.weight_gradients import WeightGradients
+from strategies.placements import Placements
+from strategies.strategy import Chunk, SplitModel
+from strategies.topology import Topology
+from trainer_ext.model import patches
+from trainer_ext.model.parallel_model import ParallelModel
+from trainer_ext.model.plan import ParallelPlan
+from trainer_ext.weights.lazy import UnreadWeights
+
+
+def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology) -> ParallelModel:
+    """Cut into stages, split within layers, compile, then shard. Collective, and it changes the model in place."""
+    structure, model = plan.structure, plan.structure.model
+    patches.drop_hub_kernels(model)  # while no weight is a meta tensor, which transformers would trip over
+    placements = Placements(model, topology)
+    unread = UnreadWeights(placements)
+    _broadcast_weights(placements)
+
+    state = LayerState(WeightGradients(plan.options.fused_grad_accumulation))
+    split = SplitModel(structure, placements, state, [Chunk(range(len(structure.layers)), list(placements))])
+    for strategy in plan.model_parallel:
+        strategy.apply(split)
+
+    split.head = split.head or local_head(structure.embedding_and_head[1], state)
+    if state.gradients.is_fused or state.gradients.may_defer:
+        use_local_layers(model, state)
+    if args.torch_compile:
+        patches.compile_layers(structure, args)
+
+    unread.allocate()
+    _move_to_device(split, plan.data_parallel.is_sharded)
+    plan.data_parallel.apply(split)
+    unread.read()
+
+    if topology.layout.splits_model:
+        patches.mark_as_split(model, topology.device)
+    return ParallelModel(plan, split)
+
+
+def _move_to_device(split: SplitModel, is_sharded: bool) -> None:
+    """Sharding moves a layer at a time itself, so that a device never holds more than its share."""
+    model, device = split.structure.model, split.placements.topology.device
+    if getattr(model, "hf_device_map", None) or getattr(model, "is_quantized", False):
+        return
+    for module in model.modules():
+        module._buffers.update(
+            {name: b.to(device) for name, b in module._buffers.items() if b is not None and not b.is_meta}
+        )
+    for tensor in (placement.tensor for placement in split.placements.parameters):
+        if not tensor.is_meta:  # another stage's, or a dry run's
+            tensor.data = tensor.data.contiguous() if is_sharded else tensor.data.to(device)
+
+
+def _broadcast_weights(placements: Placements) -> None:
+    """Give all ranks rank 0's weights. Checksums spare a pretrained model the transfer."""
+    cpu_group, tensors = placements.topology.cpu_world, [p.tensor.detach() for p in placements if not p.tensor.is_meta]
+    if cpu_group.size == 1:
+        return
+    sums = [zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data) for tensor in tensors]
+    first = cpu_group.broadcast_object(sums, 0)
+    for tensor, differs in zip(tensors, cpu_group.any([a != b for a, b in zip(sums, first, strict=True)]), strict=True):
+        if differs:
+            tensor.copy_(cpu_group.broadcast(tensor.cpu().contiguous(), 0))

@@ -1,0 +1,49 @@
+"""A forward on a tiny input, from which strategies learn how a model works."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from strategies.refusal import Refusal
+from strategies.stack import ModelStructure
+from trainer_ext.weights.lazy import stand_in_weights
+
+
+@contextlib.contextmanager
+def trial_forward(structure: ModelStructure) -> Iterator[Callable[[], Any]]:
+    with stand_in_weights(structure.model), _portable_attention(structure.model):
+        yield _tiny_forward(structure.model, structure.core)
+
+
+@contextlib.contextmanager
+def _portable_attention(model: nn.Module) -> Iterator[None]:
+    """The trial run is on the CPU, where flash attention is not."""
+    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
+    chosen = [config._attn_implementation for config in configs]
+    try:
+        for config, name in zip(configs, chosen, strict=True):
+            config._attn_implementation_internal = name if name == "sdpa" else "eager"
+        yield
+    finally:
+        for config, name in zip(configs, chosen, strict=True):
+            config._attn_implementation_internal = name
+
+
+def _tiny_forward(model: nn.Module, core: nn.Module) -> Callable[[], Any]:
+    name, config = getattr(core, "main_input_name", "input_ids"), getattr(core, "config", None)
+    weight = next(model.parameters())
+    if name == "input_ids":
+        inputs = torch.tensor([[3, 4, 5, 6]], device=weight.device)
+    elif name == "pixel_values" and config is not None:
+        size = config.image_size if isinstance(config.image_size, list | tuple) else (config.image_size,) * 2
+        inputs = weight.new_ones(1, config.num_channels, *size)
+    else:
+        raise Refusal(f"its main input is {name!r}, and only input_ids and pixel_values can be made up for a trial run")
+    extras: dict[str, Any] = {}
+    if name == "input_ids" and isinstance(core, PreTrainedModel):
+        extras = {"attention_mask": torch.ones_like(inputs), "use_cache": False}
+    return lambda: model(**{name: inputs}, **extras)

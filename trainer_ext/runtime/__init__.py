@@ -1,0 +1,1 @@
+"""Launching, process groups, the watchdog and RNG state."""

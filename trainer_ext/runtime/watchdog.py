@@ -1,0 +1,168 @@
+"""Ends all ranks soon after one fails, and has only the first cause shown.
+
+Ranks pass a barrier at the start and at the end of each collective method. Between the two, an exception or a death
+anywhere is everyone's. Gloo notices a dead peer by itself, but NCCL would wait for its time limit.
+"""
+
+import contextlib
+import functools
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from strategies.collectives import Group
+from strategies.refusal import Refusal
+from trainer_ext.runtime import watchdog_server
+from trainer_ext.runtime.logs import logger
+
+GRACE_SECONDS = 8  # for the other ranks to raise by themselves, as all do on bad input
+_CAUSED_BY = "_trainer_ext_echo_of"  # on an exception that only follows from another rank's failure
+
+
+class Failure(NamedTuple):
+    rank: int
+    call: int | None  # its number; None where the process is gone, which breaks every call
+    cause: str | None
+    time: float
+
+    def __str__(self) -> str:
+        if self.cause is None:
+            return f"Rank {self.rank} died without an error: it was killed, perhaps for memory, or lost its machine."
+        return f"Rank {self.rank} raised {self.cause}"
+
+
+class Watchdog:
+    """Building one is collective. `timeout` is how many seconds rank 0 waits for the others to join a call."""
+
+    def __init__(self, cpu_group: Group, timeout: float) -> None:
+        connection = watchdog_server.connect(cpu_group, timeout) if cpu_group.size > 1 else None
+        self._client = _Client(connection, cpu_group.rank) if connection else None
+        if self._client:
+            weakref.finalize(self, self._client.close).atexit = False
+            _show_first_cause_only()
+        elif cpu_group.size > 1 and cpu_group.rank == 0:
+            logger.warning("Not all ranks can reach rank 0 by TCP, so after a failure some may wait for ddp_timeout.")
+
+    def collective(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """`method`, which all ranks must call."""
+
+        @functools.wraps(method)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            assert self._client is not None
+            with self._client.call(method.__name__):
+                return method(*args, **kwargs)
+
+        return watched if self._client else method
+
+
+class _Client:
+    """One rank's end of the connection to the watchdog's server."""
+
+    def __init__(self, connection: Connection, rank: int) -> None:
+        self.connection, self.rank, self.pid = connection, rank, os.getpid()
+        self.changed = threading.Condition()
+        self.failures: list[Failure] = []
+        self.absent: list[int] | None = None  # the answer to a barrier
+        self.open_calls: list[int] = []
+        self.num_calls = 0
+        threading.Thread(target=self._listen, name="trainer-ext-watchdog", daemon=True).start()
+
+    @contextlib.contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        self._barrier(name, ends=None)
+        self.num_calls += 1
+        self.open_calls.append(number := self.num_calls)
+        try:
+            yield
+            self._barrier(name, ends=number)
+        except BaseException as error:
+            watchdog_server.send(self.connection, failed=number, cause=f"{type(error).__name__}: {error}"[:2000])
+            with self.changed:
+                first = self.changed.wait_for(self._first_failure, timeout=2)
+            setattr(error, _CAUSED_BY, first if first and first.rank != self.rank else None)
+            raise
+        finally:
+            self.open_calls.pop()
+
+    def close(self) -> None:
+        if os.getpid() == self.pid:  # a forked loader worker shares the socket
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.connection.fileno())) as same:
+                same.shutdown(socket.SHUT_RDWR)
+
+    def _barrier(self, name: str, ends: int | None) -> None:
+        with self.changed:
+            self.absent = None
+            watchdog_server.send(self.connection, barrier=name, ends=ends)
+            self.changed.wait_for(lambda: self.absent is not None or self._first_failure())
+            absent, failure = self.absent, self._first_failure()
+        if absent == []:
+            return
+        if absent is None and self.open_calls:
+            raise RuntimeError(str(failure))
+        missing = f"rank {failure.rank} has exited" if absent is None and failure else f"ranks {absent} didn't in time"
+        raise Refusal(
+            f"All ranks must call {name}, since each does a part of the work. Rank {self.rank} did, and {missing}. "
+            "Take the call out of any `if rank == 0`. If ranks are only slow to get there, raise absent_rank_timeout."
+        )
+
+    def _first_failure(self) -> Failure | None:
+        return next((each for each in self.failures if each.call is None or each.call in self.open_calls), None)
+
+    def _listen(self) -> None:
+        while (message := watchdog_server.receive(self.connection)) is not None:
+            if "absent" in message:
+                with self.changed:
+                    self.absent = message["absent"]
+                    self.changed.notify_all()
+            else:
+                self._note(Failure(message["rank"], message["failed"], message.get("cause"), time.monotonic()))
+        self._note(Failure(0, None, None, time.monotonic()))
+
+    def _note(self, failure: Failure) -> None:
+        with self.changed:
+            self.failures.append(failure)
+            self.changed.notify_all()
+            if self._first_failure() is failure and self.open_calls:
+                timer = threading.Timer(GRACE_SECONDS, self._end_if_stuck, [failure, self.open_calls[-1]])
+                timer.daemon = True
+                timer.start()
+
+    def _end_if_stuck(self, failure: Failure, call: int) -> None:
+        if (call if failure.call is None else failure.call) in self.open_calls:
+            has_exited = any(each.rank == failure.rank and each.call is None for each in self.failures)
+            _leave(failure, self.rank, is_shown=failure.cause is not None and has_exited)
+
+
+def _leave(failure: Failure, rank: int, is_shown: bool) -> None:
+    """A rank that raised and exited has shown its traceback. For any other, one neighbour speaks."""
+    if not is_shown and rank == int(failure.rank == 0):
+        logger.error(failure)
+    elif is_shown and os.environ.get("LOCAL_RANK") == "0":
+        logger.error(f"Stopping, because rank {failure.rank} raised an error. Its output has the cause.")
+    sys.stderr.flush()
+    os._exit(1)
+
+
+def _show_first_cause_only() -> None:
+    """Chains to the hook that was there. Only an exception that left a collective method is treated otherwise."""
+    previous = sys.excepthook
+    if getattr(previous, "__module__", None) == __name__:
+        return
+
+    def hook(kind: Any, error: BaseException, traceback: Any) -> None:
+        if failure := getattr(error, _CAUSED_BY, None):
+            # Were this rank to exit first, the launcher would blame it, and stop the other before it can speak.
+            time.sleep(max(failure.time + GRACE_SECONDS / 2 - time.monotonic(), 0))
+            _leave(failure, int(os.environ.get("RANK", 0)), is_shown=failure.cause is not None)
+        previous(kind, error, traceback)
+        if hasattr(error, _CAUSED_BY) and not sys.flags.interactive:
+            signal.alarm(2 * GRACE_SECONDS)  # an orderly exit can wait for ever on a collective
+
+    sys.excepthook = hook

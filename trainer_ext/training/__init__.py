@@ -1,0 +1,1 @@
+"""`Trainer`'s steps, data, callbacks and optimizer on a layout."""

@@ -1,0 +1,142 @@
+"""The `Accelerator` that `Trainer` and users' code talk to. To it, the processes are the data replicas."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+
+from strategies import gradient_sync
+from strategies.collectives import Group
+from strategies.compat import tree_leaves
+from strategies.refusal import Refusal
+from strategies.topology import Topology
+from trainer_ext.model.parallel_model import ParallelModel
+from trainer_ext.runtime.rng import RngTracker
+from trainer_ext.training.dataloader import ReplicaLoader
+from trainer_ext.training.optimizers import SharedGradScaler, fit_optimizer
+from trainer_ext.training.state import StepState
+
+PADDING = -100  # what the upstream evaluation loop pads predictions with
+
+
+class ReplicaAccelerator(Accelerator):
+    topology: Topology
+    rng_tracker: RngTracker
+    get_parallel: Callable[[], ParallelModel]
+    step_state: StepState
+
+    @classmethod
+    def adopt(cls, upstream: Accelerator, topology: Topology, get_parallel: Callable[[], ParallelModel]) -> Self:
+        """`Trainer` builds its accelerator with no way to choose the class."""
+        upstream.__class__ = cls
+        assert isinstance(upstream, cls)
+        upstream.topology, upstream.rng_tracker, upstream.get_parallel = topology, RngTracker(topology), get_parallel
+        upstream.step_state = StepState()
+        if upstream.mixed_precision == "fp16":
+            upstream.native_amp = True  # accelerate would quietly run fp32 on a CPU
+            upstream.scaler = SharedGradScaler(topology)
+        return upstream
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        """Adds autocast, and never DistributedDataParallel."""
+        if model is self.get_parallel().model:
+            device_placement = False
+        model = super().prepare_model(model, device_placement, evaluation_mode=True)
+        model._is_accelerate_prepared = True  # type: ignore[assignment]
+        return model
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
+        fit_optimizer(optimizer, self.get_parallel().placements)
+        return super().prepare_optimizer(optimizer, device_placement)
+
+    def prepare_data_loader(self, data_loader: Iterable[Any], *_: Any, **__: Any) -> ReplicaLoader:
+        if isinstance(data_loader, ReplicaLoader):
+            return data_loader
+        return ReplicaLoader(data_loader, self, self.step_state, self.rng_tracker)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self.step_state.backward is not None and not self.has_lomo_optimizer:
+            self.step_state.backward(loss if self.scaler is None else self.scaler.scale(loss), **kwargs)
+        elif self.topology.world.size == 1:
+            super().backward(loss, **kwargs)
+        else:
+            raise Refusal("Outside training_step, gradients would not be summed over the ranks. Run backward there.")
+
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        placements = self.get_parallel().placements
+        if self.topology.world.size == 1:
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        if self.step_state.backward is not None:
+            raise Refusal("Inside training_step, gradients are not yet summed over the ranks. Use max_grad_norm.")
+        self.unscale_gradients()
+        given = {parameters} if isinstance(parameters, Tensor) else set(parameters)
+        chosen = [placement for placement in placements.parameters if placement.tensor in given]
+        norm = gradient_sync.gradient_norm(placements, chosen, float(norm_type))
+        if max_norm != torch.inf:
+            gradient_sync.clip_gradients(chosen, max_norm, norm)
+        return norm
+
+    def gather(self, tensor: Any) -> Any:
+        """Every replica's tensor, joined along dim 0. Sizes may differ, and a padding batch's is left out."""
+        return recursively_apply(self._gather_one, tensor, error_on_other_type=True)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        length = self.step_state.batch.short_length if self.step_state.batch else None
+        if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in tree_leaves(input_data)):
+            own = input_data[:length] if length else input_data
+            parts = self._replicas.all_gather_object(own)[: self._num_real]
+            return own if self._replicas.size == 1 else [item for part in parts for item in part]
+        return self.gather(recursively_apply(lambda tensor: tensor[:length] if tensor.ndim else tensor, input_data))
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        def reduce_one(own: Tensor) -> Tensor:
+            terms = self._gather_one(own.detach()[None])
+            if reduction == "max":
+                return terms.amax(0)
+            total = terms.sum(0, dtype=terms.dtype)
+            total = total / len(terms) if reduction == "mean" else total
+            return total if scale == 1 else total * scale
+
+        return tensor if reduction == "none" else recursively_apply(reduce_one, tensor, error_on_other_type=True)
+
+    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
+        def pad_one(own: Tensor) -> Tensor:
+            if not -own.ndim <= dim < own.ndim:
+                return own
+            shape = list(own.shape)
+            shape[dim] = int(self._shapes(own)[:, dim].max()) - own.shape[dim]
+            padding = own.new_full(shape, pad_index)
+            return torch.cat([padding, own] if pad_first else [own, padding], dim)
+
+        # Gathering pads too, and by then preprocess_logits_for_metrics has seen what one process would.
+        if self.step_state.is_collecting or self._replicas.size == 1:
+            return tensor
+        return recursively_apply(pad_one, tensor, error_on_other_type=True)
+
+    @property
+    def _replicas(self) -> Group:
+        return Group() if self.step_state.is_local else self.topology.batch
+
+    @property
+    def _num_real(self) -> int:
+        return self.step_state.batch.num_real if self.step_state.batch else self._replicas.size
+
+    def _shapes(self, tensor: Tensor) -> Tensor:
+        return self._replicas.all_gather(torch.tensor([tensor.shape], device=self.device)).wait().cpu()
+
+    def _gather_one(self, tensor: Tensor) -> Tensor:
+        if self._replicas.size == 1:
+            return tensor
+        tensor = torch.atleast_1d(tensor.detach())
+        shapes = self._shapes(tensor)
+        padded = tensor.new_full(shapes.amax(0).tolist(), PADDING if tensor.dtype.is_signed else 0)
+        padded[tuple(map(slice, tensor.shape))] = tensor
+        blocks = self._replicas.all_gather(padded[None].to(self.device)).wait()
+        return torch.cat(
+            [block[:rows] for block, rows in zip(blocks, shapes[: self._num_real, 0].tolist(), strict=False)]
+        )

@@ -1,0 +1,63 @@
+"""Keeps all ranks on one course, whatever a callback decides on one of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import CallbackHandler
+
+from trainer_ext.model.parallel_model import ParallelModel
+
+_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+# Events that all ranks reach together. A subclass may log on one rank alone, so on_log is not among them.
+_COLLECTIVE = ("on_train_begin", "on_epoch_begin", "on_step_end", "on_epoch_end", "on_evaluate", "on_save")
+_WITHIN_STEP = ("on_step_begin", "on_substep_end")
+
+
+class CallbackSync:
+    """Stands in for the callback handler's `call_event`. `before_event` is the trainer's own part in an event."""
+
+    def __init__(
+        self, handler: CallbackHandler, get_parallel: Callable[[], ParallelModel], before_event: Callable[[str], None]
+    ) -> None:
+        self.handler, self.call_event = handler, handler.call_event
+        self.get_parallel, self.before_event = get_parallel, before_event
+        self.expects_report = False  # all ranks are about to log the upstream loop's loss or metrics
+        self.is_in_epoch = False
+        self._watches_substeps = False
+
+    def __call__(
+        self, event: str, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl:
+        logs = kwargs.get("logs", {})
+        is_report = self.expects_report and any(key == "loss" or key.endswith("_runtime") for key in logs)
+        if is_report:
+            self.expects_report = False
+            self._take_logs_from_last_stage(state, logs)
+        elif event in ("on_epoch_begin", "on_epoch_end"):
+            self.is_in_epoch = event == "on_epoch_begin"
+        self.before_event(event)
+        control = self.call_event(event, args, state, control, **kwargs)
+        if is_report or event in _COLLECTIVE or (event == "on_substep_end" and self._watches_substeps):
+            self._agree(control)
+        return control
+
+    def _agree(self, control: TrainerControl) -> None:
+        """Agreeing after each micro-batch holds replicas in lockstep, so that waits until a callback needs it."""
+        watches_substeps = any(
+            getattr(type(callback), event, None) is not getattr(TrainerCallback, event)
+            for callback in self.handler.callbacks
+            for event in _WITHIN_STEP
+        )
+        own = [watches_substeps, *(bool(getattr(control, flag)) for flag in _FLAGS)]
+        self._watches_substeps, *flags = self.get_parallel().topology.cpu_world.any(own)
+        for name, is_set in zip(_FLAGS, flags, strict=True):
+            setattr(control, name, is_set)
+
+    def _take_logs_from_last_stage(self, state: TrainerState, logs: dict[str, Any]) -> None:
+        """Only the last stage reaches the end of the loss, where a subclass collects what it logs."""
+        parallel = self.get_parallel()
+        topology = parallel.topology
+        if topology.pipeline.size > 1:
+            logs.update(topology.cpu_model.broadcast_object(logs, parallel.reporter))
+            state.log_history[-1].update(logs)

@@ -1,0 +1,210 @@
+"""Shards the batches that one process would see over the replicas, round-robin.
+
+Batch i goes to replica i mod R. No row is dropped or used twice: where the batches run out, the replicas
+without one get a padding batch, which takes part in every collective and has no weight.
+"""
+
+import copy
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderStateMixin, SeedableRandomSampler
+from accelerate.utils import find_batch_size, send_to_device
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from transformers.trainer_utils import seed_worker
+
+from strategies.refusal import Refusal
+from trainer_ext.runtime.rng import RngScope, RngTracker
+from trainer_ext.training.state import BatchInfo, StepState
+
+_LOADER_SETTINGS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+    "in_order",
+)
+
+
+class ReplicaLoader(DataLoaderStateMixin):
+    """One replica's share of `loader`, which is written as if for one process."""
+
+    def __init__(self, loader: Iterable[Any], accelerator: Accelerator, state: StepState, rng_tracker: RngTracker):
+        self.loader, self.accelerator, self.step_state, self.rng_tracker = loader, accelerator, state, rng_tracker
+        self.gradient_state, self.replicas = accelerator.gradient_state, rng_tracker.topology.batch
+        self.epoch = 0
+        self.num_skipped = 0  # batches of one process at the start of the epoch
+        self._own_indices: _OwnIndices | None = None
+        self._index_batches: Any = getattr(loader, "batch_sampler", None)
+        self._collate: Callable[[Any], Any] | None = None
+        if any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in self._samplers()):
+            raise Refusal(
+                "The data loader has a DistributedSampler, and trainer-ext splits the data itself. "
+                "Use the sampler that you would use in one process."
+            )
+        self._source = self._rebuild(loader) if isinstance(loader, DataLoader) else loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "loader"), name)
+
+    def __len__(self) -> int:
+        return -(-(len(self.loader) - self.num_skipped) // self.replicas.size)  # type: ignore[arg-type]
+
+    def __iter__(self) -> "LoaderIterator":
+        return LoaderIterator(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    @property
+    def collates_after_sharding(self) -> bool:
+        """Whether a stream's batches are collated only after they are sharded."""
+        return self.replicas.size > 1
+
+    def batches(self) -> Iterator[tuple[Any, BatchInfo]]:
+        for holder in (*self._samplers(), getattr(self.loader, "dataset", self.loader)):
+            if hasattr(holder, "set_epoch"):
+                holder.set_epoch(self.epoch)
+        if self._own_indices is not None:
+            self._draw_worker_seed()
+            # A queue for each pass: a callback may read this loader while training does.
+            self._own_indices.batch_infos = batch_infos = deque[BatchInfo]()
+            for batch in _with_rng(self.rng_tracker.replica, self._source):
+                yield batch, batch_infos.popleft()
+        else:
+            for batch, info in self.shard(self._source, len if self._collate else _rows_in):
+                with self.rng_tracker.replica.active():
+                    batch = self._collate(batch) if self._collate else batch
+                yield batch, info
+        self.epoch += 1
+
+    def shard(self, items: Iterable[Any], count_rows: Callable[[Any], int | None]) -> Iterator[tuple[Any, BatchInfo]]:
+        """This replica's items, round-robin. A padding batch repeats the first replica's."""
+        remaining = itertools.islice(_with_rng(self.rng_tracker.common, items), self.num_skipped, None)
+        batch_size, num_read = getattr(self.loader, "batch_size", None), self.num_skipped
+        ahead = list(itertools.islice(remaining, 1))
+        while ahead:
+            batches_in_turn = ahead + list(itertools.islice(remaining, self.replicas.size - 1))
+            ahead, num_read = list(itertools.islice(remaining, 1)), num_read + len(batches_in_turn)
+            is_padding = self.replicas.rank >= len(batches_in_turn)
+            item = batches_in_turn[0 if is_padding else self.replicas.rank]
+            rows = count_rows(item) if batch_size else None
+            short_length = rows if rows and batch_size and rows < batch_size else None
+            indices = repr(batches_in_turn[0]) if items is self._index_batches else None
+            yield item, BatchInfo(len(batches_in_turn), is_padding, short_length, num_read, not ahead, indices)
+
+    def _draw_worker_seed(self) -> None:
+        """In one process the loader draws this just ahead of the sampler, whose order thus depends on it."""
+        is_drawn = self.generator is None and not (self.persistent_workers and self.epoch)
+        if is_drawn and self.rng_tracker.common is not self.rng_tracker.replica:
+            with self.rng_tracker.common.active():
+                torch.empty((), dtype=torch.int64).random_()
+
+    def _samplers(self) -> list[Any]:
+        nested = getattr(self._index_batches, "sampler", getattr(self.loader, "sampler", None))
+        return [sampler for sampler in (self._index_batches, nested) if sampler is not None]
+
+    def _rebuild(self, loader: DataLoader) -> DataLoader:
+        if self._index_batches is None:
+            return loader
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        settings = {name: getattr(loader, name) for name in _LOADER_SETTINGS}
+        settings["worker_init_fn"] = initialize = loader.worker_init_fn
+        if isinstance(initialize, functools.partial) and initialize.func is seed_worker:
+            settings["worker_init_fn"] = functools.partial(initialize, rank=0 if is_stream else self.replicas.rank)
+        if is_stream:
+            # Every replica reads the whole stream, and collates only its own batches.
+            self._collate = loader.collate_fn if self.collates_after_sharding else None
+            collate = list if self._collate else loader.collate_fn
+            return DataLoader(
+                loader.dataset, loader.batch_size, drop_last=loader.drop_last, collate_fn=collate, **settings
+            )
+        sampler, config = getattr(self._index_batches, "sampler", None), self.accelerator.dataloader_config
+        if isinstance(sampler, RandomSampler) and config.use_seedable_sampler:
+            self._index_batches = copy.copy(self._index_batches)
+            with self.rng_tracker.common.active():  # as accelerate does in one process
+                self._index_batches.sampler = SeedableRandomSampler(
+                    sampler.data_source,
+                    sampler.replacement,
+                    sampler._num_samples,
+                    sampler.generator,
+                    data_seed=config.data_seed,
+                )
+        self._own_indices = _OwnIndices(lambda: self.shard(self._index_batches, len))
+        return DataLoader(loader.dataset, batch_sampler=self._own_indices, collate_fn=loader.collate_fn, **settings)
+
+
+class LoaderIterator:
+    """One pass over a `ReplicaLoader`. It tells the accelerator which batch is in work."""
+
+    def __init__(self, loader: ReplicaLoader) -> None:
+        self.loader = loader
+        self._batches = self._pass()
+        self.info: BatchInfo | None = None
+
+    def __iter__(self) -> "LoaderIterator":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def close(self) -> None:
+        """Stop the loader's workers. Left to the cycle collector, they pile up, and each takes seconds to stop."""
+        self._batches.close()
+
+    def _pass(self) -> Generator[Any, None, None]:
+        accelerator, state = self.loader.accelerator, self.loader.step_state
+        self.loader.begin()
+        try:
+            for batch, info in self.loader.batches():
+                if state.shares_batches:
+                    # Seeds alone would miss a collator that has a generator of its own.
+                    batch = self.loader.rng_tracker.topology.cpu_model.broadcast_object(batch, 0)
+                state.batch = self.info = info
+                self.loader.end_of_dataloader = info.is_last
+                yield send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
+        finally:
+            state.batch = None
+            self.loader.end()
+
+
+class _OwnIndices:
+    """A batch sampler. A loader with workers reads it ahead, so the `BatchInfo`s wait in a queue."""
+
+    def __init__(self, shard: Callable[[], Iterator[tuple[Any, BatchInfo]]]) -> None:
+        self.shard = shard
+        self.batch_infos: deque[BatchInfo] = deque()
+
+    def __iter__(self) -> Iterator[Any]:
+        batch_infos = self.batch_infos
+        for indices, info in self.shard():
+            batch_infos.append(info)
+            yield indices
+
+
+def _with_rng(rng: RngScope, items: Iterable[Any]) -> Iterator[Any]:
+    """`items`, with their random numbers taken from `rng`."""
+    done = object()
+    with rng.active():
+        iterator = iter(items)
+    while True:
+        with rng.active():
+            item = next(iterator, done)
+        if item is done:
+            return
+        yield item
+
+
+def _rows_in(batch: Any) -> int | None:
+    try:
+        return find_batch_size(batch)
+    except (TypeError, ValueError, IndexError):
+        return None

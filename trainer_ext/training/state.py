@@ -1,0 +1,37 @@
+"""What the data loaders, the steps and the accelerator tell each other."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class BatchInfo(NamedTuple):
+    """Of the batches that the replicas work on at one time, one each."""
+
+    num_real: int  # the replicas from this number on have padding batches
+    is_padding: bool
+    short_length: int | None = None  # rows in this replica's batch, where it has fewer than a full one
+    num_read: int = 0  # batches of the epoch so far, these included
+    is_last: bool = False
+    first_indices: str | None = None  # of the first replica's batch, which all ranks must agree on
+
+
+@dataclass(slots=True)
+class StepState:
+    batch: BatchInfo | None = None  # in work
+    backward: Callable[..., None] | None = None  # what `accelerator.backward` does, inside a training step
+    shares_batches: bool = False  # loaders hand out the batch of their replica's first rank; that is collective
+    is_collecting: bool = False  # the evaluation loop is gathering what a prediction step returned
+    is_local: bool = False  # gathers and reductions see this replica only
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """What is set inside holds until the block ends."""
+        before = copy.copy(self)
+        try:
+            yield
+        finally:
+            for name in self.__slots__:
+                setattr(self, name, getattr(before, name))

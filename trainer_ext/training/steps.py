@@ -1,0 +1,243 @@
+"""Runs the trainer's step functions, which are written for one process, on a layout.
+
+The upstream loop hands over one micro-batch at a time. Without a pipeline each runs at once; with one they
+wait for the step's last, and then run as the schedule says. Either way the step's full loss is
+reported with its last micro-batch, the same on all ranks.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+
+from strategies.pipeline.executor import Executor
+from strategies.refusal import Refusal, refuse
+from trainer_ext.model.calls import ModelCalls
+from trainer_ext.model.fused_loss import fused_loss
+from trainer_ext.model.parallel_model import ParallelModel
+from trainer_ext.training.accelerator import ReplicaAccelerator
+from trainer_ext.training.dataloader import LoaderIterator
+from trainer_ext.training.overrides import UserOverrides
+from trainer_ext.training.pipeline_steps import ChunkRunner, TrainingWork, fresh_copy, run_forward_only
+from trainer_ext.training.state import BatchInfo
+
+Logs = list[dict[str, float]]
+
+
+class Steps:
+    def __init__(
+        self, trainer: Trainer, accelerator: ReplicaAccelerator, parallel: ParallelModel, overrides: UserOverrides
+    ) -> None:
+        self.trainer, self.accelerator, self.parallel, self.overrides = trainer, accelerator, parallel, overrides
+        self.calls, self.topology, self.state = ModelCalls(parallel), parallel.topology, accelerator.step_state
+        self.batch_infos: list[BatchInfo] = []  # of the step in work
+        self.epoch_share: float | None = None  # how far through the epoch the step's last batch is
+        self.last_executor: Executor | None = None
+        self.held_logs: Logs | None = None  # what a loss logs inside a pipeline
+        self._queue: list[Callable[[], Tensor]] = []
+        self._losses: list[Tensor] = []
+        self._num_started = 0
+        self._is_open = self._is_as_one = False
+
+    @property
+    def is_next_the_last(self) -> bool:
+        """Of the step's micro-batches."""
+        return self._num_started + 1 == len(self.batch_infos)
+
+    def fetch(
+        self, get_batch_samples: Callable[..., Any], iterator: LoaderIterator, count: int, device: torch.device
+    ) -> tuple[list, Any]:
+        """A step's micro-batches, and its items counted over all replicas."""
+        self.abandon()
+        padding_batches = []
+
+        def real_batches() -> Iterator[Any]:
+            for batch in iterator:
+                assert iterator.info is not None
+                self.batch_infos.append(iterator.info)
+                self.state.batch = None
+                if iterator.info.is_padding:
+                    padding_batches.append(batch)
+                else:
+                    yield batch
+
+        with self.state.restored():
+            self.state.shares_batches, self.state.is_local, self.state.batch = True, True, None
+            batches, num_items = get_batch_samples(real_batches(), count, device)
+            if padding_batches and not batches:  # only to learn whether the others have a count to add up
+                num_items = get_batch_samples(iter(padding_batches), 1, device)[1]
+                num_items = None if num_items is None else num_items * 0
+        if num_items is not None:
+            own = torch.as_tensor(num_items, dtype=torch.float32, device=device).clone()
+            num_items = self.topology.batch.all_reduce(own).wait().clamp(min=1)
+        self._check_batches(len(batches) + len(padding_batches))
+        with contextlib.suppress(TypeError, IndexError):  # a stream has no length
+            self.epoch_share = None
+            self.epoch_share = self.batch_infos[-1].num_read / len(iterator.loader.loader)  # type: ignore[arg-type]
+        return [*batches, *padding_batches], num_items
+
+    def train(
+        self, training_step: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if self._num_started == len(self.batch_infos):  # called outside the upstream loop
+            self.batch_infos, self._num_started = [BatchInfo(self.topology.batch.size, is_padding=False)], 0
+        index, self._num_started = self._num_started, self._num_started + 1
+        if not self._is_open:
+            # The last backward may start the reduction only if it reaches each weight once.
+            is_plain = not self.overrides.has_own_step and not (
+                self.overrides.has_own_loss and getattr(self.parallel.core, "is_activation_checkpointing", False)
+            )
+            self.parallel.begin_step(len(self.batch_infos), reduces_early=is_plain)
+            self._is_open = True
+        has_pipeline = self.topology.pipeline.size > 1
+        self._queue.append(
+            lambda: training_step(model, fresh_copy(inputs) if has_pipeline else inputs, *args, **kwargs)
+        )
+        is_last = self._num_started == len(self.batch_infos)
+        report: tuple[str | None, Logs] = None, []
+        with self.as_one_process(), fused_loss(self.parallel, self.overrides.has_own_loss):
+            if not has_pipeline:
+                self._run_unpipelined(index)
+            elif is_last:
+                report = self._run_pipeline()
+        self.state.batch = self.batch_infos[index]  # the upstream loop goes on to count this batch's tokens
+        return self._finish(*report) if is_last else torch.zeros((), device=self.topology.device)
+
+    def predict(
+        self, prediction_step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self.state.restored(), self.as_one_process():
+            self.state.is_collecting = False
+            if self.topology.pipeline.size == 1:
+                with self.accelerator.rng_tracker.replica.active():
+                    step = functools.partial(prediction_step, model, inputs, *args, **kwargs)
+                    return self.calls.run(self.parallel.chunks[0], step, is_guarded=self.overrides.has_own_loss)
+            return self.forward_only(
+                lambda: prediction_step(model, fresh_copy(inputs), *args, **kwargs), self.overrides.has_own_loss
+            )
+
+    def forward_only(self, function: Callable[[], Any], is_guarded: bool) -> Any:
+        with self._holding_logs() as logs:
+            result, logs = run_forward_only(self._runner(is_guarded), lambda: (function(), logs))
+        for entry in logs:
+            self.trainer.log(entry)
+        return result
+
+    @contextlib.contextmanager
+    def as_one_process(self) -> Iterator[None]:
+        """Inside, the accumulation counts are those of the one process that a loss is written for."""
+        trainer, args = self.trainer, self.trainer.args
+        steps, was_inside = args.gradient_accumulation_steps, self._is_as_one
+        args.gradient_accumulation_steps = steps * (1 if was_inside else self.topology.batch.size)
+        self._is_as_one = True
+        trainer.current_gradient_accumulation_steps = sum(info.num_real for info in self.batch_infos) or 1
+        try:
+            yield
+        finally:
+            args.gradient_accumulation_steps, self._is_as_one = steps, was_inside
+
+    def abandon(self) -> None:
+        """Drop a step that a callback or an error broke off."""
+        if self._is_open:
+            self._is_open = False
+            self.parallel.finish_step(())
+            self.parallel.model.zero_grad()
+        self.batch_infos, self._queue, self._losses, self._num_started = [], [], [], 0
+
+    def _check_batches(self, num_batches: int) -> None:
+        if self.topology.batch.size == 1:
+            self.batch_infos = self.batch_infos[-1:] * num_batches
+        elif num_batches != len(self.batch_infos):
+            raise Refusal(
+                "With several replicas, get_batch_samples must return every batch that it takes, and no others. "
+                "Filter the dataset instead."
+            )
+        elif self.batch_infos and self.batch_infos[0].num_read <= self.topology.batch.size:  # once an epoch
+            firsts = self.topology.cpu_world.all_gather_object(self.batch_infos[0].first_indices)
+            if any(indices != firsts[0] for indices in firsts):
+                raise Refusal(
+                    "The sampler gives the ranks different orders, so rows would be repeated and others dropped. "
+                    "Seed its generator alike on all ranks, and don't split the data by rank."
+                )
+
+    def _run_micro_batch(self, index: int, backward: Callable[..., None]) -> None:
+        info, num_calls = self.batch_infos[index], 0
+
+        def weighted_backward(loss: Tensor, **kwargs: Any) -> None:
+            nonlocal num_calls
+            num_calls += 1
+            with self.calls.unguarded():
+                backward(loss * 0 if info.is_padding else loss, **kwargs)
+
+        with self.state.restored():
+            self.state.backward, self.state.batch = weighted_backward, info
+            loss = self._queue[index]()
+        if not num_calls and self.topology.world.size > 1:
+            raise Refusal(
+                "training_step must run backward through self.accelerator.backward(loss), which weights and sums it."
+            )
+        if not info.is_padding:
+            self._losses.append(loss.detach())
+
+    def _run_unpipelined(self, index: int) -> None:
+        chunk = self.parallel.chunks[0]
+
+        def backward(loss: Tensor, **kwargs: Any) -> None:
+            self.parallel.backward(chunk, loss, **kwargs)
+            if self.overrides.has_own_step:  # which may go on to call the model again
+                self.parallel.gather_root_weights(chunk)
+
+        step = functools.partial(self._run_micro_batch, index, backward)
+        with self.accelerator.rng_tracker.replica.active():
+            self.calls.run(chunk, step, is_guarded=self.overrides.has_own_loss)
+
+    def _run_pipeline(self) -> tuple[str | None, Logs]:
+        def step(index: int) -> Tensor:
+            losses: list[Tensor] = []
+            self._run_micro_batch(index, losses.append)
+            return losses[0]
+
+        runner = self._runner(self.overrides.has_own_loss)
+        assert self.parallel.plan.pipeline is not None
+        program = self.parallel.plan.pipeline.program(len(self.batch_infos))
+        self.last_executor = Executor(program, self.topology, TrainingWork(runner, step))
+        with self._holding_logs() as logs:
+            self.last_executor.run()
+        return runner.refusal, logs
+
+    def _runner(self, is_guarded: bool) -> ChunkRunner:
+        key = self.trainer.args.seed, self.trainer.state.global_step, self.topology.batch.rank
+        return ChunkRunner(self.calls, self.accelerator.rng_tracker.replica, is_guarded, key)
+
+    @contextlib.contextmanager
+    def _holding_logs(self) -> Iterator[Logs]:
+        self.held_logs = []
+        try:
+            yield self.held_logs
+        finally:
+            self.held_logs = None
+
+    def _finish(self, refusal: str | None, logs: Logs) -> Tensor:
+        topology = self.topology
+        is_reporter = topology.cpu_model.rank == self.parallel.reporter
+        self._is_open = False
+        is_refused, has_logs = self.parallel.finish_step([refusal is not None, is_reporter and bool(logs)])
+        if is_refused:
+            refuse(filter(None, topology.cpu_world.all_gather_object(refusal)))
+        if has_logs:
+            for entry in topology.cpu_model.broadcast_object(logs, self.parallel.reporter):
+                self.trainer.log(entry)
+        losses, self._queue, self._losses = self._losses if is_reporter else [], [], []
+        return self._step_loss(losses)
+
+    def _step_loss(self, losses: list[Tensor]) -> Tensor:
+        """Like the upstream loop, the NaN filter leaves out single micro-batches, such as one without labels."""
+        own = torch.stack([*(loss.float() for loss in losses), torch.full((), torch.nan, device=self.topology.device)])
+        is_finite = own.isfinite()
+        sums = torch.stack([own[:-1].sum(), own.where(is_finite, 0).sum(), is_finite.sum()])
+        total, finite_total, num_finite = self.topology.world.all_reduce(sums).wait()
+        return finite_total.where(num_finite > 0, total) if self.trainer.args.logging_nan_inf_filter else total
