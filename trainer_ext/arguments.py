@@ -1,8 +1,10 @@
 """`TrainingArguments` with a layout."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import TrainingArguments
@@ -10,7 +12,14 @@ from transformers import TrainingArguments
 from strategies.layout import Layout
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
-from trainer_ext.runtime.process_group import has_accelerator, joining, launched_world_size, shared_gpu_problems
+from trainer_ext.runtime.process_group import (
+    has_accelerator,
+    joining,
+    launched_world_size,
+    num_ranks,
+    own_rank,
+    shared_gpu_problems,
+)
 
 
 @dataclasses.dataclass
@@ -19,6 +28,9 @@ class AutoParallelArguments(ParallelOptions, TrainingArguments):
 
     Degrees left at -1 are filled in from the world size. `per_device_train_batch_size` is one micro-batch
     of one replica, and `gradient_accumulation_steps` is also a pipeline's count of micro-batches.
+
+    Here and in the accelerator, a process is a replica: `world_size` and `process_index` say how the data is split.
+    What is to happen once, as `should_save` says, still falls to one rank.
     """
 
     def __post_init__(self) -> None:
@@ -68,8 +80,32 @@ class AutoParallelArguments(ParallelOptions, TrainingArguments):
     @property
     def dataset_rank(self) -> int:
         """This rank's replica. The ranks that hold one model between them share it."""
-        return self._layout.replica_of(self.process_index)
+        return self._layout.replica_of(own_rank(self))
+
+    @property
+    def world_size(self) -> int:
+        """The number of replicas. Until the planner has chosen a layout, every rank counts as one."""
+        return num_ranks(self) if self.auto_parallel else max(self.dataset_world_size, 1)
+
+    @property
+    def process_index(self) -> int:
+        return own_rank(self) if self.auto_parallel or num_ranks(self) == 1 else self.dataset_rank
+
+    @property
+    def should_log(self) -> bool:
+        return (self.local_process_index if self.log_on_each_node else own_rank(self)) == 0
+
+    @property
+    def should_save(self) -> bool:
+        return (self.local_process_index if self.save_on_each_node else own_rank(self)) == 0
+
+    @contextlib.contextmanager
+    def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
+        """The base class would let all ranks of a single replica in at once."""
+        state = self.distributed_state
+        with state.local_main_process_first() if local else state.main_process_first():
+            yield
 
     @property
     def _layout(self) -> Layout:
-        return self.layout_for(self.world_size)
+        return self.layout_for(num_ranks(self))

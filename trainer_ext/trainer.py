@@ -28,7 +28,7 @@ from trainer_ext.model.plan import plan_model
 from trainer_ext.model.summary import describe
 from trainer_ext.planner.auto import choose_layout
 from trainer_ext.runtime.logs import report
-from trainer_ext.runtime.process_group import join_launched_processes
+from trainer_ext.runtime.process_group import join_launched_processes, num_ranks, own_rank
 from trainer_ext.runtime.watchdog import Watchdog
 from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.training.callbacks import CallbackSync
@@ -99,7 +99,7 @@ class AutoParallelTrainer(Checkpointing):
             choose_layout(self, self._inputs, self._tensor_plan)
         self._options = ParallelOptions.of(args)
         layout = self._options.resolve(
-            args.world_size, args.gradient_accumulation_steps, refused_fields(args, args.world_size)
+            num_ranks(args), args.gradient_accumulation_steps, refused_fields(args, num_ranks(args))
         )
         super().create_accelerator_and_postprocess()
         topology = Topology(layout, args.device, timedelta(seconds=args.ddp_timeout))
@@ -138,6 +138,9 @@ class AutoParallelTrainer(Checkpointing):
         else:
             held.append(logs)
 
+    def is_world_process_zero(self) -> bool:
+        return own_rank(self.args) == 0
+
     def get_tp_size(self) -> int:
         """Upstream losses multiply by `num_processes // get_tp_size()` to undo DDP's averaging. We sum."""
         return self.accelerator.num_processes
@@ -169,8 +172,7 @@ class AutoParallelTrainer(Checkpointing):
         state = self.accelerator.step_state
         with state.restored():
             state.is_local, state.batch = True, None
-            count = super()._get_num_items_in_batch(batch_samples, device)
-        return None if count is None else torch.as_tensor(count * self.get_tp_size()).round()
+            return super()._get_num_items_in_batch(batch_samples, device)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self._callback_sync.expects_report = (

@@ -37,7 +37,7 @@ def load_data(settings: Settings, args: TrainingArguments) -> Data:
     """Reads and checks the data. Call it before the model loads, so that a mistake costs seconds."""
     if settings.streaming and args.max_steps <= 0:
         raise Mistake("A stream has no known length. Set max_steps, or turn streaming off.")
-    if args.process_index != 0:
+    if not args.should_save:
         datasets.disable_progress_bars()
     train_source, held_out_source = find_sources(settings)
     settings = dataclasses.replace(settings, packing=_fit_to_model(settings, args))
@@ -114,7 +114,7 @@ class _Builder:
         return datasets.Dataset.from_list(sequences, features=self._features()) if sequences else None
 
     def _report(self, title: str, source: Source, tally: Tally, num_tokens: int, num_sequences: int) -> None:
-        if self.args.process_index == 0:
+        if self.args.should_save:
             sizes = f"{num_tokens:,} tokens in {num_sequences:,} sequences"
             print(f"{title}: {tally.num_rows:,} rows of {source.name}, {sizes}", *tally.lines(), sep="\n  ")
 

@@ -338,7 +338,7 @@ def test_a_full_disk_on_one_rank_leaves_the_last_checkpoint(tmp_path, async_save
 
             if state.global_step == 2:
                 self.trainer.wait_for_checkpoint()
-                if args.process_index == 1:  # from here on, its writes past this size fail
+                if args.distributed_state.process_index == 1:  # from here on, its writes past this size fail
                     resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, resource.RLIM_INFINITY))
 
     script = Script(small, args=SAVING | {"save_total_limit": 1, "max_steps": 3, "async_save": async_save})

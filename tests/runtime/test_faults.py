@@ -117,7 +117,7 @@ class Mishap(transformers.TrainerCallback):
         self.raising, self.blocks = raising, blocks
 
     def on_step_begin(self, args, state, control, **kwargs):
-        if state.global_step == 1 and args.process_index in self.raising:
+        if state.global_step == 1 and int(os.environ["RANK"]) in self.raising:
             raise KeyError("the first " + "cause")
         if state.global_step == 1 and self.blocks:
             time.sleep(TIMEOUT_S)

@@ -24,7 +24,7 @@ class Progress(transformers.TrainerCallback):
         self.folder = Path(folder)
 
     def on_step_begin(self, args, state, control, **kwargs):
-        with (self.folder / f"progress-{args.process_index}").open("a") as file:
+        with (self.folder / f"progress-{args.distributed_state.process_index}").open("a") as file:
             print(os.getpid(), state.global_step, file=file)
         while (self.folder / f"hold-{state.global_step}").exists():
             time.sleep(0.01)

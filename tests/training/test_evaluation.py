@@ -106,7 +106,7 @@ def test_generating_from_a_callback_and_afterwards(lora):
 
 def test_all_ranks_sample_the_same_text():
     def sample(trainer):
-        torch.manual_seed(trainer.args.process_index)
+        torch.manual_seed(torch.distributed.get_rank())
         return trainer.generate(torch.tensor([[5, 6]]), max_new_tokens=6, do_sample=True).tolist()
 
     first, *others = on_ranks(Script(), PP2 | STAGE3, sample, ranks=4)
@@ -147,7 +147,7 @@ def test_all_ranks_follow_one_ranks_decision(event, flag, after):
 
         saves = []
         trainer.add_callback(Saves)
-        if trainer.args.process_index == trainer.args.world_size - 1:
+        if trainer.accelerator.is_last_process:
             trainer.add_callback(type("Decides", (transformers.TrainerCallback,), {event: decide}))
         trainer.train()
         del trainer.state.log_history[-1]["train_loss"]  # the upstream one counts a step that was broken off

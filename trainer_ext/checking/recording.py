@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 from strategies.placements import local_part
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.model.summary import describe
-from trainer_ext.runtime.process_group import has_gpu_for_each
+from trainer_ext.runtime.process_group import has_gpu_for_each, num_ranks
 from trainer_ext.trainer import AutoParallelTrainer
 
 NUM_STEPS = 3
@@ -96,7 +96,7 @@ def record(trainer: AutoParallelTrainer, train: Callable[[], object]) -> Record:
     def note_order(name: str, _: Tensor) -> None:
         result.backward_order.setdefault(name)
 
-    for placement in trained if args.world_size == 1 else ():
+    for placement in trained if num_ranks(args) == 1 else ():
         placement.tensor.register_post_accumulate_grad_hook(functools.partial(note_order, placement.name))
     trainer.add_callback(Watcher())
     with contextlib.redirect_stdout(io.StringIO()):

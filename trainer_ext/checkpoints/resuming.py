@@ -94,7 +94,7 @@ def step_shift(
     if loader.has_length:
         num_left = math.ceil(loader.num_batches_after(position) / args.gradient_accumulation_steps)
         shift = step + num_left - (position.epoch + 1) * steps_per_epoch
-    if (shift or saved is not None) and args.process_index == 0:
+    if (shift or saved is not None) and args.should_save:
         before = "another number of" if saved is None else saved["global_batch_size"]
         logger.warning(
             f"The checkpoint was trained with {before} rows a step, and this run takes {size}. It goes on from "

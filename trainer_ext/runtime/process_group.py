@@ -23,6 +23,15 @@ def launched_world_size() -> int:
     return next((int(os.environ[name]) for name in names if name in os.environ), 1)
 
 
+def num_ranks(args: TrainingArguments) -> int:
+    """`args.world_size` counts replicas, as `args.process_index` does."""
+    return args.distributed_state.num_processes if args.distributed_state else 1
+
+
+def own_rank(args: TrainingArguments) -> int:
+    return args.distributed_state.process_index if args.distributed_state else 0
+
+
 def has_accelerator(world_size: int) -> bool:
     """Apple's MPS has no collectives, so it serves one process only."""
     device = torch.accelerator.current_accelerator(check_available=True)
@@ -37,15 +46,15 @@ def shared_gpu_problems(args: TrainingArguments) -> list[str]:
     """accelerate would put several ranks on one GPU, and NCCL would then fail with "Duplicate GPU detected"."""
     env, num_gpus = os.environ, torch.cuda.device_count()
     local_rank = env.get("LOCAL_RANK", "0")
-    num_ranks = max(int(env.get("LOCAL_WORLD_SIZE", 1)), int(local_rank) + 1)
+    num_local = max(int(env.get("LOCAL_WORLD_SIZE", 1)), int(local_rank) + 1)
     visible = env.get("CUDA_VISIBLE_DEVICES")
     # Some launchers show each rank only a GPU of its own.
     is_pinned = num_gpus == 1 and visible and ("LOCAL_WORLD_SIZE" not in env or local_rank in ("0", visible))
     may_share = args.use_cpu or args.ddp_backend == "gloo" or "NCCL_HOSTID" in env
-    if not num_gpus or has_gpu_for_each(num_ranks) or is_pinned or may_share:
+    if not num_gpus or has_gpu_for_each(num_local) or is_pinned or may_share:
         return []
     return [
-        f"{num_ranks} ranks were started on this machine, which has {num_gpus} GPU{'s' * (num_gpus > 1)}, and NCCL "
+        f"{num_local} ranks were started on this machine, which has {num_gpus} GPU{'s' * (num_gpus > 1)}, and NCCL "
         f"needs one for each. Start at most {num_gpus}, or pass use_cpu=True (--use_cpu) to try the layout on the CPU."
     ]
 
@@ -63,14 +72,14 @@ def joining(args: TrainingArguments) -> Iterator[None]:
 def join_launched_processes(args: TrainingArguments) -> None:
     """Without a GPU, upstream arguments ignore the launcher, and every process would train its own copy."""
     world_size = launched_world_size()
-    if args.world_size != world_size and not has_accelerator(world_size):
+    if num_ranks(args) != world_size and not has_accelerator(world_size):
         args.use_cpu, args.dataloader_pin_memory = True, False
         del args._setup_devices  # a cached property
         with joining(args):
             _ = args.device
-    if args.world_size != world_size:
+    if num_ranks(args) != world_size:
         raise ValueError(
-            f"The environment announces {world_size} processes, and {args.world_size} joined the process group. "
+            f"The environment announces {world_size} processes, and {num_ranks(args)} joined the process group. "
             "Start them with torchrun or accelerate launch, which also set LOCAL_RANK."
         )
     refuse(shared_gpu_problems(args))  # upstream arguments have not asked

@@ -1,10 +1,11 @@
 """The `Accelerator` that `Trainer` and users' code talk to. To it, the processes are the data replicas."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
@@ -39,6 +40,26 @@ class ReplicaAccelerator(Accelerator):
             upstream.native_amp = True  # accelerate would quietly run fp32 on a CPU
             upstream.scaler = SharedGradScaler(topology)
         return upstream
+
+    @property
+    def num_processes(self) -> int:
+        return self._replicas.size
+
+    @property
+    def process_index(self) -> int:
+        return self._replicas.rank
+
+    @property
+    def is_last_process(self) -> bool:
+        """Like `is_main_process`, it holds on one rank."""
+        return self.topology.rank == self.topology.world.size - 1
+
+    @contextlib.contextmanager
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
+        view = object.__new__(PartialState)  # its constructor would share the ranks' state
+        vars(view).update(vars(PartialState()), num_processes=self.num_processes, process_index=self.process_index)
+        with view.split_between_processes(inputs, apply_padding) as share:
+            yield share
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
