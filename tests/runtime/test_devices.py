@@ -12,8 +12,9 @@ import torch.distributed as dist
 from parity import PP2, STAGE3, TP2, Script, tiny_model
 from ranks import run_ranks
 
-from trainer_ext import AutoParallelArguments, network
+from trainer_ext import AutoParallelArguments
 from trainer_ext.checking.recording import trial_settings
+from trainer_ext.runtime import network
 from trainer_ext.runtime.process_group import shared_gpu_problems
 
 

@@ -258,7 +258,7 @@ def test_dropout_masks():
         torch.manual_seed(0)
         ranks, ones = WidthGroup(group), torch.ones(4, 8, 4, 32, requires_grad=True)
         strip = Strip.of(ones, ranks)
-        replayed = checkpoint(F.dropout, strip, use_reentrant=False).whole()
+        replayed = checkpoint(F.dropout, strip, use_reentrant=False).full()
         replayed.sum().backward()
         masks = [F.dropout(strip), F.dropout(strip), F.dropout2d(strip), F.dropout(ones), replayed, ones.grad]
         return [mask.detach() for mask in make_full(masks)]
