@@ -4,6 +4,7 @@ What a call does can change without its name. So `check_gradient_path` tries the
 start-up, and `make test-versions` runs the tests on the oldest and the newest version.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,9 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 TESTED_VERSIONS = "2.11 to 2.16"
+
+# Those of `register_hook`, and those of `register_post_accumulate_grad_hook`.
+GradientHooks = tuple[dict[Any, Callable[..., Any]] | None, dict[Any, Callable[..., Any]] | None]
 
 # Renamed in 2.13.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -48,6 +52,26 @@ def is_plain_tensor(tensor: Tensor) -> bool:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
+
+
+def gradient_hooks(tensor: Tensor) -> GradientHooks:
+    """The tables themselves, from which a user's handle removes its hook."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def set_gradient_hooks(tensor: Tensor, hooks: GradientHooks) -> None:
+    for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
+        if getattr(tensor, name) is not table and (table is not None or getattr(tensor, name)):
+            setattr(tensor, name, OrderedDict() if table is None else table)  # None would leave autograd the old table
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass. Callbacks run as it ends, first come first served."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def called_name(func: Any) -> str:
@@ -81,6 +105,33 @@ def before_fsdp_post_backward(unit: Any, hook: Callable[[], None]) -> None:
             original(*args)
 
         group.post_backward = post_backward
+
+
+def before_fsdp_pre_backward(unit: Any, hook: Callable[[], None]) -> None:
+    """Run `hook` whenever a backward pass reaches one of a unit's outputs, before FSDP2 gathers the unit."""
+    state = unit._get_fsdp_state()
+
+    def pre_backward(gradient: Tensor, original: Any = state._pre_backward) -> Tensor:
+        hook()
+        return original(gradient)
+
+    state._pre_backward = pre_backward
+
+
+def run_fsdp_forward(unit: Any, while_gathered: Callable[[], None]) -> None:
+    """The gather, prefetch and reshard of a unit's forward, without the forward."""
+    state = unit._get_fsdp_state()
+    state._pre_forward(unit, (), {})
+    while_gathered()
+    state._post_forward(unit, (), ())
+
+
+def run_fsdp_backward(unit: Any) -> None:
+    """The gather, prefetch and reduction of a unit's backward. Only inside a backward pass."""
+    state = unit._get_fsdp_state()
+    type(state)._pre_backward(state, None)
+    run_fsdp_post_backward(unit)
+    state._training_state = type(state._training_state).IDLE  # or a recomputation would set no hooks
 
 
 def run_fsdp_post_backward(unit: Any) -> None:

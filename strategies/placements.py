@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from strategies import compat
 from strategies.topology import Topology
 
 
@@ -80,6 +81,7 @@ class Placement:
     def replace(self, data: Tensor) -> None:
         """Put `data` under every name, as one tied tensor."""
         tensor = nn.Parameter(data, self.tensor.requires_grad) if self.is_parameter else data
+        compat.set_gradient_hooks(tensor, compat.gradient_hooks(self.tensor))
         for slot in self.slots:
             slot.set(tensor)
 

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+_TOWERS = ("image", "audio")
+
 
 @dataclass(frozen=True)
 class ModelStructure:
@@ -16,7 +18,8 @@ class ModelStructure:
     def of(cls, model: Any) -> Self:
         core, stacks = model.get_base_model() if hasattr(model, "get_base_model") else model, find_stacks(model)
         is_encoder_decoder = getattr(getattr(core, "config", None), "is_encoder_decoder", False)
-        # A second stack, such as a vision tower, may run on some replicas and not on others.
+        stacks = _outside_towers(core, stacks) or stacks
+        # A second stack may run on some replicas and not on others.
         return cls(model, core, stacks if is_encoder_decoder else stacks[:1])
 
     @property
@@ -31,6 +34,9 @@ class ModelStructure:
     @property
     def layers(self) -> list[nn.Module]:
         return [layer for stack in self.stacks for layer in stack]
+
+    def owner_of(self, stack: nn.ModuleList) -> nn.Module:
+        return next(module for module in self.model.modules() if any(child is stack for child in module.children()))
 
     @property
     def embedding_and_head(self) -> tuple[nn.Module | None, nn.Module | None]:
@@ -58,6 +64,25 @@ def find_stacks(model: nn.Module) -> list[nn.ModuleList]:
         return [stack for child in module.children() for stack in search(child)]
 
     return sorted(dict.fromkeys(search(model)), key=lambda stack: -sum(p.numel() for p in stack.parameters()))
+
+
+def _outside_towers(core: Any, stacks: list[nn.ModuleList]) -> list[nn.ModuleList]:
+    """A model of text runs its vision or audio tower for some batches only, however large that is."""
+    if len(stacks) < 2 or getattr(core, "main_input_name", None) != "input_ids" or not hasattr(core, "get_decoder"):
+        return stacks
+    if not core.config.is_encoder_decoder:
+        return [stack for stack in stacks if stack in set(core.get_decoder().modules())]
+    models = [module for module in core.modules() if hasattr(module, "get_encoder")]
+    towers = [tower for each in models for name in _TOWERS if (tower := _find_tower(each, name)) is not None]
+    return [stack for stack in stacks if not any(stack in set(tower.modules()) for tower in towers)]
+
+
+def _find_tower(model: Any, modality: str) -> nn.Module | None:
+    try:
+        tower = model.get_encoder(modality=modality)
+    except TypeError:  # an override that knows of text alone
+        return None
+    return tower if isinstance(tower, nn.Module) and tower is not model else None
 
 
 def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

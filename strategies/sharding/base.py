@@ -1,7 +1,7 @@
 """What data parallelism wraps, and what it is told. It knows nothing of pipelines."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,14 +32,21 @@ class Part(nn.Module):
     """A part of a model as an ordinary module: some whole layers, and root weights such as an embedding.
 
     The root weights are registered one by one, since their owner may also own other parts' layers.
+    `left_out` are weights within the layers that other parts hold. `stacks` divides the layers by the list that
+    they are in, each with the module that loops over it, where that loop runs no other part's layers.
     """
 
-    def __init__(self, members: Sequence[nn.Module | Slot]) -> None:
+    def __init__(
+        self,
+        members: Sequence[nn.Module | Slot],
+        left_out: Collection[Slot] = (),
+        stacks: Sequence[tuple[nn.Module | None, list[nn.Module]]] = (),
+    ) -> None:
         super().__init__()
         self.layers = [member for member in members if isinstance(member, nn.Module)]
-        self.root_slots = self.loose = [
-            member for member in members if isinstance(member, Slot)
-        ]  # and its released name
+        self.root_slots = [member for member in members if isinstance(member, Slot)]
+        self.loose = self.root_slots  # its released name
+        self.left_out, self.stacks = left_out, stacks or [(None, self.layers)]
         for index, member in enumerate(members):
             if isinstance(member, Slot):
                 holder = nn.Module()

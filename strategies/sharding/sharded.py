@@ -19,6 +19,7 @@ from strategies.collectives import GlooGroup, Group
 from strategies.placements import Slot, named_slots
 from strategies.registry import register
 from strategies.sharding.base import SHARD_AXES, DataParallel, DeferredGradient, Part, Reduction
+from strategies.sharding.order import LayerOrder
 from strategies.topology import Topology
 
 
@@ -51,18 +52,24 @@ class Sharded(DataParallel):
         }
         self._units: list[Any] = [*part.layers, part]
         self._slots: dict[nn.Module, list[Slot]] = {part: part.root_slots}
+        outside_layers = {*part.root_slots, *part.left_out}
+        all_slots = [*part.root_slots, *(slot for layer in part.layers for _, slot in named_slots(layer))]
+        hooks = {slot: compat.gradient_hooks(slot.get()) for slot in all_slots}
         for layer in part.layers:
-            root_slots = {slot.get() for slot in part.root_slots}
-            slots = (slot for _, slot in named_slots(layer) if isinstance(slot.get(), nn.Parameter))
-            self._slots[layer] = [slot for slot in slots if slot.get() not in root_slots]
-            fully_shard(layer, reshard_after_forward=self.gathers_for_each_use, ignored_params=root_slots, **settings)  # type: ignore[arg-type]
+            slots = [slot for _, slot in named_slots(layer) if isinstance(slot.get(), nn.Parameter)]
+            self._slots[layer] = [slot for slot in slots if slot not in outside_layers]
+            ignored: Any = {slot.get() for slot in slots if slot in outside_layers}
+            fully_shard(layer, reshard_after_forward=self.gathers_for_each_use, ignored_params=ignored, **settings)
         fully_shard(part, reshard_after_forward=False, **settings)
         self._shards = {slot: slot.get() for slots in self._slots.values() for slot in slots}
+        for slot, shard in self._shards.items():
+            compat.set_gradient_hooks(shard, hooks[slot])
         self._unit_of: dict[Tensor, nn.Module] = {}  # by full parameter
         self._full_tensors: dict[nn.Module, list[Tensor]] = defaultdict(list)  # by unit
         self._reached: set[Tensor] = set()
         self._reduces = self._has_unreduced = self._has_run = False
         self._configure_units(topology.along(SHARD_AXES))
+        self._order = LayerOrder(part, self._watch_unsharded_parameters)
 
     def _configure_units(self, group: Group) -> None:
         layers = self.part.layers
@@ -74,8 +81,8 @@ class Sharded(DataParallel):
                 unit.set_custom_all_gather(_Collective(group.all_gather))
                 unit.set_custom_reduce_scatter(_Collective(group.reduce_scatter))
             # FSDP2 would guess the order from the last forward, but several may be in flight.
+            # `LayerOrder` sets the forward prefetch.
             if layers:
-                unit.set_modules_to_forward_prefetch(layers[index + 1 : index + 2])
                 unit.set_modules_to_backward_prefetch([self._units[index - 1]])
             unit.register_forward_pre_hook(self._watch_unsharded_parameters)
 
@@ -87,12 +94,13 @@ class Sharded(DataParallel):
         return weight in self._unit_of
 
     def before_forward(self) -> None:
+        self._order.reset()
         self.part(lambda: None)
         self._has_run = True
 
     def before_backward(self, output: Tensor, *, is_complete: bool, is_last: bool) -> Tensor:
         self._set_policy(is_complete, is_last and is_complete)
-        return self.part(output.clone)
+        return self._order.watch_backward(self.part(output.clone))
 
     def run_deferred(self, gradients: Sequence[DeferredGradient], *, is_last: bool) -> None:
         self._set_policy(True, is_last)
@@ -128,10 +136,13 @@ class Sharded(DataParallel):
             unit.set_requires_all_reduce(is_last, recurse=False)
             unit.set_reshard_after_backward(is_last or self.gathers_for_each_use, recurse=False)
 
-    def _watch_unsharded_parameters(self, unit: nn.Module, _: Any) -> None:
+    def _watch_unsharded_parameters(self, unit: nn.Module, _: Any = None) -> None:
         """FSDP2 makes each full parameter at its first gather, and keeps the object from then on."""
         for slot in self._slots[unit]:
             full, shard = slot.get(), self._shards[slot]
+            if (hooks := compat.gradient_hooks(shard)[0]) or compat.has_gradient_hooks(full):
+                # The user's hooks are on the shard, which autograd never sees.
+                compat.set_gradient_hooks(full, (hooks, compat.gradient_hooks(full)[1]))
             if full.requires_grad and full not in self._unit_of:
                 self._unit_of[full] = unit
                 self._full_tensors[unit].append(full)

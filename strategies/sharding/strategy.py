@@ -2,12 +2,11 @@
 
 from collections import Counter
 
-from torch import nn
-
 from strategies import registry
 from strategies.layout import Layout
-from strategies.placements import Placement, Slot, named_slots
-from strategies.sharding.base import SHARD_AXES, DataParallel, Part, Reduction
+from strategies.placements import Placement
+from strategies.sharding.base import SHARD_AXES, DataParallel, Reduction
+from strategies.sharding.parts import divide, trainable_dtype
 from strategies.stack import ModelStructure
 from strategies.strategy import Chunk, SplitModel, Strategy
 
@@ -19,7 +18,7 @@ class ShardedDataParallel(Strategy):
         super().__init__()
         self.stage, self.reduction, self.is_sharded = stage, reduction, layout.size(SHARD_AXES) > 1
         self.policy: type[DataParallel] = registry.lookup("sharding", str(stage) if self.is_sharded else "none")
-        self.wrappers: dict[Chunk, list[DataParallel]] = {}  # its own, and that of weights it shares on this rank
+        self.wrappers: dict[Chunk, list[DataParallel]] = {}  # of weights that it shares on this rank, then its own
         self.problems = [
             f"{name} is a scalar, which cannot be sharded. Give it the shape (1,), or leave `sharding` out."
             for name, parameter in structure.model.named_parameters()
@@ -27,33 +26,22 @@ class ShardedDataParallel(Strategy):
         ]
 
     def apply(self, split: SplitModel) -> None:
-        topology, policy = split.placements.topology, self.policy
-        chunks = [chunk for chunk in split.chunks if chunk.stage == topology.pipeline.rank]
+        chunks = [chunk for chunk in split.chunks if chunk.stage == split.placements.topology.pipeline.rank]
         uses = Counter(p for chunk in chunks for p in chunk.placements if p.is_parameter)
-        layer_of = {slot: layer for layer in split.structure.layers for _, slot in named_slots(layer)}
-
-        def wrap(placements: list[Placement]) -> DataParallel:
-            members: list[nn.Module | Slot] = []
-            for placement in placements:
-                layer, *others = {layer_of.get(slot) for slot in placement.slots}
-                members += placement.slots if layer is None or others else [layer]
-                placement.sharded_over = SHARD_AXES if policy.shards_parameters else ()
-            return policy(Part(list(dict.fromkeys(members))), topology, self.reduction)
-
-        def wrap_own(placements: list[Placement]) -> list[DataParallel]:
-            """In one unit, a sharded embedding and head would need collective buffers of twice the size."""
-            ends = split.structure.embedding_and_head
-            embedding, head = ([p for p in placements if any(s.module is end for s in p.slots)] for end in ends)
-            if not (policy.shards_parameters and embedding and head) or set(embedding) & set(head):
-                return [wrap(placements)]
-            return [wrap([p for p in placements if p not in head]), wrap(head)]
-
         # Wrapped with each of its chunks, a tied weight would become two weights.
         shared = [placement for placement, count in uses.items() if count > 1]
-        shared_wrappers = [wrap(shared)] if shared else []
+        shared_wrappers = self._wrap(shared, split) if shared else []
         for chunk in chunks:
-            self.wrappers[chunk] = wrap_own([p for p in chunk.placements if uses[p] == 1])
-            self.wrappers[chunk] += shared_wrappers * any(uses[p] > 1 for p in chunk.placements)
+            own = self._wrap([p for p in chunk.placements if uses[p] == 1], split)
+            # Backward ends with the last one first, and that must be the one with the layers.
+            self.wrappers[chunk] = shared_wrappers * any(uses[p] > 1 for p in chunk.placements) + own
+
+    def _wrap(self, placements: list[Placement], split: SplitModel) -> list[DataParallel]:
+        topology, is_sharded = split.placements.topology, self.policy.shards_parameters
+        for placement in placements:
+            placement.sharded_over = SHARD_AXES if is_sharded else ()
+        parts = divide(placements, split.structure, trainable_dtype if is_sharded else None)
+        return [self.policy(part, topology, self.reduction) for part in parts]
 
     def describe(self) -> str | None:
         return self.stage

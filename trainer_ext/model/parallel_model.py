@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from strategies import gradient_sync
+from strategies.gradient_hooks import WholeGradientHooks
 from strategies.ops.weight_gradients import Deferred
 from strategies.placements import Placement
 from strategies.sharding.base import DataParallel
@@ -29,6 +30,7 @@ class ParallelModel:
         self.reporter = self.topology.layout.rank_at(self.topology.layout.model_axes, pipeline=self.last_stage)
         self._all_wrappers = list(dict.fromkeys(each for wrappers in self.wrappers.values() for each in wrappers))
         self._remaining: Counter[DataParallel] = Counter()
+        self._hooks = WholeGradientHooks(split)
         self._reduces_early = True
         self._left_over: dict[Placement, Tensor] = {}
 
@@ -43,6 +45,7 @@ class ParallelModel:
         self._remaining = Counter(
             [each for wrappers in self.wrappers.values() for each in wrappers] * num_micro_batches
         )
+        self._hooks.begin_step()
         for each in self._all_wrappers:
             each.begin_step()
 
@@ -75,6 +78,7 @@ class ParallelModel:
     def finish_step(self, flags: Sequence[bool]) -> list[bool]:
         """Complete every gradient. `flags` ride on the step's one all-reduce of flags; returns which any rank set."""
         reached = set().union(*(each.finish_step() for each in self._all_wrappers))
+        self._hooks.finish_step()
         parameters = self.placements.parameters
         flags = self.topology.cpu_world.any([*(placement.tensor in reached for placement in parameters), *flags])
         gradient_sync.complete_gradients(self.placements, set(itertools.compress(parameters, flags)))

@@ -16,7 +16,16 @@ from trainer_ext.weights.lazy import stand_in_weights
 @contextlib.contextmanager
 def trial_forward(structure: ModelStructure) -> Iterator[Callable[[], Any]]:
     with stand_in_weights(structure.model), _portable_attention(structure.model):
-        yield _tiny_forward(structure.model, structure.core)
+        yield _cast_where_mixed(structure.model)(_tiny_forward(structure.model, structure.core))
+
+
+def _cast_where_mixed(model: nn.Module) -> torch.autocast:
+    """A model of several dtypes, such as one in bf16 with fp32 norms, may run under autocast only."""
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    half = next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), None)
+    device = next(model.parameters()).device.type
+    is_mixed = half is not None and torch.float32 in dtypes and device != "meta"
+    return torch.autocast(device if is_mixed else "cpu", half, enabled=is_mixed, cache_enabled=False)
 
 
 @contextlib.contextmanager

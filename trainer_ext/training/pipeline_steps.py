@@ -63,7 +63,12 @@ class TrainingWork:
         self._deferred: dict[tuple[int, int], Deferred] = {}
 
     def forward(self, job: Job, received: Tensor | None) -> Tensor | None:
-        return self.runner.run(job.micro_batch, job.chunk, lambda: self.step(job.micro_batch), received)
+        output = self.runner.run(job.micro_batch, job.chunk, lambda: self.step(job.micro_batch), received)
+        if output is None or output.requires_grad:
+            return output
+        # This batch met frozen weights alone. Another replica's may not have, and its backward needs this rank.
+        is_trained = any(p.tensor.requires_grad for p in self.parallel.chunks[job.chunk].placements)
+        return output.detach().requires_grad_(is_trained)
 
     def backward(self, job: Job, output: Tensor, gradient: Tensor | None) -> None:
         deferred: Deferred | None = None

@@ -19,6 +19,7 @@ _NEEDS_NO_VALUES = {
     *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "element_size", "itemsize", "nbytes", "dtype"),
     *("is_floating_point", "is_complex", "device", "layout", "is_meta", "is_cpu", "is_cuda", "is_sparse"),
     *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "retains_grad", "__hash__"),
+    *("_backward_hooks", "_post_accumulate_grad_hooks"),
     *("empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones", "new_full"),
 }
 

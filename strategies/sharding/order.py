@@ -1,0 +1,129 @@
+"""Keeps the replicas' collectives in one order, whichever layers each of them runs.
+
+A batch without images skips cross-attention layers, and its backward pass may end above a frozen layer. The other
+replicas still need this rank's shards and its term of their sums. So a pass visits every layer in turn, and a rank
+that skipped one does that layer's communication alone, at the point where the others do theirs. Nothing is sent
+to agree on this.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from strategies import compat
+from strategies.sharding.base import Part
+
+
+class Pass:
+    """A position in a run through `layers`. `skip` does a layer's communication without its computing."""
+
+    def __init__(self, layers: Sequence[nn.Module], skip: Callable[[nn.Module], None]) -> None:
+        self._layers, self._skip = layers, skip
+        self._index = {layer: index for index, layer in enumerate(layers)}
+        self.reset()
+
+    def reset(self) -> None:
+        self._num_visited = 0
+
+    def is_ahead(self, layer: nn.Module) -> bool:
+        return self._index[layer] >= self._num_visited
+
+    def visit(self, layer: nn.Module) -> None:
+        """A layer that is behind us begins the next pass, as when a loss calls the model twice."""
+        if not self.is_ahead(layer):
+            self.finish()
+        self._skip_to(self._index[layer])
+        self._num_visited += 1
+
+    def finish(self) -> None:
+        self._skip_to(len(self._layers))
+        self.reset()
+
+    def _skip_to(self, index: int) -> None:
+        for layer in self._layers[self._num_visited : index]:
+            self._skip(layer)
+        self._num_visited = index
+
+
+class LayerOrder:
+    """Of one part whose layers are FSDP2 units. `while_gathered` is told of a layer that is gathered and not run."""
+
+    def __init__(self, part: Part, while_gathered: Callable[[nn.Module], None]) -> None:
+        self._while_gathered = while_gathered
+        self._following = dict(itertools.pairwise(part.layers))
+        # Forward goes by stack, since generation runs an encoder once and its decoder many times.
+        self._forward: dict[nn.Module, Pass] = {}
+        self._running: Pass | None = None
+        self._backward = Pass(part.layers[::-1], compat.run_fsdp_backward)
+        self._unreduced: nn.Module | None = None  # the layer that backward is in
+        for owner, layers in part.stacks:
+            forward = Pass(layers, self._skip_forward)
+            self._forward |= dict.fromkeys(layers, forward)
+            if owner is not None:
+                owner.register_forward_pre_hook(functools.partial(self._switch_to, forward))
+                owner.register_forward_hook(functools.partial(self._switch_to, None))
+        for layer in part.layers:
+            layer.register_forward_pre_hook(self._before_forward, prepend=True)
+            compat.before_fsdp_pre_backward(layer, functools.partial(self._before_backward, layer))
+            compat.before_fsdp_post_backward(layer, functools.partial(self._note_reduced, layer))
+
+    def reset(self) -> None:
+        """Forget a pass that an error broke off."""
+        for each in filter(None, (self._running, self._backward)):
+            each.reset()
+        self._running = self._unreduced = None
+
+    def watch_backward(self, output: Tensor) -> Tensor:
+        """What is left of the pass comes before FSDP2's own end of it, which reduces the root weights."""
+        if not (self._forward and output.requires_grad):
+            return output
+        self._switch_to(None)
+        output = output.view_as(output)
+        output.register_hook(lambda _: compat.after_this_backward(self._finish_backward))
+        return output
+
+    def _switch_to(self, forward: Pass | None, *_: Any) -> None:
+        if forward is not self._running and not compat.is_in_backward():
+            if self._running is not None:
+                self._running.finish()
+            self._running = forward
+
+    def _before_forward(self, layer: nn.Module, _: Any) -> None:
+        is_recomputed = compat.is_in_backward()
+        if not is_recomputed:
+            self._switch_to(self._forward[layer])
+            self._forward[layer].visit(layer)
+        elif self._unreduced is None and self._backward.is_ahead(layer):  # reentrant checkpointing gathers here first
+            self._before_backward(layer)
+        self._prefetch_after(layer, not is_recomputed)
+
+    def _skip_forward(self, layer: nn.Module) -> None:
+        self._prefetch_after(layer, True)
+        compat.run_fsdp_forward(layer, functools.partial(self._while_gathered, layer))
+
+    def _prefetch_after(self, layer: Any, is_wanted: bool) -> None:
+        following = self._following.get(layer)
+        layer.set_modules_to_forward_prefetch([following] if is_wanted and following is not None else [])
+
+    def _before_backward(self, layer: nn.Module) -> None:
+        if layer is not self._unreduced:  # it is told once for each output
+            self._reduce_open_layer()
+            self._backward.visit(layer)
+            self._unreduced = layer
+
+    def _finish_backward(self) -> None:
+        self._reduce_open_layer()
+        self._backward.finish()
+
+    def _reduce_open_layer(self) -> None:
+        """FSDP2 learns that a layer's backward is over from its inputs' gradient. Where none is needed, it is late."""
+        layer, self._unreduced = self._unreduced, None
+        if layer is not None:
+            compat.run_fsdp_post_backward(layer)
+
+    def _note_reduced(self, layer: nn.Module) -> None:
+        if layer is self._unreduced:
+            self._unreduced = None

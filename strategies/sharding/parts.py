@@ -1,0 +1,77 @@
+"""Divides a chunk's weights among parts.
+
+FSDP2 gathers and reduces a unit through flat buffers, so its weights must be of one kind. A layer's unit keeps the
+kind that it has most of. Its other weights join the root weights, which get one part for each kind.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+
+from torch import nn
+
+from strategies.placements import Placement, Slot, named_slots
+from strategies.sharding.base import Part
+from strategies.stack import ModelStructure
+
+Kind = Callable[[Placement], Hashable]  # None goes with any other
+
+
+def trainable_dtype(placement: Placement) -> Hashable:
+    """Frozen weights are only gathered, which FSDP2 does for any mix of dtypes."""
+    return placement.tensor.dtype if placement.tensor.requires_grad else None
+
+
+def divide(placements: list[Placement], structure: ModelStructure, kind_of: Kind | None) -> list[Part]:
+    """The part with the layers is the last. Without `kind_of` it is the only one."""
+    layer_of = {slot: layer for layer in structure.layers for _, slot in named_slots(layer)}
+    home: dict[Placement, nn.Module | None] = {}  # its layer, or None for a root weight
+    for placement in placements:
+        layer, *others = {layer_of.get(slot) for slot in placement.slots}
+        home[placement] = None if others else layer
+    groups = _group(home, structure, kind_of) if kind_of else [placements]
+    parts = []
+    for group in groups:
+        has_layers = group is groups[-1]
+        members: list[nn.Module | Slot] = []
+        for placement in group:
+            members += [layer] if has_layers and (layer := home[placement]) is not None else placement.slots
+        members = list(dict.fromkeys(members))
+        held = {slot for placement in group for slot in placement.slots}
+        left_out = {slot for slot, layer in layer_of.items() if slot not in held and layer in members}
+        parts.append(Part(members, left_out, _stacks_of(members, structure)))
+    return parts
+
+
+def _group(home: dict[Placement, nn.Module | None], structure: ModelStructure, kind_of: Kind) -> list[list[Placement]]:
+    sizes: dict[nn.Module | None, Counter[Hashable]] = defaultdict(Counter)
+    for placement, layer in home.items():
+        if (kind := kind_of(placement)) is not None:
+            sizes[layer][kind] += placement.shape.numel()
+    main_kind = {layer: counts.most_common(1)[0][0] for layer, counts in sizes.items()}
+    # In one unit, a sharded embedding and head would need collective buffers of twice the size.
+    embedding, head = (
+        {p for p in home if any(s.module is end for s in p.slots)} for end in structure.embedding_and_head
+    )
+    head = head if embedding and not embedding & head else set()
+    main, others = [], defaultdict(list)
+    for placement, layer in home.items():
+        kind = kind_of(placement)
+        if kind is not None and kind != main_kind[layer]:
+            home[placement] = layer = None
+        if placement in head or (layer is None and kind not in (None, main_kind.get(None))):
+            others[placement in head, kind].append(placement)
+        else:
+            main.append(placement)
+    return [*others.values(), main]
+
+
+def _stacks_of(
+    members: list[nn.Module | Slot], structure: ModelStructure
+) -> list[tuple[nn.Module | None, list[nn.Module]]]:
+    stacks = [(stack, [layer for layer in stack.children() if layer in members]) for stack in structure.stacks]
+    owners = [structure.owner_of(stack) for stack in structure.stacks]
+    return [
+        (owner if len(layers) == len(stack) and owners.count(owner) == 1 else None, layers)
+        for owner, (stack, layers) in zip(owners, stacks, strict=True)
+        if layers
+    ]
