@@ -4,8 +4,8 @@ import runpy
 import sys
 from pathlib import Path
 
+from recipes.common.files.settings_files import RECIPES_FOLDER, find_settings, read_settings, split_source
 from recipes.common.mistakes import Mistake, plain_errors
-from recipes.common.settings_files import RECIPES_FOLDER, find_settings, read_settings, split_source
 
 
 def find_script(source: str | None) -> Path:

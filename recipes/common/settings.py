@@ -13,8 +13,8 @@ import transformers
 import yaml
 
 from recipes.common.files import ReadingSettings
+from recipes.common.files.settings_files import Entry, find_settings, read_settings, split_source
 from recipes.common.mistakes import Mistake, did_you_mean
-from recipes.common.settings_files import Entry, find_settings, read_settings, split_source
 from trainer_ext import AutoParallelArguments
 
 if typing.TYPE_CHECKING:

@@ -9,9 +9,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from recipes.common import decoding, json_values, tables
-from recipes.common.decoding import MAX_ROW_CHARACTERS
-from recipes.common.files import ReadingSettings, checked_path, file_rows
+from recipes.common.files import ReadingSettings, checked_path, decoding, file_rows, json_values, tables
+from recipes.common.files.decoding import MAX_ROW_CHARACTERS
 from recipes.common.mistakes import Mistake
 from recipes.common.tally import Tally
 

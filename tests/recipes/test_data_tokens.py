@@ -5,9 +5,9 @@ import torch
 from recipe_models import CHAT_TEMPLATE, byte_tokenizer, tiny_model
 
 from recipes.common.mistakes import Mistake
-from recipes.common.packing import PACKABLE_MODEL_TYPES, collate, packed
 from recipes.common.tally import Tally
 from recipes.common.tokens import IGNORED, tokenised
+from recipes.common.tokens.packing import PACKABLE_MODEL_TYPES, collate, packed
 
 CHAT = {
     "messages": [

@@ -12,7 +12,7 @@ from ranks import free_port, run_ranks
 from recipe_models import save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from recipes.common.settings_files import shipped_recipes
+from recipes.common.files.settings_files import shipped_recipes
 
 # The ranks that each is written for, and flags that shrink what would not fit a test.
 CLUSTERS = {

@@ -35,7 +35,7 @@ def main(argv: list[str]) -> None:
         parser.error("check starts its own ranks. Run it without a launcher.")
 
     sys.argv[1:] = words
-    settings = runpy.run_module("recipes.common.check_settings", run_name="__main__")["settings"]
+    settings = runpy.run_module("recipes.common.commands.check_settings", run_name="__main__")["settings"]
     from trainer_ext.checking.scripts import check_recipe, dry_run_recipe
     from trainer_ext.runtime.launcher import RankFailure
 

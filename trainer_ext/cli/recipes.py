@@ -2,4 +2,4 @@ from trainer_ext.cli._modules import start_module
 
 
 def main(argv: list[str]) -> None:
-    start_module("recipes.common.show_recipes", argv)
+    start_module("recipes.common.commands.show_recipes", argv)

@@ -9,11 +9,11 @@ from typing import Self
 
 import datasets
 
-from recipes.common import samples
+from recipes.common.data import samples
 from recipes.common.files import checked_path, file_rows
 from recipes.common.mistakes import Mistake
+from recipes.common.rows.shapes import Columns, Placed, shaped
 from recipes.common.settings import Settings
-from recipes.common.shapes import Columns, Placed, shaped
 from recipes.common.tally import Tally
 
 

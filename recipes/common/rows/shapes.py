@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from recipes.common.decoding import MAX_ROW_CHARACTERS, too_long
+from recipes.common.files.decoding import MAX_ROW_CHARACTERS, too_long
 from recipes.common.mistakes import Mistake
 from recipes.common.tally import Tally
 

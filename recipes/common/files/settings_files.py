@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import yaml
 
-from recipes.common.decoding import TextFile
+from recipes.common.files.decoding import TextFile
 from recipes.common.mistakes import Mistake, did_you_mean
 
-RECIPES_FOLDER = Path(__file__).parent.parent
+RECIPES_FOLDER = Path(__file__).parents[2]
 
 
 class Entry(NamedTuple):

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from recipes.common.decoding import MAX_ROW_CHARACTERS, TextFile, too_long
-from recipes.common.json_values import json_records
+from recipes.common.files.decoding import MAX_ROW_CHARACTERS, TextFile, too_long
+from recipes.common.files.json_values import json_records
+from recipes.common.files.tables import table_records
 from recipes.common.mistakes import Mistake
-from recipes.common.shapes import Columns, Placed, shaped
-from recipes.common.tables import table_records
+from recipes.common.rows.shapes import Columns, Placed, shaped
 from recipes.common.tally import Tally
 
 _FORMATS = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")

@@ -2,8 +2,8 @@
 
 import argparse
 
+from recipes.common.files.settings_files import RECIPES_FOLDER, find_settings, shipped_recipes
 from recipes.common.mistakes import plain_errors
-from recipes.common.settings_files import RECIPES_FOLDER, find_settings, shipped_recipes
 
 
 def main() -> None:

@@ -5,9 +5,9 @@ import dataclasses
 import sys
 from typing import Any
 
+from recipes.common.files.settings_files import find_settings, read_settings, split_source
 from recipes.common.mistakes import Mistake, plain_errors
 from recipes.common.settings import Settings
-from recipes.common.settings_files import find_settings, read_settings, split_source
 from trainer_ext import AutoParallelArguments
 
 _NUMBERS = [field.name for field in dataclasses.fields(AutoParallelArguments) if field.name.endswith("_degree")]

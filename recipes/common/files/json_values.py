@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, Self
 
-from recipes.common.decoding import MAX_ROW_CHARACTERS, TextFile, too_long
+from recipes.common.files.decoding import MAX_ROW_CHARACTERS, TextFile, too_long
 from recipes.common.mistakes import Mistake
-from recipes.common.shapes import Placed
+from recipes.common.rows.shapes import Placed
 
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 _NOT_JSON = {"```": "a Markdown code fence", "//": "a comment", "#": "a comment"}

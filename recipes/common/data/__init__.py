@@ -12,13 +12,13 @@ from datasets.arrow_writer import ArrowWriter
 from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, TrainingArguments
 
+from recipes.common.data.sources import Source, find_sources
 from recipes.common.mistakes import Mistake
-from recipes.common.packing import PACKABLE_MODEL_TYPES, collate, packed
+from recipes.common.rows.shapes import Placed
 from recipes.common.settings import Settings
-from recipes.common.shapes import Placed
-from recipes.common.sources import Source, find_sources
 from recipes.common.tally import Tally
 from recipes.common.tokens import Sequence, tokenised
+from recipes.common.tokens.packing import PACKABLE_MODEL_TYPES, collate, packed
 
 _SHUFFLE_BUFFER = 1000
 
@@ -148,5 +148,5 @@ class _Builder:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         vocabulary = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
         tokenizer = (vocabulary, self.tokenizer.chat_template, self.tokenizer.special_tokens_map)
-        code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+        code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
         return hashlib.sha256(repr((title, source.version, settings, tokenizer, code)).encode()).hexdigest()[:32]

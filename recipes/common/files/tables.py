@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from recipes.common.decoding import MAX_ROW_CHARACTERS, TextFile, too_long
+from recipes.common.files.decoding import MAX_ROW_CHARACTERS, TextFile, too_long
 from recipes.common.mistakes import Mistake
-from recipes.common.shapes import Columns, Placed
+from recipes.common.rows.shapes import Columns, Placed
 from recipes.common.tally import Tally
 
 _SEPARATORS = ",;\t|"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from recipes.common.mistakes import Mistake
-from recipes.common.shapes import Placed, Row
+from recipes.common.rows.shapes import Placed, Row
 from recipes.common.tally import Tally
 
 IGNORED = -100

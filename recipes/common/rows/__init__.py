@@ -1,0 +1,1 @@
+"""What a record means, whichever file or data set it came from."""
