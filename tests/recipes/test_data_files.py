@@ -1,7 +1,10 @@
 """Files as people save them give the rows of a clean file, or a message with the file, line and cause."""
 
+import csv
+import io
 import itertools
 import json
+import random
 import tracemalloc
 import unicodedata
 
@@ -10,8 +13,9 @@ import pyarrow.parquet
 import pytest
 
 from recipes.common.files import ReadingSettings, checked_path, decoding, file_rows, json_values, tables
-from recipes.common.files.decoding import MAX_ROW_CHARACTERS
 from recipes.common.mistakes import Mistake
+from recipes.common.rows import shapes
+from recipes.common.rows.limits import MAX_ROW_CHARACTERS
 from recipes.common.tally import Tally
 
 ROWS = [
@@ -93,6 +97,81 @@ def test_named_columns_and_encoding(read):
     assert rows == [{"prompt": "Привет", "completion": "Мир"}]
 
 
+@pytest.mark.parametrize(
+    "text", ["é", "£5 ", "¿Qué tal? ¡Muy bien!", "It\u2019s", "Ça a été déjà créé", "“CAFÉ” et thé", "ação, pão"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_short_files_are_not_taken_for_another_encoding(read, text, encoding):
+    for start in ("", "x", "plain\n" * 9000):
+        assert read("a.txt", f"{start}{text}\n".encode(encoding))[-1]["text"].endswith(text.strip())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+def test_a_character_may_lie_across_the_end_of_the_sample(read, encoding):
+    for shift in range(4):
+        text = "x" * shift + "ab 😀😀😀😀 " * 3000
+        assert read("a.txt", text.encode(encoding)) == [{"text": text.strip()}]
+
+
+def test_a_guess_at_the_encoding_is_noted(read):
+    tally = Tally()
+    read("a.txt", "café\n".encode("cp1252"), tally)
+    assert list(tally.counts) == ["file read as Windows-1252; --encoding overrides that"]
+
+
+def awkward_texts(generator, count, alphabet):
+    return ["a" + "".join(generator.choices(alphabet, k=generator.randrange(8))) + "z" for _ in range(count)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_json_layout_gives_its_rows(read, monkeypatch, seed):
+    generator = random.Random(seed)
+    monkeypatch.setattr(decoding, "_PIECE_CHARACTERS", generator.randint(5, 90))
+    texts = awkward_texts(generator, 30, [*'{}[]",\\ \n😀', "NaN", '}, {"', "},{"])
+    records = [
+        {"score": float("nan"), "more": [{"a": 1}, {"b": -float("inf")}], "text": f"{text}}},{{"} for text in texts
+    ]
+    lines = [json.dumps(record, indent=generator.choice([None, 1])) for record in records]
+    for content in ("\n".join(lines), "".join(lines), ",\n".join(lines) + ",", f"[{', '.join(lines)}]"):
+        assert read("a.json", content) == [{"text": record["text"]} for record in records]
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_a_table_that_csv_wrote_comes_back(read, separator):
+    texts = awkward_texts(random.Random(0), 400, [*',;|" \n', '""'])
+    rows = [{"prompt": f" {a}\n\t", "completion": b} for a, b in zip(texts[::2], texts[1::2], strict=True)]
+    writer = csv.DictWriter(content := io.StringIO(), ["prompt", "completion"], delimiter=separator)
+    writer.writeheader()
+    writer.writerows(rows)
+    assert read("a.csv", content.getvalue()) == rows
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_stray_quotes_in_a_tsv_are_text(read, seed):
+    generator = random.Random(seed)
+    cells = [generator.choice(['"opens', 'closes 3"', "plain", '"Hi," she said', 'a "b" c']) for _ in range(24)]
+    rows = [{"prompt": a, "completion": b} for a, b in zip(cells[::2], cells[1::2], strict=True)]
+    assert read("a.tsv", "prompt\tcompletion\n" + "".join("\t".join(row.values()) + "\n" for row in rows)) == rows
+
+
+def test_quoted_code_in_a_tsv_keeps_its_lines(read):
+    content = 'prompt\tcompletion\nq\t"def f():\n\treturn 1"\n'
+    assert read("a.tsv", content) == [{"prompt": "q", "completion": "def f():\n\treturn 1"}]
+
+
+def test_the_limit_counts_characters_and_not_their_escapes(read, monkeypatch):
+    for module in (decoding, json_values, tables, shapes):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
+    for character in '字😀"\\':
+        for name, spelt in {
+            "a.jsonl": lambda text: json.dumps({"text": text}),
+            "a.csv": lambda text: 'text\n"' + text.replace('"', '""') + '"',
+        }.items():
+            assert read(name, spelt(character * 990)) == [{"text": character * 990}]
+            with pytest.raises(Mistake, match="over the limit"):
+                read(name, spelt(character * 1001))
+
+
 def test_a_path_matches_however_its_accents_are_stored(tmp_path):
     (tmp_path / "caf\xe9.txt").write_text("a")
     assert checked_path(f"{tmp_path}/cafe\u0301.txt").read_text() == "a"
@@ -140,20 +219,22 @@ def test_skipped_rows_are_counted(read, tmp_path):
         ("a.csv", "body,kind\nhello,text\nbye,image\n", "line 1: a row needs .* Found: 'body', 'kind'"),
         ("a.csv", "text,Text\na,b\n", "line 1: the columns .* have the same name"),
         ("a.csv", "text\n", "no rows to train on"),
-        ("a.csv", b"PK\x03\x04....", "a zip archive or a workbook"),
+        ("a.csv", b"PK\x03\x04....", "an archive, a workbook"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: this row is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"prompt": "b"}\n', "line 2: a row needs .* Found: 'prompt'"),
         ("a.jsonl", '{"text": ["a"]}', "line 1: 'text' holds a list"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .* half of a character"),
         ("a.jsonl", '{"messages": [{"role": "asistant", "content": ""}]}', "message 1: the role 'asistant'"),
-        ("a.json", '[\n{"text": "a"},\n', "line 1: the array that opens here is never closed"),
+        ("a.json", '[\n{"text": "a"},\n', "its array is not opened and closed once"),
         ("a.json", '["a"]', "line 1: a row must be an object"),
         ("a.txt", "ok\nПривет\n".encode("cp1251"), "line 2: the text is neither UTF-8 nor Windows-1252"),  # noqa: RUF001
-        ("a.txt", "こんにちは世界\n".encode("shift_jis"), "line 1: .*--encoding"),
+        ("a.txt", "こんにちは世界\n".encode("shift_jis"), "--encoding"),
         ("a.txt", "你好世界\n".encode("gbk"), "line 1: .*--encoding"),
         ("a.txt", "Było gorąco\n".encode("cp1250"), "line 1: the text is neither"),
-        ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: the file mixes encodings"),
-        ("a.txt", "déjà é".encode()[:-1], "line 1: the byte 0xc3 is not valid utf-8"),
+        ("a.jsonl", '{"prompt": "Привет, как дела?", "completion": "Всё хорошо."}'.encode("cp1251"), "--encoding"),
+        ("a.txt", "le café\n".encode("cp1252") + "le thé\n".encode(), "line 2: the file mixes UTF-8"),
+        ("a.txt", "il est déjà allé".encode()[:-1], "line 1: the file mixes UTF-8"),
+        ("a.txt", "thé\n".encode() * 9000 + b"\xe9\n", "line 9001: the byte 0xe9 is not valid utf_8"),
         ("a.parquet", "text\na\n", "not a whole Parquet file"),
         ("a.xlsx", "", "must end in one of .txt"),
     ],
@@ -166,15 +247,14 @@ def test_broken_files_name_the_place_and_cause(read, name, content, message):
 @pytest.mark.parametrize(
     ("name", "start"), [("a.txt", "ok\n"), ("a.csv", 'text\n"'), ("a.jsonl", '{"text": "a"}\n{"text": "')]
 )
-def test_a_row_over_the_limit_is_refused(read, name, start):
+def test_a_row_over_the_limit_is_refused_before_its_end(read, name, start):
     with pytest.raises(Mistake, match=r"line 2: this row is over the limit of 10,000,000 characters"):
-        read(name, start + "x" * (MAX_ROW_CHARACTERS + 100))
+        read(name, start + "x" * (2 * MAX_ROW_CHARACTERS + 100))
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json"])
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name):
-    for module in (decoding, json_values, tables):
-        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 5003)  # so that a one-line array comes in pieces
+    monkeypatch.setattr(decoding, "_PIECE_CHARACTERS", 5003)  # so that a one-line array comes in pieces
     text = "wörd 😀 " * 60 + "end"
     row = json.dumps({"text": text, "done": True, "score": 1.25})
     content = {

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import os
 
@@ -9,6 +11,7 @@ from transformers import TrainingArguments
 
 from recipes.common import data as data_module
 from recipes.common.data import load_data
+from recipes.common.data.cache import cached_table
 from recipes.common.mistakes import Mistake
 from recipes.common.settings import Settings
 
@@ -86,6 +89,35 @@ def test_one_rank_tokenises_for_all(model, tmp_path):
     assert first_ids == second_ids != []
 
 
+def test_without_locks_no_table_is_touched_once_it_is_whole(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def slow(path):
+        path.write_text("slo")
+        found.append(cached_table(tmp_path, lambda other: {"size": other.write_text("fast")}))  # as another node
+        return {"size": path.write_text("slow!")}
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    (tmp_path / "0.arrow").write_text("left by a writer that was killed")
+    (tmp_path / "0.json").write_text('{"num_by')
+    found = []
+    found.append(cached_table(tmp_path, slow))
+    table, summary = found[0]
+    assert found[1] == found[0] and (table.read_text(), summary) == ("fast", {"size": 4})
+    assert set(tmp_path.glob("*.arrow")) == {table, tmp_path / "0.arrow"}
+
+    table.write_text("cut")
+    assert cached_table(tmp_path, lambda path: {"size": path.write_text("again")})[0].read_text() == "again"
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_rows_that_leave_no_sequence_are_an_error(load, tmp_path, streaming):
+    (tmp_path / "b.jsonl").write_text(json.dumps({"prompt": "x" * 99, "completion": "y"}))
+    with pytest.raises(Mistake, match=r"b\.jsonl leaves nothing to train on"):
+        load(train_file="b.jsonl", streaming=streaming)
+
+
 def test_a_model_that_ignores_positions_is_not_packed(load, tmp_path):
     bloom = save_tiny_model(tmp_path / "bloom", "bloom")
     assert len(load(model_name_or_path=bloom, train_file="a.txt", hold_out_every=0).train) == len(TEXTS)
@@ -101,6 +133,7 @@ def test_a_model_that_ignores_positions_is_not_packed(load, tmp_path):
         ({"streaming": True, "max_steps": -1}, "Set max_steps"),
         ({"model_name_or_path": "./no/such/folder"}, "is neither a model's folder nor"),
         ({"dataset_name": "./no/such/folder"}, "cannot be loaded"),
+        ({"max_eval_rows": 10**30}, "max_eval_rows=10* is too large"),
         ({"train_file": "a.txt", "prompt_column": "q", "streaming": True}, "line 1: a row needs"),
     ],
 )

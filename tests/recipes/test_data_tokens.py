@@ -1,12 +1,14 @@
 import random
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from recipe_models import CHAT_TEMPLATE, byte_tokenizer, tiny_model
 
 from recipes.common.mistakes import Mistake
 from recipes.common.tally import Tally
-from recipes.common.tokens import IGNORED, tokenised
+from recipes.common.tokens import IGNORED, pieces, tokenised
 from recipes.common.tokens.packing import PACKABLE_MODEL_TYPES, collate, packed
 
 CHAT = {
@@ -74,6 +76,90 @@ def test_long_rows_are_split_truncated_or_skipped_and_counted():
         "1 truncated to 5 tokens (line 2)",
         "1 skipped: no answer within 5 tokens (line 3)",
     ]
+
+
+def turn(role, content="", **extras):
+    return {"role": role, "content": content, **extras}
+
+
+CALL = {"type": "function", "function": {"name": "heat", "arguments": {"degrees": 21}}}
+WITH_CALLS = CHAT_TEMPLATE.replace(
+    "</s>", "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}</s>"
+)
+
+
+def test_a_turn_with_weight_zero_is_seen_and_not_learned():
+    chat = [turn("user", "q"), turn("assistant", "five", weight=0), turn("user", "no"), turn("assistant", "four")]
+    assert seen_and_learned([{"messages": chat}]) == [
+        ("[user]q</s>\n[assistant]five</s>\n[user]no</s>\n[assistant]four</s>", "four</s>")
+    ]
+
+
+def test_an_instruction_takes_the_chat_template_if_there_is_one():
+    row = {"system": "s", "instruction": "q", "output": "a"}
+    assert seen_and_learned([row]) == [("[system]s</s>\n[user]q</s>\n[assistant]a</s>", "a</s>")]
+    assert seen_and_learned([row], template=None) == [("<s>s\n\nq\n\na</s>", "a</s>")]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (CHAT_TEMPLATE, "a tool call"),
+        (WITH_CALLS.replace("message.tool_calls or []", "(message.tool_calls or [])[:1]"), "a tool call"),
+        (WITH_CALLS.replace("message.content", "'' if message.tool_calls else message.content"), "the answer"),
+    ],
+)
+def test_a_template_that_drops_a_call_or_an_answer_is_an_error(template, message):
+    row = {"messages": [turn("user", "go"), turn("assistant", "ok", tool_calls=[CALL, CALL])]}
+    call = '{"name": "heat", "arguments": {"degrees": 21}}'
+    assert seen_and_learned([row], template=WITH_CALLS)[0][1] == f"ok{call}{call}</s>"
+    with pytest.raises(Mistake, match=f"line 1, message 2: .* leaves out {message}"):
+        seen_and_learned([row], template=template)
+
+
+def test_context_that_a_template_drops_is_counted():
+    template = CHAT_TEMPLATE.replace("in messages", "in messages if message.role != 'system'")
+    chat = [turn("system", "s"), turn("user", "q"), turn("assistant", "a", reasoning_content="why")]
+    seen_and_learned([{"messages": chat, "tools": [CALL]}], tally=(tally := Tally()), template=template)
+    dropped = ["a turn of the system", "reasoning", "the list of tools"]
+    assert list(tally.counts) == [f"with {what} left out by the chat template" for what in dropped]
+
+
+def test_tokenised_rows_are_used_as_they_are():
+    a, b, c = byte_tokenizer().convert_tokens_to_ids(["a", "b", "c"])
+    rows = [{"input_ids": [a, b, c]}, {"text": "x"}, {"input_ids": [a, b, c], "labels": [IGNORED, IGNORED, c]}]
+    assert seen_and_learned(rows) == [("abc", "bc"), ("<s>x</s>", "x</s>"), ("abc", "c")]
+    with pytest.raises(Mistake, match="line 1: 258 is not among the 258 tokens"):
+        seen_and_learned([{"input_ids": [a, 258]}])
+
+
+@pytest.mark.parametrize("splitter", ["bytes", "metaspace", "words"])
+def test_pieces_give_the_tokens_of_the_whole_text(monkeypatch, splitter):
+    generator = random.Random(0)
+    words = ["the", "then", "other", "é", "😀", "字字", "\n\n", "  ", "12345", "=" * 70, "</s>"]
+    text = "".join(generator.choice(words) + generator.choice(["", " "]) for _ in range(1500))
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = {
+        "bytes": tokenizers.pre_tokenizers.ByteLevel(),
+        "metaspace": tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first"),
+        "words": tokenizers.pre_tokenizers.Whitespace(),
+    }[splitter]
+    options = {"special_tokens": ["<s>", "</s>"], "vocab_size": 60, "max_token_length": 8, "show_progress": False}
+    backend.train_from_iterator([text], tokenizers.trainers.BpeTrainer(**options))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    rows = [("", {"text": text}), ("", {"prompt": text[:3000], "completion": text[3000:]})]
+    whole = list(tokenised(rows, tokenizer, 2500, Tally()))
+    assert len(whole) > 2
+    for size in (500, 777):
+        monkeypatch.setattr(pieces, "PIECE_CHARACTERS", size)
+        assert list(tokenised(rows, tokenizer, 2500, Tally())) == whole
+    lengths, call = [], type(tokenizer).__call__
+    monkeypatch.setattr(type(tokenizer), "__call__", lambda t, x, **kw: lengths.append(len(x)) or call(t, x, **kw))
+    list(tokenised(rows, tokenizer, 2500, Tally()))
+    assert max(lengths) == 777
 
 
 def documents(count, longest):

@@ -2,19 +2,18 @@
 
 import dataclasses
 import hashlib
-import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import datasets
-import filelock
 from datasets.arrow_writer import ArrowWriter
 from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, TrainingArguments
 
+from recipes.common.data.cache import cached_table
 from recipes.common.data.sources import Source, find_sources
 from recipes.common.mistakes import Mistake
-from recipes.common.rows.shapes import Placed
+from recipes.common.rows.columns import Placed
 from recipes.common.settings import Settings
 from recipes.common.tally import Tally
 from recipes.common.tokens import Sequence, tokenised
@@ -47,11 +46,17 @@ def load_data(settings: Settings, args: TrainingArguments) -> Data:
     if stream_tally is not None:
         train = builder.streamed(train_source, stream_tally)
     elif (train := builder.cached("Training", train_source)) is None:
-        raise Mistake(f"{train_source.name} leaves nothing to train on. Raise max_length, or check the rows.")
+        raise _nothing_left(train_source)
     held_out = None
     if held_out_source:
         held_out = (builder.in_memory if settings.streaming else builder.cached)("Held out", held_out_source)
     return Data(builder.tokenizer, train, held_out, bool(settings.packing), stream_tally)
+
+
+def _nothing_left(source: Source, *reasons: str) -> Mistake:
+    return Mistake(
+        "\n  ".join([f"{source.name} leaves nothing to train on. Raise max_length, or check the rows.", *reasons])
+    )
 
 
 def _fit_to_model(settings: Settings, args: TrainingArguments) -> bool:
@@ -82,7 +87,10 @@ class _Builder:
     tokenizer: PreTrainedTokenizerBase
 
     def streamed(self, source: Source, tally: Tally) -> datasets.IterableDataset:
-        next(source.rows(Tally()), None)  # wrong columns show now, before the model loads
+        # Wrong columns, and a stream with nothing to learn, show now, before the model loads.
+        start = Tally()
+        if next(tokenised(source.rows(start), self.tokenizer, self.settings.max_length, start), None) is None:
+            raise _nothing_left(source, *start.lines())
 
         def generate() -> Iterator[Sequence]:
             return self._sequences(source.rows(tally), tally)
@@ -94,15 +102,7 @@ class _Builder:
     def cached(self, title: str, source: Source) -> datasets.Dataset | None:
         """None where no sequence is left."""
         folder = Path(datasets.config.HF_DATASETS_CACHE, "trainer-ext", self._fingerprint(title, source))
-        folder.mkdir(parents=True, exist_ok=True)
-        table, counts = folder / "sequences.arrow", folder / "counts.json"
-        # A lock, unlike a barrier, has no time limit, and suits both shared and separate disks.
-        with filelock.FileLock(folder / "lock"):
-            if not counts.exists():
-                partial = counts.with_suffix(".partial")
-                partial.write_text(json.dumps(self._write(source, table)))
-                partial.rename(counts)
-        summary = json.loads(counts.read_text())
+        table, summary = cached_table(folder, lambda path: self._write(source, path))
         self._report(title, source, Tally(**summary["tally"]), summary["num_tokens"], summary["num_sequences"])
         return datasets.Dataset.from_file(str(table)) if summary["num_sequences"] else None
 

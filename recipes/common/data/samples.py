@@ -5,7 +5,7 @@ import inspect
 import pydoc_data.topics
 from collections.abc import Iterator
 
-from recipes.common.rows.shapes import Placed
+from recipes.common.rows.columns import Placed
 
 _PASSAGE_CHARACTERS = 1000
 

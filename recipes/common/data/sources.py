@@ -12,7 +12,9 @@ import datasets
 from recipes.common.data import samples
 from recipes.common.files import checked_path, file_rows
 from recipes.common.mistakes import Mistake
-from recipes.common.rows.shapes import Columns, Placed, shaped
+from recipes.common.rows.cells import without_padding
+from recipes.common.rows.columns import Columns, Placed
+from recipes.common.rows.shapes import shaped
 from recipes.common.settings import Settings
 from recipes.common.tally import Tally
 
@@ -82,7 +84,7 @@ def _dataset(split: str, settings: Settings) -> Source:
         raise Mistake(f"The data set {name} cannot be loaded: {error.__cause__ or error}") from None
 
     def rows(tally: Tally) -> Iterator[Placed]:
-        records = ((f"{name}, row {number}", record) for number, record in enumerate(dataset, start=1))
+        records = ((f"{name}, row {number}", without_padding(each)) for number, each in enumerate(dataset, start=1))
         return shaped(records, settings, tally)
 
     return Source(name, None if settings.streaming else (split, dataset.cache_files), rows)

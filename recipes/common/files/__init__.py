@@ -1,15 +1,19 @@
 """Rows from a user's file. Nothing here needs torch or a model, so `trainer-ext data` answers at once."""
 
+import itertools
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from recipes.common.files.decoding import MAX_ROW_CHARACTERS, TextFile, too_long
+from recipes.common.files.decoding import TextFile
 from recipes.common.files.json_values import json_records
 from recipes.common.files.tables import table_records
 from recipes.common.mistakes import Mistake
-from recipes.common.rows.shapes import Columns, Placed, shaped
+from recipes.common.rows.cells import without_padding
+from recipes.common.rows.columns import Columns, Placed
+from recipes.common.rows.limits import MAX_ROW_CHARACTERS, too_long
+from recipes.common.rows.shapes import shaped
 from recipes.common.tally import Tally
 
 _FORMATS = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
@@ -52,14 +56,15 @@ def _records(path: Path, settings: ReadingSettings, tally: Tally) -> Iterator[Pl
         yield from _parquet_records(path, settings)
         return
     file = TextFile(path, settings.encoding)
+    if file.is_guess:
+        name = "Windows-1252" if file.encoding == "cp1252" else file.encoding
+        tally.add(f"file read as {name}; --encoding overrides that", str(path))
     if suffix == ".txt":
         yield from _text_records(file, settings.sample_by)
     elif suffix in (".csv", ".tsv"):
         yield from table_records(file, settings, tally)
     else:
         yield from json_records(file)
-    if file.first_windows_line:
-        tally.add("file read as Windows-1252; --encoding overrides that", file.place(file.first_windows_line))
 
 
 def _text_records(file: TextFile, sample_by: str) -> Iterator[Placed]:
@@ -89,8 +94,8 @@ def _parquet_records(path: Path, columns: Columns) -> Iterator[Placed]:
             names = file.schema_arrow.names
             if not columns.find(names, str(path)):
                 raise columns.missing(names, str(path))
-            records = (record for batch in file.iter_batches(batch_size=64) for record in batch.to_pylist())
-            for number, record in enumerate(records, start=1):
-                yield f"{path}, row {number}", record
+            batches = (batch.to_pylist(maps_as_pydicts="strict") for batch in file.iter_batches(batch_size=64))
+            for number, record in enumerate(itertools.chain.from_iterable(batches), start=1):
+                yield f"{path}, row {number}", without_padding(record)
     except (pyarrow.ArrowException, OSError) as error:
         raise Mistake(f"{path}: this is not a whole Parquet file. Export it again. ({error})") from None

@@ -1,16 +1,24 @@
-"""Records from JSON Lines or from one JSON array, decoded one at a time so that memory stays flat."""
+"""Records from JSON Lines or from JSON arrays, one at a time so that memory stays flat.
+
+ijson finds where each row ends, and `json` decodes it. ijson's own values would not do: it refuses the NaN that
+Python writes, respells numbers, and turns half of a character into a question mark.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any, Self
 
-from recipes.common.files.decoding import MAX_ROW_CHARACTERS, TextFile, too_long
-from recipes.common.mistakes import Mistake
-from recipes.common.rows.shapes import Placed
+import ijson
 
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
-_NOT_JSON = {"```": "a Markdown code fence", "//": "a comment", "#": "a comment"}
+from recipes.common.files.decoding import TextFile
+from recipes.common.mistakes import Mistake
+from recipes.common.rows.columns import Placed
+from recipes.common.rows.limits import MAX_ROW_CHARACTERS, least_size, too_long
+
+_BETWEEN_ROWS = " \t\n\xa0,[]"
+_MAY_END_A_ROW = re.compile(r'(?<=\})(?=[\s,\[\]]*+(?:\{\s*+)?$|[\s,\[\]]*+\{\s*+")')
+_DEPTHS = {"start_map": 1, "end_map": -1}
 
 
 class _Spelt(float):
@@ -32,74 +40,50 @@ _DECODER = json.JSONDecoder(parse_float=_Spelt, parse_constant=lambda name: None
 
 
 def json_records(file: TextFile) -> Iterator[Placed]:
-    cursor = _Cursor(file)
-    open_array = None
-    while character := cursor.next_character():
-        place = file.place(cursor.line)
-        if character == ("]" if open_array else "["):
-            open_array = None if open_array else place
-            cursor.advance(cursor.position + 1)
-        else:
-            yield place, cursor.take_value(place)
-    if open_array:
-        raise Mistake(f"{open_array}: the array that opens here is never closed. Is the file cut short?")
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True)
+    row: list[str] = []
+    first_line = size = depth = num_open_arrays = 0
+    for line, part in ((line, part) for line, piece in file.pieces() for part in _MAY_END_A_ROW.split(piece)):
+        if not row:
+            gap = part[: len(part) - len(part.lstrip(_BETWEEN_ROWS))]
+            num_open_arrays += gap.count("[") - gap.count("]")
+            part, first_line, size = part[len(gap) :], line, 0
+            if part and part[0] != "{":
+                raise Mistake(
+                    f'{file.place(line)}: a row must be an object such as {{"text": "..."}}, and this starts '
+                    f"{part[:30]!r}. JSON allows no comments or code fences."
+                )
+        if not part:
+            continue
+        row.append(part)
+        size += least_size(part)
+        if size > MAX_ROW_CHARACTERS:
+            raise too_long(file.place(first_line))
+        try:
+            parser.send(part.replace("NaN", "0").replace("Infinity", "0").encode())
+        except (ijson.JSONError, ValueError, ArithmeticError) as error:
+            _decoded(row, file, first_line)  # whose message gives the line
+            raise Mistake(f"{file.place(first_line)}: this row is not valid JSON ({error}).") from None
+        depth += sum(_DEPTHS.get(event, 0) for event, _ in events)
+        events.clear()
+        if not depth:
+            yield file.place(first_line), _decoded(row, file, first_line)
+            row.clear()
+    if row:
+        _decoded(row, file, first_line)
+    if num_open_arrays:
+        raise Mistake(f"{file.path}: its array is not opened and closed once. Is the file cut short?")
 
 
-class _Cursor:
-    def __init__(self, file: TextFile) -> None:
-        self._pieces = file.pieces()
-        self._text = ""
-        self.position = 0
-        self.line = 1
-
-    def next_character(self) -> str:
-        while True:
-            gap = _BETWEEN_ROWS.match(self._text, self.position)
-            self.advance(gap.end() if gap else self.position)
-            if self.position < len(self._text) or not self._read_more():
-                return self._text[self.position : self.position + 1]
-
-    def advance(self, position: int) -> None:
-        self.line += self._text.count("\n", self.position, position)
-        self.position = position
-
-    def take_value(self, place: str) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self.position)
-            except RecursionError:
-                raise Mistake(f"{place}: this row is nested too deeply to be training data.") from None
-            except json.JSONDecodeError as error:
-                # The longest token that the end of the text can cut in two is an escaped surrogate pair.
-                cut_short = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - 12
-                if cut_short and len(self._text) - self.position > MAX_ROW_CHARACTERS:
-                    raise too_long(place) from None
-                message = self._explain(error)
-                if not (cut_short and self._read_more()):
-                    raise Mistake(f"{place}: {message}") from None
-            else:
-                self.advance(end)
-                return value
-
-    def _explain(self, error: json.JSONDecodeError) -> str:
-        for start, kind in _NOT_JSON.items():
-            if self._text.startswith(start, self.position):
-                return f"this is {kind}, which JSON doesn't allow. Remove it."
-        line = self.line + self._text.count("\n", self.position, error.pos)
-        near = self._text[max(self.position, error.pos - 25) : error.pos + 15]
-        return (
-            f"this row is not valid JSON. {error.msg.removesuffix(' at')} on line {line}, near {near!r}. "
+def _decoded(row: list[str], file: TextFile, line: int) -> Any:
+    try:
+        return _DECODER.decode("".join(row))
+    except RecursionError:
+        raise Mistake(f"{file.place(line)}: this row is nested too deeply to be training data.") from None
+    except json.JSONDecodeError as error:
+        raise Mistake(
+            f"{file.place(line)}: this row is not valid JSON. {error.msg.removesuffix(' at')} on line "
+            f"{line + error.lineno - 1}, near {error.doc[max(0, error.pos - 25) : error.pos + 15]!r}. "
             "Look for a missing quote or bracket, or a trailing comma."
-        )
-
-    def _read_more(self) -> bool:
-        """At least doubles the unread text, so a row of many lines is decoded only a few times."""
-        unread = self._text[self.position :]
-        pieces, size = [], 0
-        for piece in self._pieces:
-            pieces.append(piece)
-            size += len(piece)
-            if size > len(unread):
-                break
-        self._text, self.position = unread + "".join(pieces), 0
-        return bool(pieces)
+        ) from None

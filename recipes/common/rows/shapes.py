@@ -1,143 +1,183 @@
-"""The three shapes of a row (text, prompt and completion, chat messages) and the columns that fill them."""
+"""Records to rows: text, a prompt and its completion, an instruction and its output, a chat, or tokens."""
 
-import json
+import os
 import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from recipes.common.files.decoding import MAX_ROW_CHARACTERS, too_long
 from recipes.common.mistakes import Mistake
+from recipes.common.rows.cells import as_text, is_filled, parsed, texts_in
+from recipes.common.rows.columns import Columns, Kind, Match, Placed, Row
+from recipes.common.rows.limits import MAX_ROW_CHARACTERS, too_long
+from recipes.common.rows.messages import Message, as_context, holds_messages, is_answer, read_messages, read_tools
 from recipes.common.tally import Tally
 
-Row = dict[str, Any]
-Placed = tuple[str, Any]  # where it is, such as "train.csv, line 7", and what is there
+IGNORED = -100
 
-_SHAPES = (("messages",), ("prompt", "completion"), ("text",))
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _INVISIBLE = re.compile("[\x00\x1b\xa0]")
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_LETTER = re.compile(r"[^\W\d_]")
+_MAX_NOTES = 20
 
-
-@dataclass
-class Columns:
-    text_column: str | None = field(default=None, metadata={"help": "the column of plain text"})
-    prompt_column: str | None = field(default=None, metadata={"help": "the column of prompts"})
-    completion_column: str | None = field(default=None, metadata={"help": "the column of answers"})
-    messages_column: str | None = field(default=None, metadata={"help": "the column of chat messages"})
-
-    def shapes(self) -> list[dict[str, str]]:
-        """Each acceptable shape, best first, as the column that fills each of its parts."""
-        named = {part: getattr(self, f"{part}_column") for shape in _SHAPES for part in shape}
-        chosen = [shape for shape in _SHAPES if any(named[part] for part in shape)]
-        if len(chosen) > 1:
-            flags = " and ".join(f"--{part}_column" for part, name in named.items() if name)
-            raise Mistake(f"{flags} describe different kinds of row. Keep the flags of one kind.")
-        return [{part: named[part] or part for part in shape} for shape in chosen or _SHAPES]
-
-    def find(self, names: Iterable[str], place: str) -> dict[str, str] | None:
-        """The first shape that `names` can fill, in their own spelling."""
-        spellings: dict[str, list[str]] = {}
-        for name in names:
-            spellings.setdefault(_folded(name), []).append(name)
-        for shape in self.shapes():
-            matches = {part: spellings.get(_folded(name), []) for part, name in shape.items()}
-            if all(matches.values()):
-                for same in matches.values():
-                    if len(same) > 1:
-                        raise Mistake(f"{place}: the columns {same} have the same name. Rename all but one.")
-                return {part: same[0] for part, same in matches.items()}
-        return None
-
-    def missing(self, names: Iterable[str], place: str) -> Mistake:
-        wanted = ", or ".join(" and ".join(map(repr, shape.values())) for shape in self.shapes())
-        found = ", ".join(repr(name[:40]) for name in list(names)[:12]) or "none"
-        return Mistake(
-            f"{place}: a row needs the columns {wanted}. Found: {found}. Rename them, or say which to use "
-            "with --text_column, --prompt_column and --completion_column, or --messages_column."
-        )
+# A row's cells by their part. A builder takes out those that it uses.
+_Cells = dict[str, Any]
 
 
 def shaped(records: Iterable[Placed], columns: Columns, tally: Tally) -> Iterator[Placed]:
-    """Rows from raw records. Other columns are dropped; rows with nothing to learn are skipped."""
+    """Rows from raw records. Those with nothing to learn are skipped, and what is left out is counted."""
+    names: list[str] = []
+    matches: list[Match] = []
     for place, record in records:
-        if not isinstance(record, Mapping):
-            raise Mistake(f'{place}: a row must be an object such as {{"text": "..."}}, not {record!r:.40}.')
-        # A table of mixed shapes has nulls in the columns of the other shapes.
-        filled = [name for name, value in record.items() if value is not None]
-        sources = columns.find(filled, place) or columns.find(record, place)
-        if sources is None:
+        if list(record) != names:
+            names, matches = list(record), columns.find(record, place)
+        if not matches:
             raise columns.missing(record, place)
+        match = _best(matches, record)
         tally.num_rows += 1
-        if "messages" in sources:
-            row: Row = {"messages": _messages(record[sources["messages"]], place)}
-            if record.get("tools"):
-                row["tools"] = _parsed(record["tools"], "tools", place)
-            texts = [message["content"] for message in row["messages"]]
-            lack = None if any(map(_is_answer, row["messages"][1:])) else "no answer from the assistant"
-        else:
-            row = {part: _text(record[name], name, place) for part, name in sources.items()}
-            texts = list(row.values())
-            lack = next((f"empty {part}" for part, text in row.items() if not text.strip()), None)
+        sources = match.parts | match.extras
+        cells = {part: record[name] for part, name in sources.items()}
+        is_unwanted = str(cells.get("label")).lower() == "false"  # as KTO marks a bad completion
+        row = _BUILDERS[match.kind](cells, place)
+        said = [[each["content"], each.get("tool_calls")] for each in row.get("messages", ())]
+        texts = [] if "input_ids" in row else list(texts_in(said or row))
         if sum(map(len, texts)) > MAX_ROW_CHARACTERS:
             raise too_long(place)
-        if lack:
+        if lack := "its label is false" if is_unwanted else _lack(row):
             tally.add(f"skipped: {lack}", place)
             continue
+        _note_left_out(record, {name for part, name in sources.items() if part not in cells}, place, tally)
         if any(map(_INVISIBLE.search, texts)):
             tally.add("kept with no-break spaces or control characters", place)
         yield place, row
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip().casefold()
+def _best(matches: list[Match], record: Mapping[str, Any]) -> Match:
+    """In a table of mixed shapes, the cells of the other shapes are empty."""
+
+    def fullness(match: Match) -> tuple[bool, bool]:
+        filled = [is_filled(record[name]) for name in match.parts.values()]
+        return all(filled), any(filled)
+
+    return max(matches, key=fullness)
 
 
-def _is_answer(message: dict[str, Any]) -> bool:
-    return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))
+def _lack(row: Row) -> str | None:
+    if "messages" in row:
+        return None if any(map(is_answer, row["messages"][1:])) else "no answer from the assistant"
+    if "input_ids" in row:
+        has_label = any(label != IGNORED for label in (row.get("labels") or row["input_ids"])[1:])
+        return None if has_label else "no token to learn"
+    return next((f"empty {part}" for part, text in row.items() if not text.strip()), None)
 
 
-def _text(value: Any, name: str, place: str) -> str:
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if value is None or isinstance(value, int | float):
-        return "" if value is None else str(value)
-    if not isinstance(value, str):
-        raise Mistake(f"{place}: {name!r} holds a {type(value).__name__}, not text. Chat goes in a 'messages' column.")
-    if half := _HALF_A_CHARACTER.search(value):
-        raise Mistake(f"{place}: {name!r} has {half[0]!a}, which is half of a character. Remove it.")
-    return unicodedata.normalize("NFC", value)
+def _note_left_out(record: Mapping[str, Any], used: set[str], place: str, tally: Tally) -> None:
+    notes: dict[str, None] = {}
+    for name, value in record.items():
+        if name not in used and (any(map(_LETTER.search, texts_in(value))) or (name == "input_ids" and value)):
+            note = f"with the column {name[:40]!r} left out"
+            has_room = note in tally.counts or len(tally.counts) + len(notes) < _MAX_NOTES
+            notes[note if has_room else "with further columns left out"] = None
+    for note in notes:
+        tally.add(note, place)
 
 
-def _parsed(value: Any, name: str, place: str) -> Any:
-    """A table's cell holds a list as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise Mistake(f"{place}: {name!r} must be a list in JSON, and is not ({error.msg}).") from None
+def _texts(cells: _Cells, place: str, *parts: str) -> Row:
+    return {part: as_text(cells.pop(part, None), part, place) for part in parts}
 
 
-def _messages(value: Any, place: str) -> list[dict[str, Any]]:
-    messages = _parsed(value or [], "messages", place)
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise Mistake(f'{place}: messages must be a list such as [{{"role": "user", "content": "Hi"}}].')
-    return [_message(message, f"{place}, message {number}") for number, message in enumerate(messages, 1)]
+def _chat(cells: _Cells, place: str, messages: list[Message] | None = None) -> Row:
+    if messages is None:
+        messages = read_messages(cells.pop("messages"), "messages", place)
+    has_system = messages and messages[0]["role"] in ("system", "developer")
+    if not has_system or cells.get("system") == messages[0]["content"]:
+        system = _texts(cells, place, "system")["system"]
+        messages = [{"role": "system", "content": system}, *messages] if system.strip() and not has_system else messages
+    tools = read_tools(cells.pop("tools", None), place)
+    return {"messages": messages} | ({"tools": tools} if tools else {})
 
 
-def _message(raw: dict[str, Any], place: str) -> dict[str, Any]:
-    fields = {_folded(key): value for key, value in raw.items()}
-    if not {"content", "value", "tool_calls"} & fields.keys():
-        raise Mistake(f"{place}: a message needs a 'role' and a 'content'. Found: {list(raw)}.")
-    role = _folded(str(fields.pop("role", None) or fields.pop("from", "")))
-    role = _ROLES.get(role, role)
-    if role not in _KNOWN_ROLES:
-        raise Mistake(f"{place}: the role {role!r} is unknown. Use one of: {', '.join(_KNOWN_ROLES)}.")
-    content = fields.pop("content") if "content" in fields else fields.pop("value", None)
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise Mistake(f"{place}: the content has a part that is not text. Keep the text parts alone.")
-        content = "".join(part["text"] for part in content)
-    extras = {key: value for key, value in fields.items() if value is not None}
-    return {"role": role, "content": _text(content, "content", place), **extras}
+def _turns(value: Any, role: str, name: str, place: str) -> list[Message]:
+    if holds_messages(value):
+        return read_messages(value, name, place)
+    return [{"role": role, "content": as_text(value, name, place)}] if is_filled(value) else []
+
+
+def _dialogue(cells: _Cells, place: str, asked: list[Message], answered: list[Message]) -> Row:
+    """Only the completion is learned. Some files repeat the prompt at its start."""
+    if answered[: len(asked)] == asked:
+        answered = answered[len(asked) :]
+    elif answered and answered[0]["role"] != "assistant" and asked[-1]["role"] != "assistant":
+        asked, answered = answered[:-1], answered[-1:]
+    return _chat(cells, place, as_context(asked) + answered)
+
+
+def _completion(cells: _Cells, place: str) -> Row:
+    if str(cells.get("label")).lower() in ("true", "false"):
+        del cells["label"]
+    if not (holds_messages(cells["prompt"]) or isinstance(cells["completion"], list | dict)):
+        return _texts(cells, place, "prompt", "completion")
+    asked = _turns(cells.pop("prompt"), "user", "prompt", place)
+    return _dialogue(cells, place, asked, _turns(cells.pop("completion"), "assistant", "completion", place))
+
+
+def _preference(cells: _Cells, place: str) -> Row:
+    """The chosen answer is learned. Without a prompt, the start that both answers share is the prompt."""
+    chosen = cells["completion"]
+    if "history" in cells:
+        cells["prompt"] = read_messages(cells.pop("history"), "conversations", place)
+    elif "prompt" not in cells and holds_messages(chosen):
+        pairs = zip(*(read_messages(each, "chosen", place) for each in (chosen, cells["rejected"])), strict=False)
+        num_shared = next((index for index, (good, bad) in enumerate(pairs) if good != bad), -1)
+        cells["prompt"] = read_messages(chosen, "chosen", place)[:num_shared]
+    elif "prompt" not in cells:
+        chosen, rejected = (as_text(each, "chosen", place) for each in (chosen, cells["rejected"]))
+        shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (text, not paths)
+        prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]  # whole words
+        if not prompt.strip():
+            del cells["completion"]
+            return {"text": chosen}
+        cells.update(prompt=prompt, completion=chosen[len(prompt) :])
+    if holds_messages(chosen):
+        cells["completion"] = read_messages(chosen, "chosen", place)
+    return _completion(cells, place)
+
+
+def _instruction(cells: _Cells, place: str) -> Row:
+    asked = _texts(cells, place, "instruction", "input", "context")
+    instruction = "\n\n".join(text for text in asked.values() if text.strip())
+    history = parsed(cells.pop("history", None), "history", place) or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise Mistake(f'{place}: \'history\' must be a list of pairs such as [["Hi", "Hello"]].')
+    if history or is_filled(cells.get("tools")) or holds_messages(cells["output"]):
+        roles = ("user", "assistant") * (len(history) + 1)
+        earlier = zip([*(text for pair in history for text in pair), instruction], roles, strict=False)
+        turns = [turn for text, role in earlier for turn in _turns(text, role, "history", place)]
+        answered = _turns(cells.pop("output"), "assistant", "output", place)
+        return _chat(cells, place, turns + answered if answered[:1] != turns[:1] else answered)
+    row = _texts(cells, place, "system", "output") | {"instruction": instruction}
+    return {part: row[part] for part in ("system", "instruction", "output") if part != "system" or row[part].strip()}
+
+
+def _tokens(cells: _Cells, place: str) -> Row:
+    lists = {part: parsed(cells.pop(part), part, place) for part in list(cells)}
+    ids = lists["input_ids"] = lists["input_ids"] or []
+    lists = {part: values for part, values in lists.items() if values is not None}
+    for part, values in lists.items():
+        if not isinstance(values, list) or len(values) != len(ids) or not all(isinstance(x, int) for x in values):
+            raise Mistake(f"{place}: {part!r} must be a list of whole numbers, one for each token.")
+    kept = [index for index, is_real in enumerate(lists.get("attention_mask", [1] * len(ids))) if is_real]
+    if "position_ids" in lists and any(lists["position_ids"][index] == 0 for index in kept[1:]):
+        raise Mistake(f"{place}: its position_ids restart, so it is packed already. Give one document a row.")
+    row = {"input_ids": [ids[index] for index in kept]}
+    masks = [lists[part] for part in ("completion_mask", "assistant_masks") if part in lists]
+    labels = [lists.get("labels", ids)[index] if all(mask[index] for mask in masks) else IGNORED for index in kept]
+    return row if labels[1:] == row["input_ids"][1:] else row | {"labels": labels}
+
+
+_BUILDERS: dict[Kind, Callable[[_Cells, str], Row]] = {
+    "chat": _chat,
+    "completion": _completion,
+    "instruction": _instruction,
+    "preference": _preference,
+    "text": lambda cells, place: _texts(cells, place, "text"),
+    "tokens": _tokens,
+}

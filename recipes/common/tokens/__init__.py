@@ -1,103 +1,59 @@
 """Rows to token sequences. Text is learned whole; a prompt or a chat is learned on its answers alone."""
 
+import bisect
 import itertools
-import os
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from recipes.common.mistakes import Mistake
-from recipes.common.rows.shapes import Placed, Row
+from recipes.common.rows.columns import Placed
+from recipes.common.rows.shapes import IGNORED
 from recipes.common.tally import Tally
+from recipes.common.tokens import pieces
+from recipes.common.tokens.passages import Passage, passages
 
-IGNORED = -100
 Sequence = dict[str, list[int]]
 
 _BATCH_CHARACTERS = 200_000
 
-
-class _Passage(NamedTuple):
-    place: str
-    text: str
-    answers: list[range] | None  # the characters to learn; None for all
-    is_chat: bool = False  # a chat template writes its own special tokens
+# A row's place, its tokens, and their labels. Without labels, every token is learned.
+_Tokens = tuple[str, list[int], list[int] | None]
 
 
 def tokenised(
     rows: Iterable[Placed], tokenizer: PreTrainedTokenizerBase, max_length: int, tally: Tally
 ) -> Iterator[Sequence]:
     """Sequences of at most `max_length` tokens, whose first label is ignored as nothing predicts it."""
-    passages = (passage for place, row in rows for passage in _passages(place, row, tokenizer))
-    for batch in _batches(passages):
-        encoded = tokenizer(
-            [passage.text for passage in batch],
-            add_special_tokens=not batch[0].is_chat,
-            return_offsets_mapping=batch[0].answers is not None,
-            return_attention_mask=False,
-            verbose=False,
-        )
-        for index, passage in enumerate(batch):
-            ids = encoded["input_ids"][index]
-            labels = list(ids)
-            if passage.answers is not None:
-                labels = _answer_labels(ids, encoded["offset_mapping"][index], passage.answers)
-            end = tokenizer.eos_token_id
-            if not passage.is_chat and end is not None:
-                if ids[-1:] != [end]:
-                    ids.append(end)
-                labels[len(ids) - 1 :] = [end]
-            yield from _fitted(passage, ids, labels, max_length, tally)
+    for are_tokens, run in itertools.groupby(rows, lambda placed: "input_ids" in placed[1]):
+        if are_tokens:
+            found = _checked(run, tokenizer)
+        else:
+            texts = (passage for place, row in run for passage in passages(place, row, tokenizer, tally))
+            found = (each for batch in _batches(texts) for each in _encoded(batch, tokenizer, max_length))
+        for place, ids, labels in found:
+            yield from _fitted(place, ids, labels, max_length, tally)
 
 
-def _passages(place: str, row: Row, tokenizer: PreTrainedTokenizerBase) -> Iterator[_Passage]:
-    if "text" in row:
-        yield _Passage(place, row["text"], None)
-    elif "prompt" in row:
-        text = row["prompt"] + row["completion"]
-        yield _Passage(place, text, [range(len(row["prompt"]), len(text))])
-    else:
-        yield from _chat_passages(place, row, tokenizer)
-
-
-def _chat_passages(place: str, row: Row, tokenizer: PreTrainedTokenizerBase) -> Iterator[_Passage]:
-    """An answer is what the template adds for an assistant's turn, beyond the prompt that asks for it."""
-    if not tokenizer.chat_template:
-        raise Mistake(
-            f"{place}: this is a chat, and {tokenizer.name_or_path} has no chat template. Use a model that "
-            "has one (often named Instruct or Chat), or give prompt and completion rows."
-        )
-
-    def render(num_messages: int, asking: bool) -> str:
-        try:
-            messages = row["messages"][:num_messages]
-            return str(
-                tokenizer.apply_chat_template(
-                    messages, tools=row.get("tools"), tokenize=False, add_generation_prompt=asking
-                )
+def _checked(rows: Iterable[Placed], tokenizer: PreTrainedTokenizerBase) -> Iterator[_Tokens]:
+    size = len(tokenizer)
+    for place, row in rows:
+        tokens = [*row["input_ids"], *(label for label in row.get("labels", ()) if label != IGNORED)]
+        if (stranger := next((token for token in tokens if not 0 <= token < size), None)) is not None:
+            raise Mistake(
+                f"{place}: {stranger} is not among the {size:,} tokens of {tokenizer.name_or_path}. "
+                "Tokenise the rows with this model's tokenizer, or give their text."
             )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise Mistake(f"{place}: the model's chat template refuses this chat: {error}") from None
-
-    text = ""
-    answers: list[range] = []
-    for turn, message in enumerate(row["messages"]):
-        if turn == 0 or message["role"] != "assistant":
-            continue
-        asked, answered = render(turn, asking=True), render(turn + 1, asking=False)
-        if not answered.startswith(text):
-            # The template rewrote the past, as those do that drop old reasoning. Learn both versions.
-            yield _Passage(place, text, answers, is_chat=True)
-            answers = []
-        text = answered.rstrip()
-        shared = os.path.commonprefix([asked, answered])  # noqa: RUF071 (text, not paths)
-        answers.append(range(len(shared), len(text)))
-    yield _Passage(place, text, answers, is_chat=True)
+        yield place, row["input_ids"], row.get("labels")
 
 
-def _batches(passages: Iterable[_Passage]) -> Iterator[list[_Passage]]:
+def _is_long(passage: Passage) -> bool:
+    return len(passage.text) > pieces.PIECE_CHARACTERS
+
+
+def _batches(texts: Iterable[Passage]) -> Iterator[list[Passage]]:
     """Runs of one kind of passage, large enough for the tokenizer's threads."""
-    for _, run in itertools.groupby(passages, lambda passage: (passage.is_chat, passage.answers is None)):
+    for _, run in itertools.groupby(texts, lambda each: (each.is_chat, each.answers is None, _is_long(each))):
         batch, size = [], 0
         for passage in run:
             batch.append(passage)
@@ -109,26 +65,59 @@ def _batches(passages: Iterable[_Passage]) -> Iterator[list[_Passage]]:
             yield batch
 
 
-def _answer_labels(ids: list[int], offsets: list[tuple[int, int]], answers: list[range]) -> list[int]:
+def _encoded(batch: list[Passage], tokenizer: PreTrainedTokenizerBase, max_length: int) -> Iterator[_Tokens]:
+    adds_special_tokens, has_answers = not batch[0].is_chat, batch[0].answers is not None
+    is_long = _is_long(batch[0]) and tokenizer.is_fast  # the others give no offsets to join pieces by
+    encoded = (
+        {}
+        if is_long
+        else tokenizer(
+            [passage.text for passage in batch],
+            add_special_tokens=adds_special_tokens,
+            return_offsets_mapping=has_answers,
+            return_attention_mask=False,
+            verbose=False,
+        )
+    )
+    for index, passage in enumerate(batch):
+        if not is_long:
+            ids, spans = encoded["input_ids"][index], encoded["offset_mapping"][index] if has_answers else []
+        elif has_answers:  # what lies further on would be truncated
+            tokens = pieces.tokens_in_pieces(passage.text, tokenizer, adds_special_tokens)
+            start = list(itertools.islice(tokens, max_length + 1))
+            ids, spans = [token[0] for token in start], [token[1:] for token in start]
+        else:
+            ids = [token[0] for token in pieces.tokens_in_pieces(passage.text, tokenizer, adds_special_tokens)]
+        labels = None if passage.answers is None else _answer_labels(ids, spans, passage.answers)
+        if adds_special_tokens and (end := tokenizer.eos_token_id) is not None:
+            if ids[-1:] != [end]:
+                ids.append(end)
+            if labels is not None:
+                labels[len(ids) - 1 :] = [end]
+        yield passage.place, ids, labels
+
+
+def _answer_labels(ids: list[int], spans: list[tuple[int, int]], answers: list[range]) -> list[int]:
+    stops = [answer.stop for answer in answers]
     return [
-        token if any(end > answer.start and start < answer.stop for answer in answers) else IGNORED
-        for token, (start, end) in zip(ids, offsets, strict=True)
+        token if (index := bisect.bisect_right(stops, start)) < len(stops) and end > answers[index].start else IGNORED
+        for token, (start, end) in zip(ids, spans, strict=True)
     ]
 
 
-def _fitted(passage: _Passage, ids: list[int], labels: list[int], max_length: int, tally: Tally) -> Iterator[Sequence]:
-    if passage.answers is None:
+def _fitted(place: str, ids: list[int], labels: list[int] | None, max_length: int, tally: Tally) -> Iterator[Sequence]:
+    if labels is None:
         # Neighbours share one token, so that every token is predicted exactly once.
-        starts = range(0, len(ids) - 1, max_length - 1)
+        labels, starts = ids, range(0, len(ids) - 1, max_length - 1)
         if len(starts) > 1:
-            tally.add(f"split into sequences of {max_length} tokens", passage.place)
+            tally.add(f"split into sequences of {max_length} tokens", place)
     elif all(label == IGNORED for label in labels[1:max_length]):
-        tally.add(f"skipped: no answer within {max_length} tokens", passage.place)
+        tally.add(f"skipped: no answer within {max_length} tokens", place)
         return
     else:
         starts = range(1)
         if len(ids) > max_length:
-            tally.add(f"truncated to {max_length} tokens", passage.place)
+            tally.add(f"truncated to {max_length} tokens", place)
     for start in starts:
         stop = start + max_length
         yield {"input_ids": ids[start:stop], "labels": [IGNORED, *labels[start + 1 : stop]]}

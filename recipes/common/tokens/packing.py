@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from recipes.common.tokens import IGNORED, Sequence
+from recipes.common.rows.shapes import IGNORED
+from recipes.common.tokens import Sequence
 
 # Model types that are tested to build that mask. Others may ignore positions, or carry state past them.
 PACKABLE_MODEL_TYPES = (
