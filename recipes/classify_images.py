@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForImageClassification, EvalPrediction
 
+from recipes.common.divergence import StopOnDivergence
 from recipes.common.images import ImageSettings, load_images
 from recipes.common.mistakes import plain_errors
 from recipes.common.report import ending, plot_losses
@@ -40,6 +41,7 @@ def main() -> None:
         processing_class=data.processor,
         compute_metrics=accuracy,
     )
+    trainer.add_callback(StopOnDivergence(trainer))
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     if data.held_out is not None:
         trainer.evaluate()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from recipes.common.data import load_data
-from recipes.common.mistakes import plain_errors
+from recipes.common.mistakes import plain_errors, refuse
 from recipes.common.running import train_and_save
 from recipes.common.settings import Settings, parse_settings, setting
 from trainer_ext import AutoParallelTrainer, load_lazily
@@ -28,6 +28,16 @@ class LoraSettings(Settings):
     lora_target_modules: list[str] = field(
         default_factory=list, metadata={"help": "the layers to adapt; by default, all linear ones"}
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse(
+            {
+                f"lora_rank={self.lora_rank} must be from 1 to 65,536.": not 1 <= self.lora_rank <= 65_536,
+                f"lora_alpha={self.lora_alpha} must be 1 or more.": self.lora_alpha < 1,
+                f"lora_dropout={self.lora_dropout} must be at least 0 and below 1.": not 0 <= self.lora_dropout < 1,
+            }
+        )
 
 
 def main() -> None:

@@ -9,10 +9,11 @@ import torch
 from PIL import Image, ImageOps
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from recipes.common.mistakes import Mistake, did_you_mean
+from recipes.common.mistakes import Mistake, did_you_mean, refuse
 from recipes.common.settings import setting
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_MAX_PIXELS = 2**28  # 3 GiB for one image in fp32
 _STRIPE_ANGLES = {"diagonal": np.pi / 4, "horizontal": np.pi / 2, "vertical": 0.0}
 
 Classes = dict[str, list[Any]]  # each class's files, or its images
@@ -32,12 +33,14 @@ class ImageSettings:
             "Name a model with --model_name_or_path, or start from a recipe.": not self.model_name_or_path,
             "validation_folder needs a train_folder.": self.validation_folder and not self.train_folder,
             "image_height and image_width must be 1 or more.": min(self.image_height, self.image_width) < 1,
+            f"image_height={self.image_height} by image_width={self.image_width} is over {_MAX_PIXELS:,} pixels.": (
+                self.image_height * self.image_width > _MAX_PIXELS
+            ),
             f"hold_out_every={self.hold_out_every} must be 2 or more, or 0 to hold nothing out.": (
                 self.hold_out_every < 0 or self.hold_out_every == 1
             ),
         }
-        if found := [message for message, applies in problems.items() if applies]:
-            raise Mistake("\n".join(found))
+        refuse(problems)
 
 
 @dataclasses.dataclass

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 _TRACEBACK_SWITCH = "TRAINER_EXT_TRACEBACK"
 
@@ -26,6 +26,14 @@ def plain_errors() -> Iterator[None]:
         raise SystemExit(f"error: {error}{hint}") from None
 
 
+def refuse(problems: Mapping[str, object]) -> None:
+    """Raises all the messages whose condition holds, at once."""
+    if found := [message for message, applies in problems.items() if applies]:
+        raise Mistake("\n".join(found))
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    """Only for a slip of the hand. Dashes don't count, or all short flags would look alike."""
+    spellings = {each.lower().lstrip("-"): each for each in known}
+    nearest = difflib.get_close_matches(name.lower().lstrip("-"), spellings, n=1, cutoff=0.75)
+    return f" Did you mean {spellings[nearest[0]]}?" if nearest else ""

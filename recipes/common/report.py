@@ -1,5 +1,6 @@
 """What a run shows: one progress bar, logs with speed and memory, a closing summary and a loss plot."""
 
+import re
 import resource
 import sys
 import time
@@ -11,11 +12,27 @@ import torch.distributed as dist
 from tqdm import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+# NVIDIA's peak for dense bf16 and fp16 products, by a part of the card's name. The first match counts.
+_PEAK_TFLOPS = {"A100": 312, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
+
+
+def peak_flops(args: TrainingArguments) -> float | None:
+    """Of all ranks together, or None where the device or the precision has no known peak."""
+    if args.device.type != "cuda" or not (args.bf16 or args.fp16):
+        return None
+    name = torch.cuda.get_device_name(args.device)
+    tflops = next((peak for card, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name)), None)
+    if tflops is None or "MIG" in name:  # a slice of a card
+        return None
+    return tflops * 1e12 * (dist.get_world_size() if dist.is_initialized() else 1)
+
 
 class RunReport(TrainerCallback):
-    """Adds `tokens_per_second` (since the last log) and `peak_memory_gib` (of the fullest rank) to logs."""
+    """Adds to logs `tokens_per_second` and `mfu` (since the last log), and `peak_memory_gib` (of the fullest rank)."""
 
-    def __init__(self) -> None:
+    def __init__(self, peak_flops: float | None = None) -> None:
+        self._peak_flops = peak_flops
+        self._flops_logged = 0.0
         self._bar: tqdm | None = None
         self._peak_memory_gib = 0.0
         self._seconds = self._seconds_logged = self._step_start = 0.0
@@ -24,6 +41,7 @@ class RunReport(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._first_token = self._tokens_logged = state.num_input_tokens_seen
         self._seconds = self._seconds_logged = 0.0
+        self._flops_logged = state.total_flos
         self._step_start = time.perf_counter()
         if state.is_world_process_zero and not args.disable_tqdm:
             self._bar = tqdm(
@@ -52,9 +70,13 @@ class RunReport(TrainerCallback):
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = kwargs["logs"]
         if "loss" in logs and self._seconds > self._seconds_logged:
-            speed = (state.num_input_tokens_seen - self._tokens_logged) / (self._seconds - self._seconds_logged)
-            self._tokens_logged, self._seconds_logged = state.num_input_tokens_seen, self._seconds
+            seconds = self._seconds - self._seconds_logged
+            speed = (state.num_input_tokens_seen - self._tokens_logged) / seconds
             added = {"tokens_per_second": speed, "peak_memory_gib": self._peak_memory_gib}
+            if self._peak_flops and (share := _share_computed(kwargs["model"])):
+                added["mfu"] = share * (state.total_flos - self._flops_logged) / seconds / self._peak_flops
+            self._tokens_logged, self._seconds_logged = state.num_input_tokens_seen, self._seconds
+            self._flops_logged = state.total_flos
             logs.update(added)
             state.log_history[-1].update(added)
         shown = [form.format(logs[key]) for key, form in _SHOWN.items() if logs.get(key) is not None]
@@ -85,6 +107,7 @@ _SHOWN = {
     "grad_norm": "grad norm {:.2f}",
     "learning_rate": "lr {:.1e}",
     "tokens_per_second": "{:,.0f} tokens/s",
+    "mfu": "MFU {:.0%}",
     "peak_memory_gib": "peak {:.2f} GiB",
 }
 
@@ -108,6 +131,13 @@ def plot_losses(state: TrainerState, path: Path) -> None:
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.3)
     figure.savefig(path, dpi=120)
+
+
+def _share_computed(model: torch.nn.Module) -> float | None:
+    """Of `total_flos`, which takes three products for each weight and token. Unknown where tokens choose experts."""
+    if any("expert" in name for name, _ in model.named_parameters()):
+        return None
+    return 2 / 3 if hasattr(model, "peft_config") else 1.0  # a frozen weight needs no gradient
 
 
 def _peak_memory_gib(device: torch.device) -> float:

@@ -5,15 +5,17 @@ from pathlib import Path
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from recipes.common.data import Data
-from recipes.common.report import RunReport, ending, plot_losses
+from recipes.common.divergence import StopOnDivergence
+from recipes.common.report import RunReport, ending, peak_flops, plot_losses
 
 
 def train_and_save(trainer: Trainer, data: Data) -> None:
-    args, report = trainer.args, RunReport()
+    args, report = trainer.args, RunReport(peak_flops(trainer.args))
     trainer.remove_callback(ProgressCallback)
     trainer.remove_callback(PrinterCallback)
     # First in line, so that TensorBoard and the like receive what it adds to the logs.
     trainer.callback_handler.callbacks.insert(0, report)
+    trainer.add_callback(StopOnDivergence(trainer))
     if args.include_num_input_tokens_seen == "no":
         args.include_num_input_tokens_seen = "all" if data.is_packed else "non_padding"
     args.eval_on_start &= data.held_out is not None

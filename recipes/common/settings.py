@@ -5,6 +5,7 @@ import dataclasses
 import os
 import re
 import sys
+import textwrap
 import typing
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -14,13 +15,21 @@ import yaml
 
 from recipes.common.files import ReadingSettings
 from recipes.common.files.settings_files import Entry, find_settings, read_settings, split_source
-from recipes.common.mistakes import Mistake, did_you_mean
+from recipes.common.mistakes import Mistake, did_you_mean, refuse
 from trainer_ext import AutoParallelArguments
 
 if typing.TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 _EXPONENT = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+")  # YAML takes 1e-6 for text
+_MAX_COUNT = 10**9
+# What `--help` shows, beside the settings that a script adds to `Settings`.
+_MAIN_SETTINGS = (
+    *("model_name_or_path", "train_file", "validation_file", "dataset_name", "max_length", "output_dir"),
+    *("max_steps", "num_train_epochs", "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps"),
+    *("bf16", "activation_checkpointing", "sharding", "tensor_parallel_degree", "pipeline_parallel_degree"),
+    *("auto_parallel", "save_steps", "resume_from_checkpoint", "use_cpu"),
+)
 
 
 def setting(default: Any, help: str, **options: Any) -> Any:
@@ -60,8 +69,10 @@ class Settings(ReadingSettings):
                 self.hold_out_every < 0 or self.hold_out_every == 1
             ),
         }
-        if found := [message for message, applies in problems.items() if applies]:
-            raise Mistake("\n".join(found))
+        for name in ("max_length", "max_eval_rows", "hold_out_every"):
+            value = getattr(self, name)
+            problems[f"{name}={value} is too large. Use {_MAX_COUNT:,} or less."] = value > _MAX_COUNT
+        refuse(problems)
 
 
 SettingsT = TypeVar("SettingsT", bound="DataclassInstance")
@@ -107,17 +118,32 @@ class _Parser(transformers.HfArgumentParser):
             prog="trainer-ext train RECIPE",
             usage="%(prog)s [--SETTING VALUE ...]",
             allow_abbrev=False,
+            add_help=False,
         )
+        self.add_argument("-h", "--help", action="store_true", default=argparse.SUPPRESS, help="the main settings")
+        self.add_argument("--help-all", "--help_all", action="help", help="every setting")
+
+    def format_main_settings(self) -> str:
+        shared = {field.name for each in (Settings, AutoParallelArguments) for field in dataclasses.fields(each)}
+        lines = [self.format_usage()]
+        for name in dict.fromkeys([*_MAIN_SETTINGS, *(name for name in self._names if name not in shared)]):
+            if action := self._option_string_actions.get(f"--{name}"):
+                summary = re.split(r"\.(?: |$)", action.help or "")[0].replace("%%", "%")
+                lines.append(f"  --{name:<29}{textwrap.shorten(summary, 86, placeholder=' ...')}")
+        return "\n".join([*lines, "", "Every field of TrainingArguments is a flag too. --help-all lists them all."])
 
     def error(self, message: str) -> NoReturn:
         raise Mistake(message.removeprefix("argument "))
 
     def values_of_flags(self, flags: list[str]) -> dict[str, Any]:
         values, unknown = self._parse(flags)
+        if values.pop("help", False):
+            print(self.format_main_settings())
+            self.exit()
         if unknown and unknown[0].startswith("-"):
             flag = unknown[0].partition("=")[0]
             hint = did_you_mean(flag.replace("-", "_").replace("__", "--", 1), map("--{}".format, self._names))
-            raise Mistake(f"There is no flag {flag}.{hint}")
+            raise Mistake(f"There is no flag {flag}.{hint or ' --help-all lists them.'}")
         if unknown:
             raise Mistake(f"{unknown[0]!r} belongs to no flag. The recipe goes first, then `--name value`.")
         return values

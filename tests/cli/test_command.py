@@ -43,6 +43,7 @@ def test_a_printed_recipe_is_its_settings_file():
         (["train", "gtp2"], "Did you mean gpt2?"),
         (["train", "missing.yaml", "--nproc", "2"], "missing.yaml doesn't exist"),
         (["train", "gpt2", "--nproc", "0"], "Pass 1 or more"),
+        (["train", "gpt2", "--nproc", "8000000"], "up to 256"),
         (["trian"], "invalid choice"),
     ],
 )

@@ -1,3 +1,4 @@
+import re
 from dataclasses import dataclass, field
 
 import pytest
@@ -5,6 +6,8 @@ import pytest
 from recipes.__main__ import find_script
 from recipes.common.mistakes import Mistake
 from recipes.common.settings import Settings, parse_settings
+from recipes.lora import LoraSettings
+from trainer_ext import cli
 
 
 @dataclass
@@ -54,6 +57,8 @@ def test_values_are_read_by_the_type_of_their_setting(parse, encoding):
     [
         ("seed: 1\nlerning_rate: 1", [], r"my.yaml, line 2: .*'lerning_rate'. Did you mean learning_rate\?"),
         ("extends: gpt2", ["--max_step", "1"], r"no flag --max_step. Did you mean --max_steps\?"),
+        ("extends: gpt2", ["--dtype", "bf16"], r"no flag --dtype. --help-all lists them.$"),
+        ("extends: gpt2", ["--max-seq-length", "9"], r"Did you mean --max_length\?"),
         ("extends: gpt2", ["--max_steps", "ten"], "--max_steps.*invalid int value: 'ten'"),
         ("extends: gpt2", ["stray"], "'stray' belongs to no flag"),
         ("extends: lama", [], r"line 1: .*Did you mean llama\?"),
@@ -72,6 +77,27 @@ def test_values_are_read_by_the_type_of_their_setting(parse, encoding):
 def test_mistakes_name_the_place_and_the_fix(parse, text, flags, message):
     with pytest.raises(Mistake, match=message):
         parse(text, *flags)
+
+
+@pytest.mark.parametrize("flag", ["lora_rank=0", "lora_rank=99999999", "lora_alpha=-1", "lora_dropout=nan"])
+def test_impossible_adapters_are_refused_by_name(flag):
+    with pytest.raises(Mistake, match=f"^{flag} must be"):
+        parse_settings(LoraSettings, ["llama-lora", f"--{flag}"])
+
+
+def test_help_is_short_and_the_rest_comes_on_request(capsys):
+    def shown(start):
+        with pytest.raises(SystemExit):
+            start()
+        text = capsys.readouterr().out
+        return len(text.splitlines()), set(re.findall(r"--\w+", text))
+
+    num_lines, flags = shown(lambda: parse_settings(OwnSettings, ["gpt2", "--help"]))
+    assert num_lines < 30 and {"--sharding", "--layers"} < flags and "--adam_beta1" not in flags
+    _, every_flag = shown(lambda: parse_settings(OwnSettings, ["--help-all"]))
+    assert flags | {"--adam_beta1"} < every_flag
+    num_lines, flags = shown(lambda: cli.main(["train", "--help"]))
+    assert num_lines < 40 and flags - every_flag == {"--nproc"}
 
 
 def test_a_script_beside_the_settings_comes_before_a_shipped_one(tmp_path):

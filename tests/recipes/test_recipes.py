@@ -4,14 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
 from ranks import free_port, run_ranks
 from recipe_models import save_tiny_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 
+from recipes.common import report
 from recipes.common.files.settings_files import shipped_recipes
 
 # The ranks that each is written for, and flags that shrink what would not fit a test.
@@ -122,6 +124,32 @@ def test_a_stream(models, tmp_path):
     flags = [*short_run(models["llama"], tmp_path), "--streaming", "--sharding=stage3"]
     before, after = train(2, tmp_path, "llama", *flags)["eval_loss"]
     assert after < before
+
+
+@pytest.mark.parametrize("layout", ["--sharding=stage3", "--pipeline_parallel_degree=2"])
+def test_a_run_that_diverges_fails_and_saves_no_model(models, tmp_path, layout):
+    flags = [*short_run(models["gpt2"], tmp_path), layout, "--learning_rate=1e30", "--hold_out_every=0"]
+    flags += ["--max_steps=4", "--logging_steps=9", "--save_strategy=steps", "--save_steps=1", "--save_total_limit=1"]
+    with pytest.raises(AssertionError, match=r"SystemExit: error: .*finite"):
+        train(2, tmp_path, "gpt2", *flags, "--gradient_accumulation_steps=1")
+    assert [path.name for path in (tmp_path / "out").glob("checkpoint-*")] == ["checkpoint-1"]
+    assert not list((tmp_path / "out").glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"), [("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("RTX A1000", 0)]
+)
+def test_the_share_of_peak_arithmetic_is_logged_where_the_peak_is_known(monkeypatch, name, tflops):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
+    monkeypatch.setattr(report, "time", SimpleNamespace(perf_counter=iter([0.0, 2.0]).__next__))
+    args = SimpleNamespace(device=torch.device("cuda"), bf16=True, disable_tqdm=True)
+    callback, logs = report.RunReport(report.peak_flops(args)), {"loss": 1.0}
+    state = TrainerState(global_step=2, max_steps=9, total_flos=5e15, log_history=[{}])
+    callback.on_train_begin(args, state, None)
+    state.total_flos += tflops * 1e12
+    callback.on_step_end(args, state, None)
+    callback.on_log(args, state, None, logs=logs, model=torch.nn.Linear(1, 1))
+    assert logs.get("mfu") == (0.5 if tflops else None)
 
 
 def test_lora_on_chat_saves_an_adapter_that_peft_loads(models, tmp_path):

@@ -3,6 +3,8 @@
 import runpy
 import sys
 
+MAX_LOCAL_RANKS = 256  # each is an interpreter with torch, so a slip of the hand could exhaust the machine
+
 
 def start_module(name: str, argv: list[str]) -> None:
     """Like `python -m name *argv`, in this process."""

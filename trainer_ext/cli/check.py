@@ -6,7 +6,7 @@ import runpy
 import sys
 
 from strategies.layout import Layout
-from trainer_ext.cli._modules import start_module
+from trainer_ext.cli._modules import MAX_LOCAL_RANKS, start_module
 from trainer_ext.config.options import ParallelOptions
 
 
@@ -44,7 +44,10 @@ def main(argv: list[str]) -> None:
         if options.dry_run:
             print(dry_run_recipe(start, settings, options.world_size))
             return
-        verdict = check_recipe(start, settings, options.nproc or _fewest_ranks(settings))
+        nproc = options.nproc or _fewest_ranks(settings)
+        if nproc > MAX_LOCAL_RANKS:
+            raise ValueError(f"{nproc:,} ranks are too many for one machine. Lower the degrees, or use --dry-run.")
+        verdict = check_recipe(start, settings, nproc)
     except RankFailure as failure:
         sys.exit(str(failure))
     except ValueError as error:
