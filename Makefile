@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-gpu test-versions lint bench
+.PHONY: demo test test-gpu test-trl test-versions lint bench
 
 # On the CPU, so that it runs on a machine with fewer than two GPUs.
 demo: $(INSTALLED)
@@ -15,6 +15,10 @@ test: $(INSTALLED)
 # Fails where there is no GPU. Ranks share one where there are too few.
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest --device cuda -m parity
+
+# Every cell of the table in docs/trl.md, of which `make test` takes a few.
+test-trl: $(INSTALLED)
+	$(BIN)/python -m pytest -m trl_matrix
 
 # The parity tests on the oldest and the newest versions, each in an environment of its own.
 test-versions: .venv-oldest/.installed .venv-newest/.installed

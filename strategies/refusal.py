@@ -7,6 +7,10 @@ class Refusal(ValueError):
     """A layout cannot do this and still give one process's result. The message names a way that works."""
 
 
+class PipelineRefusal(Refusal):
+    """Gives the cause alone. Whoever runs the pipeline adds the layouts that suit the model and the trainer."""
+
+
 def refuse(problems: Iterable[str]) -> None:
     """Raise once for all of `problems`, if there are any."""
     distinct = list(dict.fromkeys(problems))

@@ -5,6 +5,7 @@ import pytest
 
 # Set before torch loads; the fork server and every rank inherit them.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
 SUPPORT = str(Path(__file__).parent / "support")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SUPPORT, os.environ.get("PYTHONPATH")]))
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a process may ask whether there is a GPU, and still fork
@@ -31,5 +32,7 @@ def pytest_report_header(config):
 
 def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if item.get_closest_marker("cuda") and config.getoption("device") == "cpu"]
+    if "trl_matrix" not in config.getoption("markexpr"):
+        left_out += [item for item in items if item.get_closest_marker("trl_matrix")]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

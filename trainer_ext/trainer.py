@@ -1,5 +1,7 @@
 """`Trainer` on any layout."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 import math
@@ -27,16 +29,20 @@ from trainer_ext.model.patches import is_split
 from trainer_ext.model.plan import plan_model
 from trainer_ext.model.summary import describe
 from trainer_ext.planner.auto import choose_layout
-from trainer_ext.runtime.logs import report
+from trainer_ext.runtime.logs import logger, report
 from trainer_ext.runtime.process_group import join_launched_processes, num_ranks, own_rank
 from trainer_ext.runtime.watchdog import Watchdog
 from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.training.callbacks import CallbackSync
 from trainer_ext.training.dataloader import ReplicaLoader
-from trainer_ext.training.generation import generate
+from trainer_ext.training.frozen_models import FrozenModels
+from trainer_ext.training.generation import Generation, generate_alike
 from trainer_ext.training.optimizers import fit_optimizer
 from trainer_ext.training.overrides import UserOverrides
+from trainer_ext.training.own_batches import alike_on_all_ranks
+from trainer_ext.training.replica_functions import spanning_replicas
 from trainer_ext.training.steps import Steps
+from trainer_ext.training.trl_rules import TrlRules
 
 _COLLECTIVE_METHODS = ("train", "evaluate", "predict", "generate", "pipeline_timeline")
 
@@ -54,6 +60,8 @@ class AutoParallelTrainer(Checkpointing):
     def __init__(self, *args: Any, tensor_plan: Mapping[str, str] | None = None, **kwargs: Any) -> None:
         self._tensor_plan = tensor_plan
         self._steps: Steps | None = None
+        self._watchdog: Watchdog | None = None
+        self._trl = TrlRules(self)
         self._inputs = dict(zip(list(inspect.signature(Trainer).parameters), args, strict=False)) | kwargs
         super().__init__(*args, **kwargs)
         del self._inputs  # the planner's view of the data and the optimizer, before Trainer has stored them
@@ -64,22 +72,20 @@ class AutoParallelTrainer(Checkpointing):
         self._callback_sync = CallbackSync(self.callback_handler, self._get_parallel, self._before_event)
         self.callback_handler.call_event = self._callback_sync  # type: ignore[method-assign]
         # On the instance, so that they wrap a subclass's override whether or not it calls super().
-        for name, wrap in {
-            "get_train_dataloader": self._wrap_loader,
-            "get_batch_samples": lambda *a, **k: self._get_steps().fetch(*a, **k),
-            "training_step": lambda *a, **k: self._get_steps().train(*a, **k),
-            "prediction_step": lambda *a, **k: self._get_steps().predict(*a, **k),
-        }.items():
-            method = getattr(self, name)
-            setattr(self, name, functools.wraps(method)(functools.partial(wrap, method)))
+        self._wrap(
+            get_train_dataloader=self._wrap_loader,
+            get_batch_samples=self._fetch,
+            training_step=lambda *a, **k: self._frozen.run(self._get_steps().train, *a, **k),
+            prediction_step=lambda *a, **k: self._frozen.run(self._get_steps().predict, *a, **k),
+        )
         topology = self.accelerator.topology
-        watchdog = Watchdog(topology.cpu_world, self._options.absent_rank_timeout)
+        self._watchdog = watchdog = Watchdog(topology.cpu_world, self._options.absent_rank_timeout)
         for name in (*_COLLECTIVE_METHODS, *["save_model"] * topology.layout.splits_model):
             setattr(self, name, watchdog.collective(getattr(self, name)))
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """`model.generate` on any layout, from a callback too. Call it on all ranks, with the same arguments."""
-        return generate(self._get_steps(), *args, **kwargs)
+        return generate_alike(self._get_steps(), *args, **kwargs)
 
     def pipeline_timeline(self) -> Timeline:
         """The last training step as the first replica's stages ran it, in seconds. Call it on all ranks."""
@@ -93,9 +99,9 @@ class AutoParallelTrainer(Checkpointing):
     # Overrides of Trainer's public methods.
 
     def create_accelerator_and_postprocess(self) -> None:
-        args = self.args
+        args, is_first = self.args, not hasattr(self, "_options")
         join_launched_processes(args)
-        if getattr(args, "auto_parallel", False):
+        if is_planned := getattr(args, "auto_parallel", False):
             choose_layout(self, self._inputs, self._tensor_plan)
         self._options = ParallelOptions.of(args)
         layout = self._options.resolve(
@@ -103,12 +109,18 @@ class AutoParallelTrainer(Checkpointing):
         )
         super().create_accelerator_and_postprocess()
         topology = Topology(layout, args.device, timedelta(seconds=args.ddp_timeout))
-        self.accelerator = ReplicaAccelerator.adopt(self.accelerator, topology, self._get_parallel)
+        self.accelerator = ReplicaAccelerator.adopt(self.accelerator, topology, self._get_parallel, self._place_model)
+        if is_planned:
+            self._trl.follow_planner(layout)
+        if is_first:  # TRL's constructors go on to use both
+            self._frozen = FrozenModels(topology, args, self._watched)
+            self._wrap(**self._trl.wrappers(layout, self._run_forward, lambda: self._generation.gathered()))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._notice_changed_model()
         self.accelerator.rng_tracker.start()  # the sampler takes its seed before on_train_begin
-        return super().train(*args, **kwargs)
+        with spanning_replicas(self.accelerator):
+            return super().train(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         if not self.is_in_train:
@@ -120,7 +132,7 @@ class AutoParallelTrainer(Checkpointing):
             accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
         state = accelerator.step_state
-        with state.restored(), parallel.released_after():
+        with state.restored(), parallel.released_after(), spanning_replicas(accelerator), self._frozen.released_after():
             state.is_collecting, state.shares_batches, state.batch = True, True, None
             return super().evaluation_loop(accelerator.prepare_data_loader(dataloader), *args, **kwargs)
 
@@ -193,16 +205,57 @@ class AutoParallelTrainer(Checkpointing):
             drop_local_layers(model)
             overrides = UserOverrides.of(self, self.compute_loss_func)
             problems = overrides.problems(topology.layout)
-            plan = plan_model(model, self._options, topology.layout, self._tensor_plan, problems, self.args)
+            plan = plan_model(
+                model, self._options, topology.layout, self._tensor_plan, problems, self.args, overrides.may_refuse
+            )
             check_gradient_path(plan, topology)
             counts = hasattr(model, "num_parameters")
             self._num_multiplied_parameters = model.num_parameters(exclude_embeddings=True) if counts else 0
             self._steps = Steps(self, self.accelerator, parallelize(plan, self.args, topology), overrides)
+            self._generation = Generation(self._steps.calls, self.args, self._watched, self._steps)
             self._fingerprint = _fingerprint(model)
         return self._steps
 
     def _get_parallel(self) -> ParallelModel:
         return self._get_steps().parallel
+
+    def _wrap(self, **wrappers: Callable[..., Any]) -> None:
+        """Each wrapper takes the method of its name, and then that method's arguments."""
+        for name, wrapper in wrappers.items():
+            method = getattr(self, name)
+            setattr(self, name, functools.wraps(method)(functools.partial(wrapper, method)))
+
+    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self._watchdog.collective(function) if self._watchdog else function
+
+    def _place_model(self, model: nn.Module, is_frozen: bool) -> bool:
+        if model is self.model:
+            self._get_steps()
+            return True
+        if not is_frozen or (self._steps and self._steps.calls.is_managed):  # within a step, not all ranks may be here
+            return False
+        options = self._options
+        if options.sharding == "stage3" and self._trl.calls_teachers_unevenly:
+            options = dataclasses.replace(options, sharding="stage2")
+        return self._frozen.split(model, self.model, options, self._tensor_plan)
+
+    def _run_forward(self, method: Callable[..., Any], model: nn.Module, inputs: Any) -> Any:
+        """A method that runs `model` without gradients, as a prediction step does, but outside the loops."""
+        with self._frozen.released_after():
+            if model is not self.model:
+                return self._frozen.run(method, model, inputs)
+            steps, tracker = self._get_steps(), self.accelerator.rng_tracker
+            if tracker.common.state is None:
+                tracker.start()
+            with steps.parallel.released_after():
+                return steps.predict(method, model, inputs)
+
+    def _fetch(self, get_batch_samples: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        steps = self._get_steps()
+        if steps.overrides.has_own_batches:
+            key = self.args.seed, self.state.global_step
+            get_batch_samples = alike_on_all_ranks(get_batch_samples, self.accelerator.rng_tracker, key)
+        return steps.fetch(get_batch_samples, *args, **kwargs)
 
     def _is_step_ending(self) -> bool:
         return self._get_steps().is_next_the_last
@@ -215,12 +268,16 @@ class AutoParallelTrainer(Checkpointing):
                 steps.calls.warn_of_hooks()
             if self.is_world_process_zero():
                 report(describe(steps.parallel, self.args))
+                for warning in self._trl.warnings(steps.topology.layout):
+                    logger.warning(warning)
         elif event == "on_pre_optimizer_step":
             steps.state.batch = None
+            self._frozen.release()
         elif event == "on_step_end" and steps.epoch_share is not None and state.epoch:
             state.epoch = math.ceil(state.epoch) - 1 + steps.epoch_share
         elif event == "on_train_end":
             steps.abandon()
+            self._frozen.release()
             self.accelerator.rng_tracker.finish()
 
     def _notice_changed_model(self) -> None:
@@ -239,7 +296,7 @@ class AutoParallelTrainer(Checkpointing):
         self._steps = None
 
     def _wrap_loader(self, get_train_dataloader: Callable[[], Any]) -> ReplicaLoader:
-        with self._get_steps().as_one_process():
+        with contextlib.nullcontext() if self._trl.is_online else self._get_steps().as_one_process():
             return self.accelerator.prepare_data_loader(get_train_dataloader())
 
 

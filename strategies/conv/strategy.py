@@ -18,7 +18,7 @@ class WidthParallel(Strategy):
             f"tensor_parallel_degree splits {type(structure.core).__name__} by image width, {problem}"
             for applies, problem in (
                 (splits_tokens, "and it has no tokens for sequence_parallel to split. Leave that out."),
-                (layout.pipeline > 1, 'which a pipeline cannot carry. Use sharding="stage3" in place of the pipeline.'),
+                (layout.pipeline > 1, "which a pipeline cannot carry."),
                 (compiles, "which torch_compile cannot trace. Leave one of them out."),
             )
             if applies

@@ -53,8 +53,7 @@ class PipelineParallel(Strategy):
         except Exception as error:  # the model's own code may raise anything
             cause = error if isinstance(error, Refusal) else f"a trial forward through its chunks failed with {error!r}"
             self.problems.append(
-                f"{type(structure.core).__name__} cannot be cut into {self.num_chunks} pipeline chunks: {cause}. "
-                'Sharding (sharding="stage3") splits any model.'
+                f"{type(structure.core).__name__} cannot be cut into {self.num_chunks} pipeline chunks: {cause}."
             )
 
     def apply(self, split: SplitModel) -> None:

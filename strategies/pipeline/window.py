@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from strategies.placements import Slot, placeholder
-from strategies.refusal import Refusal
+from strategies.refusal import PipelineRefusal
 from strategies.stack import hidden_input, hidden_output
 
 
@@ -82,7 +82,7 @@ class Window:
             self.stack.__class__ = original
             del self.stack.__dict__["view"]
         if not self.is_last:
-            raise Refusal("With a pipeline, compute_loss must call the model once for every micro-batch.")
+            raise PipelineRefusal("With a pipeline, compute_loss must call the model once for every micro-batch.")
         return result
 
     def _view(self, received: Tensor | None, on_entry: Callable[[Tensor], object] | None) -> list[Any]:
@@ -95,9 +95,9 @@ class Window:
         def enter(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             nonlocal has_entered
             if has_entered:
-                raise Refusal(
+                raise PipelineRefusal(
                     "The model was called twice for one micro-batch, and a pipeline carries one call. Join "
-                    "the inputs into one batch, or use sharding or tensor parallelism in place of the pipeline."
+                    "the inputs into one batch if you can."
                 )
             has_entered = True
             if on_entry is not None:

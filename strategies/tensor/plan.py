@@ -128,7 +128,7 @@ def read_plan(base: nn.Module, styles: Mapping[str, str], degree: int) -> Tensor
             f"The tensor plan of {type(base).__name__} has styles that trainer-ext doesn't know: "
             f"{', '.join(sorted(unknown))}. {_how_to_register(base)}"
         )
-    problems += filter(None, map(_linear_problem, by_role["column"] + by_role["row"]))
+    problems += _linear_problems(by_role["column"] + by_role["row"])
     if not by_role["row"]:
         problems.append(f"The tensor plan has no row layer. {_how_to_register(base)}")
     if problems:
@@ -190,17 +190,33 @@ def _nearest(blocks: list[Block], planned: Planned) -> Block:
     return max(blocks, key=closeness)
 
 
-def _linear_problem(planned: Planned) -> str | None:
-    module = planned.module
-    is_plain_lora = (
-        type(module).__module__ == "peft.tuners.lora.layer" and not module.lora_variant and not module.merged
-    )
-    if is_plain_linear(planned.base) and (module is planned.base or is_plain_lora):
+def _linear_problems(layers: list[Planned]) -> list[str]:
+    """One for each cause, however many layers have it."""
+    names: dict[str, dict[str, None]] = {}
+    for planned in layers:
+        if cause := _why_not_plain(planned):
+            names.setdefault(cause, {})[planned.path.rpartition(".")[2]] = None
+    return [
+        f"Tensor parallelism splits plain linear layers and plain LoRA, not {cause}: {', '.join(each)}."
+        for cause, each in names.items()
+    ]
+
+
+def _why_not_plain(planned: Planned) -> str | None:
+    module, base = planned.module, planned.base
+    if not is_plain_linear(base):
+        if "forward" in vars(base):
+            return "those whose forward has been replaced"
+        return f"those of the class {type(base).__module__}.{type(base).__name__}"
+    if module is base:
         return None
-    return (
-        f"{_generic(planned.path)} is a {type(module).__module__}.{type(module).__name__}. Tensor parallelism splits "
-        "plain linear layers, with or without plain LoRA; use sharding or a pipeline for this model."
-    )
+    if type(module).__module__ != "peft.tuners.lora.layer":
+        return f"those adapted by {type(module).__module__}.{type(module).__name__}"
+    if any(module.use_dora.values()):
+        return "those with DoRA, which normalises whole weights"
+    if module.lora_variant:
+        return f"those with {type(next(iter(module.lora_variant.values()))).__name__}"
+    return "those whose adapter is merged" if module.merged else None
 
 
 def _block_problems(block: Block, outside: list[Planned], degree: int) -> list[str]:
@@ -221,7 +237,7 @@ def _block_problems(block: Block, outside: list[Planned], degree: int) -> list[s
     covered = {parameter for entry in planned for parameter in entry.module.parameters()}
     return problems + [
         f"{_generic(path)}.{name} lies between split layers, and the tensor plan doesn't say how to split it. "
-        "Give its module a style, or use sharding or a pipeline for this model."
+        "Give its module a style."
         for name, parameter in block.owner.named_parameters()
         if parameter not in covered
     ]
@@ -235,7 +251,7 @@ def _generic(path: str) -> str:
 def _how_to_register(base: nn.Module) -> str:
     model_type = getattr(getattr(base, "config", None), "model_type", "my_model")
     return (
-        "Use sharding or a pipeline, or register a plan with your model's module names:\n\n"
+        "You can register a plan with your model's module names:\n\n"
         f'    @trainer_ext.register("tensor_plan", "{model_type}")\n'
         "    def plan(config):\n"
         '        return {"layers.*.mlp.up_proj": "column", "layers.*.mlp.down_proj": "row"}\n'

@@ -88,7 +88,7 @@ def test_any_choice_trains_like_one_process_and_keeps_what_was_set():
 def test_it_proposes_only_what_the_model_and_the_trainer_support():
     class OwnStep(AutoParallelTrainer):
         def training_step(self, *args, **kwargs):
-            return super().training_step(*args, **kwargs)
+            return super().training_step(*args, **kwargs).clone()
 
     def albert():  # its layers share their weights
         sizes = {"vocab_size": 67, "embedding_size": 8, "hidden_size": 16, "intermediate_size": 16}

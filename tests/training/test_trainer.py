@@ -20,17 +20,14 @@ from parity import (
     TP2,
     VOCABULARY,
     Script,
-    assert_alike,
     assert_matches_reference,
     assert_refused,
     collate,
     family,
     on_ranks,
-    saved_weights,
     text_rows,
     tiny_model,
 )
-from ranks import run_ranks
 
 import trainer_ext
 from strategies.placements import local_part
@@ -216,22 +213,6 @@ def test_gathers_inside_the_loss_span_the_replicas_and_skip_padding_batches():
     ]
     for layout in (PP2, TP2 | STAGE3):
         assert on_ranks(script, layout, lambda t: (t.train(), t.state.log_history[:2])[1], ranks=4) == [expected] * 4
-
-
-def test_it_mixes_with_trls_sft_trainer(tmp_path):
-    def train(*arguments):
-        import sft
-
-        return sft.train(*arguments)
-
-    runs = [(tmp_path / str(i), *run) for i, run in enumerate([({}, 2), (STAGE3, 2), (SP2, 4), (PP2, 4)])]
-    (want,) = run_ranks(1, train, tmp_path, None, 4)
-    for results in run_ranks(2, lambda: [train(*run) for run in runs]):
-        for (folder, _, micro_batches), got in zip(runs, results, strict=True):
-            # With two replicas, trl pools these two over each pair of micro-batches.
-            keys = ["loss", "grad_norm", "num_tokens", *["entropy", "mean_token_accuracy"] * (micro_batches == 4)]
-            assert_alike(*([[log[key] for key in keys] for log in logs] for logs in (got, want)))
-            torch.testing.assert_close(saved_weights(folder), saved_weights(tmp_path), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

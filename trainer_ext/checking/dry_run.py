@@ -44,7 +44,7 @@ def dry_run(
     if options.auto_parallel:
         raise Refusal("auto_parallel needs the real ranks. For a dry run, give the flags from `trainer-ext plan`.")
     layout = options.resolve(world_size, count, refused_fields(args, world_size))
-    trial = plan_model(small, options, layout, styles, overrides.problems(layout), args)
+    trial = plan_model(small, options, layout, styles, overrides.problems(layout), args, overrides.may_refuse)
     middle = layout.rank_at(None, **{axis: getattr(layout, axis) // 2 for axis in layout.axes})
     rows = [["rank", *layout.axes, "layers", "parameters", "trained", "weights", "jobs", "transfers"]]
     for rank in sorted({0, middle, world_size - 1}):

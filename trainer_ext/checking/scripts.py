@@ -70,6 +70,7 @@ def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], wo
     class Interrupted(AutoParallelTrainer):
         def __init__(self, model: Any = None, args: Any = None, *_: Any, **kwargs: Any) -> None:
             config = read_config(settings["model_name_or_path"])
+            self.model, self.args = model, args
             overrides = UserOverrides.of(self, kwargs.get("compute_loss_func"))
             vars(args).update(vars(given[-1]))
             if dist.is_initialized():  # of this one process; the fake group takes its place

@@ -130,4 +130,6 @@ class ModelCalls:
     def _refuse_partial_outputs(self, config: Any, kwargs: dict[str, Any]) -> None:
         for name, instead in self._partial_outputs.items():
             if getattr(config, name, False) if kwargs.get(name) is None else kwargs[name]:
-                raise Refusal(f"With {name}=True on this layout, a rank would see only its own part. Use {instead}.")
+                who = "The call of the model" if self._depth == 1 else "The model's own forward"
+                who = "The model's configuration" if getattr(config, name, False) else who
+                raise Refusal(f"{who} sets {name}=True, and a rank would see only its own part. Use {instead}.")

@@ -1,25 +1,29 @@
 """Chooses the strategies for a model and a layout, and refuses what cannot be. Changes nothing and sends nothing."""
 
+import contextlib
+import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from strategies.conv.layers import is_convolutional
 from strategies.conv.strategy import WidthParallel
 from strategies.layout import Layout
 from strategies.pipeline.strategy import PipelineParallel
-from strategies.refusal import refuse
+from strategies.refusal import Refusal, refuse
 from strategies.sharding.base import Reduction
 from strategies.sharding.strategy import ShardedDataParallel
 from strategies.stack import ModelStructure
 from strategies.strategy import Strategy
 from strategies.tensor.plan import known_styles
 from strategies.tensor.strategy import TensorParallel
-from trainer_ext.config.options import ParallelOptions
+from trainer_ext.config.options import ParallelOptions, divisors
+from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.trial import trial_forward
 
 
@@ -29,6 +33,9 @@ class ParallelPlan:
     options: ParallelOptions
     model_parallel: list[Strategy]  # in the order in which they are applied
     data_parallel: ShardedDataParallel
+    problems: list[str] = field(default_factory=list)
+    # Other layouts that pass, none with a pipeline, by how a user asks for them: the outputs that are partial there.
+    alternatives: dict[str, set[str]] = field(default_factory=dict)
 
     @property
     def strategies(self) -> list[Strategy]:
@@ -40,7 +47,14 @@ class ParallelPlan:
 
     @property
     def partial_outputs(self) -> dict[str, str]:
-        return {name: instead for each in self.strategies for name, instead in each.partial_outputs.items()}
+        """Flags such as `output_attentions`, and what to use instead."""
+        return {name: self.instead(name) for each in self.strategies for name in each.partial_outputs}
+
+    def instead(self, output: str | None = None) -> str:
+        """For a refusal that only a step can find. The layouts named also give all of `output`."""
+        return _either(
+            [name for name, partial in self.alternatives.items() if output not in partial] or ["one process"]
+        )
 
 
 def plan_model(
@@ -50,9 +64,55 @@ def plan_model(
     styles: Mapping[str, str] | None = None,
     other_problems: Sequence[str] = (),
     args: Any = None,
+    may_refuse: Callable[[Layout], bool] = lambda layout: False,
 ) -> ParallelPlan:
-    """`args` are the training arguments, where there are any."""
+    """`args` are the training arguments, where there are any. `may_refuse` speaks for the trainer on other layouts."""
     structure = ModelStructure.of(model)
+    plan = _plan(structure, options, layout, styles, args)
+    others = functools.partial(_passing_layouts, structure, layout.world_size, styles, args)
+    try:
+        refuse([*other_problems, *plan.problems])
+    except Refusal as refusal:
+        if not (passing := [name for name, _ in others(may_refuse)]):
+            raise
+        gap = "\n" if "\n" in str(refusal) else " "
+        raise Refusal(f"{refusal}{gap}This model and trainer pass these checks with {_either(passing)}.") from None
+    if plan.model_parallel:
+        without_pipeline = others(lambda other: other.pipeline > 1 or may_refuse(other))
+        plan.alternatives = {name: set(other.partial_outputs) for name, other in without_pipeline}
+    return plan
+
+
+def _passing_layouts(
+    structure: ModelStructure,
+    world_size: int,
+    styles: Mapping[str, str] | None,
+    args: Any,
+    may_refuse: Callable[[Layout], bool],
+) -> Iterator[tuple[str, ParallelPlan]]:
+    """Of each kind of parallelism by itself, those that would not be refused, and how a user asks for them."""
+    if world_size == 1:
+        return
+    degree = divisors(world_size)[1]
+    for name, options in {
+        'sharding="stage3"': ParallelOptions(sharding="stage3"),
+        f"tensor_parallel_degree={degree}": ParallelOptions(tensor_parallel_degree=degree),
+        f"pipeline_parallel_degree={degree}": ParallelOptions(pipeline_parallel_degree=degree),
+        "plain data parallelism": ParallelOptions(),
+    }.items():
+        layout, other_args = options.resolve(world_size), copy.copy(args)
+        if args is not None:
+            vars(other_args).update(vars(options))
+        if not (may_refuse(layout) or (args is not None and refused_fields(other_args, world_size))):
+            plan = _plan(structure, options, layout, styles if layout.tensor > 1 else None, other_args)
+            if not plan.problems:
+                yield f"{name} alone" if layout.size(layout.model_axes) > 1 else name, plan
+
+
+def _plan(
+    structure: ModelStructure, options: ParallelOptions, layout: Layout, styles: Mapping[str, str] | None, args: Any
+) -> ParallelPlan:
+    model = structure.model
     planners: dict[str, Callable[..., Strategy]] = {
         "pipeline": _pipeline,
         "tensor": functools.partial(_tensor, styles=styles),
@@ -63,18 +123,40 @@ def plan_model(
         [planner(structure, options, layout, args) for axis, planner in planners.items() if layout.size([axis]) > 1],
         ShardedDataParallel(structure, layout, options.sharding, _reduction(model, options, args)),
     )
-    problems = [*other_problems, *_general_problems(model, structure.config, layout)]
+    plan.problems = _general_problems(model, structure.config, layout)
+    if not plan.problems:  # the strategies would find only their symptoms
+        plan.problems = [problem for strategy in plan.strategies for problem in strategy.problems]
     if styles is not None and layout.tensor == 1:
-        problems.append("tensor_plan needs tensor_parallel_degree above 1. Set that too, or leave it out.")
-    refuse(problems + [problem for strategy in plan.strategies for problem in strategy.problems])
+        plan.problems.append("tensor_plan needs tensor_parallel_degree above 1. Set that too, or leave it out.")
     return plan
+
+
+def _either(names: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+@contextlib.contextmanager
+def _pipeline_trial(structure: ModelStructure) -> Iterator[Callable[[], Any]]:
+    """Names a model's own use of hidden states, of which the trial would see only the effect."""
+
+    def check(module: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
+        if kwargs.get("output_hidden_states"):
+            raise Refusal("its own forward asks for output_hidden_states, and a stage has only its own layers'")
+
+    if getattr(structure.config, "output_hidden_states", False):
+        raise Refusal("its configuration sets output_hidden_states, and a stage has only its own layers'")
+    with contextlib.ExitStack() as hooks, trial_forward(structure) as forward:
+        for module in structure.model.modules():
+            if isinstance(module, PreTrainedModel) and structure.stacks[0] in module.modules():
+                hooks.enter_context(module.register_forward_pre_hook(check, with_kwargs=True))
+        yield forward
 
 
 def _pipeline(structure: ModelStructure, options: ParallelOptions, layout: Layout, args: Any) -> Strategy:
     return PipelineParallel(
         structure,
         layout.pipeline,
-        functools.partial(trial_forward, structure),
+        functools.partial(_pipeline_trial, structure),
         schedule=options.pipeline_schedule_mode or "1F1B",
         chunks_per_stage=options.virtual_pp_degree,
         layer_counts=options.pipeline_layers,
@@ -112,7 +194,7 @@ def _general_problems(model: nn.Module, config: Any, layout: Layout) -> list[str
     if not layout.splits_model:
         return problems
     if getattr(model, "is_quantized", False):
-        problems.append("Quantized weights cannot be split. Load the model unquantized, or use data parallelism alone.")
+        problems.append("Quantized weights cannot be split. To split the model, load it unquantized.")
     settings = vars(config) if config is not None else {}
     if layout.sharding * layout.pipeline > 1:
         problems += [

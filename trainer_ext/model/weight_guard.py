@@ -12,7 +12,7 @@ from strategies.refusal import Refusal
 
 _METADATA = {
     *("shape", "dtype", "device", "ndim", "size", "dim", "numel", "stride", "is_floating_point", "is_meta", "is_cuda"),
-    *("requires_grad", "requires_grad_", "grad", "__hash__"),
+    *("requires_grad", "requires_grad_", "grad", "is_leaf", "__hash__"),
 }
 
 

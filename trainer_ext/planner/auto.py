@@ -157,7 +157,10 @@ class _Chooser:
             problems += self.overrides.problems(layout)
         elif not is_elementwise(self.optimizer) and (axis == "sharding" or self.profile.is_traced):
             problems.append(f"{self.optimizer.__name__} may need whole matrices.")
-        plan_model(self.model, options, layout, self.styles if axis == "tensor" else None, problems)
+        styles = self.styles if axis == "tensor" else None
+        plan_model(
+            self.model, options, layout, styles, problems, may_refuse=lambda _: True
+        )  # we offer layouts ourselves
 
     def _reason(self, best: list[Estimate]) -> str:
         (choice, memory, timing), search = best[0], self.search

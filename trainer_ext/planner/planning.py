@@ -123,7 +123,7 @@ def _pipeline_problem(profile: Profile) -> str | None:
     try:
         with torch.random.fork_rng(devices=[]):
             small = build(shrink(profile.config, num_layers=2, vocab_size=64))  # type: ignore[arg-type]
-        plan_model(small, ParallelOptions(virtual_pp_degree=1), Layout(pipeline=2))
+        plan_model(small, ParallelOptions(virtual_pp_degree=1), Layout(pipeline=2), may_refuse=lambda _: True)
     except Exception as error:  # the model's own code
         return first_sentence(error)
     return None

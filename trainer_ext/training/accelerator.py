@@ -27,15 +27,22 @@ class ReplicaAccelerator(Accelerator):
     topology: Topology
     rng_tracker: RngTracker
     get_parallel: Callable[[], ParallelModel]
+    place_model: Callable[[nn.Module, bool], bool]  # whether the layout has taken it on
     step_state: StepState
 
     @classmethod
-    def adopt(cls, upstream: Accelerator, topology: Topology, get_parallel: Callable[[], ParallelModel]) -> Self:
+    def adopt(
+        cls,
+        upstream: Accelerator,
+        topology: Topology,
+        get_parallel: Callable[[], ParallelModel],
+        place_model: Callable[[nn.Module, bool], bool],
+    ) -> Self:
         """`Trainer` builds its accelerator with no way to choose the class."""
         upstream.__class__ = cls
         assert isinstance(upstream, cls)
         upstream.topology, upstream.rng_tracker, upstream.get_parallel = topology, RngTracker(topology), get_parallel
-        upstream.step_state = StepState()
+        upstream.step_state, upstream.place_model = StepState(), place_model
         if upstream.mixed_precision == "fp16":
             upstream.native_amp = True  # accelerate would quietly run fp32 on a CPU
             upstream.scaler = SharedGradScaler(topology)
@@ -48,6 +55,10 @@ class ReplicaAccelerator(Accelerator):
     @property
     def process_index(self) -> int:
         return self._replicas.rank
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.topology.rank == 0 or self.step_state.writes_own_files
 
     @property
     def is_last_process(self) -> bool:
@@ -64,8 +75,8 @@ class ReplicaAccelerator(Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
-        """Adds autocast, and never DistributedDataParallel."""
-        if model is self.get_parallel().model:
+        """Adds autocast, and never DistributedDataParallel. With `evaluation_mode`, a second model is split too."""
+        if self.place_model(model, evaluation_mode):
             device_placement = False
         model = super().prepare_model(model, device_placement, evaluation_mode=True)
         model._is_accelerate_prepared = True  # type: ignore[assignment]
@@ -106,12 +117,15 @@ class ReplicaAccelerator(Accelerator):
         """Every replica's tensor, joined along dim 0. Sizes may differ, and a padding batch's is left out."""
         return recursively_apply(self._gather_one, tensor, error_on_other_type=True)
 
+    def gather_object(self, object: Any) -> Any:
+        """As `accelerate.utils.gather_object`: the replicas' lists, joined."""
+        parts = self._replicas.all_gather_object(object)[: self._num_real]
+        return object if self._replicas.size == 1 else [item for part in parts for item in part]
+
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         length = self.step_state.batch.short_length if self.step_state.batch else None
         if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in tree_leaves(input_data)):
-            own = input_data[:length] if length else input_data
-            parts = self._replicas.all_gather_object(own)[: self._num_real]
-            return own if self._replicas.size == 1 else [item for part in parts for item in part]
+            return self.gather_object(input_data[:length] if length else input_data)
         return self.gather(recursively_apply(lambda tensor: tensor[:length] if tensor.ndim else tensor, input_data))
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:

@@ -1,51 +1,151 @@
-"""`generate` on a split model."""
+"""`model.generate` on a split model, whoever calls it.
+
+The ranks of a replica must sample the same tokens. Replicas finish at different times, so at stage 3 they either
+gather the weights once, or go on running forwards until the last has finished.
+"""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import psutil
 import torch
 from accelerate.utils import send_to_device
 
+from strategies.sharding.sharded import Sharded
+from trainer_ext.model.calls import ModelCalls
+from trainer_ext.model.parallel_model import ParallelModel
+from trainer_ext.runtime.rng import RngState
 from trainer_ext.training.steps import Steps
 
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-@torch.no_grad()
-def generate(steps: Steps, *args: Any, **kwargs: Any) -> Any:
-    parallel, topology = steps.parallel, steps.topology
-    model: Any = parallel.model
-    args, kwargs = send_to_device((args, kwargs), topology.device)
+
+class Generation:
+    """Stands in for the model's `generate`. `watched` wraps a call that all ranks must make."""
+
+    def __init__(self, calls: ModelCalls, args: Any, watched: Wrapper, steps: Steps | None = None) -> None:
+        """`steps` is needed for a model that a pipeline cuts."""
+        self.calls, self.parallel, self.args, self.watched, self.steps = calls, calls.parallel, args, watched, steps
+        self.topology, core = calls.parallel.topology, calls.parallel.core
+        self._is_gathered = False
+        if self.topology.layout.splits_model and hasattr(type(core), "generate"):
+            own = core.generate
+            core.generate = functools.wraps(own)(functools.partial(self._generate, own))
+
+    @contextlib.contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Inside, forwards send nothing between replicas. Collective, within a call that the trainer manages."""
+        if self._is_gathered:
+            yield
+            return
+        resharding = _layers(self.parallel, gathers_for_each_use=True)
+        with self.calls.unguarded():
+            gather_kept_layers(self.parallel)
+            for layer in resharding:
+                layer.set_reshard_after_forward(False, recurse=False)
+                layer.unshard()
+        self._is_gathered = True
+        try:
+            yield
+        finally:
+            self._is_gathered = False
+            with self.calls.unguarded():
+                for layer in resharding:
+                    layer.set_reshard_after_forward(True, recurse=False)
+                    layer.reshard()
+
+    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        layout = self.topology.layout
+        run = functools.wraps(generate)(lambda: self._in_step_with_replicas(generate, args, kwargs))
+        if self.calls.is_managed:
+            return generate(*args, **kwargs) if layout.pipeline > 1 else run()
+        needs_all_ranks = layout.sharding > 1 or layout.num_replicas == 1
+        run = functools.wraps(generate)(functools.partial(self._outside_steps, run))
+        return self.watched(run)() if needs_all_ranks else run()
+
+    def _outside_steps(self, run: Callable[[], Any]) -> Any:
+        parallel, topology = self.parallel, self.topology
+        topology.cpu_model.broadcast_object(RngState.capture(topology.device), 0).restore(topology.device)
+        with torch.no_grad(), parallel.released_after():
+            if topology.pipeline.size == 1:
+                return self.calls.run(parallel.chunks[0], run, is_guarded=False)
+            with self._through_pipeline():
+                return run()
+
+    def _in_step_with_replicas(self, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.topology.pipeline.size > 1:  # a cache takes its length from layer 0, which only the first stage fills
+            kwargs = kwargs | {"use_cache": False}
+        if self._is_gathered or not _layers(self.parallel, gathers_for_each_use=True):
+            return generate(*args, **kwargs)
+        if self.topology.cpu_world.any([not self._may_gather()])[0]:
+            return generate(*args, **kwargs | {"synced_gpus": True})
+        with self.gathered():
+            return generate(*args, **kwargs)
+
+    def _may_gather(self) -> bool:
+        """Half of the free memory is left for the cache. TRL's arguments have a switch of their own."""
+        with self.calls.unguarded():
+            layers = _layers(self.parallel, gathers_for_each_use=True)
+            size = sum(p.numel() * p.dtype.itemsize for layer in layers for p in layer.parameters())
+        return getattr(self.args, "ds3_gather_for_generation", True) and 2 * size <= free_bytes(self.topology.device)
+
+    @contextlib.contextmanager
+    def _through_pipeline(self) -> Iterator[None]:
+        """Each forward passes through all stages, and every stage gets the logits."""
+        steps, core = self.steps, self.parallel.core
+        forward, own_forward = core.forward, vars(core).get("forward")
+        assert steps is not None
+
+        @functools.wraps(forward)
+        def pipelined(*args: Any, **kwargs: Any) -> Any:
+            return steps.forward_only(lambda: forward(*args, **kwargs), is_guarded=False)
+
+        for chunk in self.parallel.chunks.values():
+            self.parallel.gather_root_weights(chunk)
+        core.forward = pipelined
+        try:
+            with self.calls.managed():
+                yield
+        finally:
+            del core.forward
+            if own_forward is not None:
+                core.forward = own_forward
+
+
+def generate_alike(steps: Steps, *args: Any, **kwargs: Any) -> Any:
+    """In evaluation mode, and with the same tokens on all replicas."""
+    model: Any = steps.parallel.model
+    args, kwargs = send_to_device((args, kwargs), steps.topology.device)
     was_training = model.training
     model.eval()
     try:
-        # All ranks must sample the same tokens, and stop together.
-        with steps.accelerator.rng_tracker.common.active(), parallel.released_after():
-            if topology.pipeline.size == 1:
-                return steps.calls.run(parallel.chunks[0], lambda: model.generate(*args, **kwargs), is_guarded=False)
-            with _through_pipeline(steps):
-                # A cache takes its length from layer 0, which only the first stage fills.
-                return model.generate(*args, **kwargs | {"use_cache": False})
+        with steps.accelerator.rng_tracker.common.active():
+            return model.generate(*args, **kwargs)
     finally:
         model.train(was_training)
 
 
-@contextlib.contextmanager
-def _through_pipeline(steps: Steps) -> Iterator[None]:
-    """Each forward passes through all stages, and every stage gets the logits."""
-    parallel = steps.parallel
-    core, own_forward = parallel.core, vars(parallel.core).get("forward")
-    forward = core.forward
+def gather_kept_layers(parallel: ParallelModel) -> None:
+    """Stages 1 and 2 keep a layer once they have gathered it. After this, replicas need not call the model alike."""
+    for layer in _layers(parallel, gathers_for_each_use=False):
+        layer.unshard()
 
-    @functools.wraps(forward)
-    def pipelined(*args: Any, **kwargs: Any) -> Any:
-        return steps.forward_only(lambda: forward(*args, **kwargs), is_guarded=False)
 
-    core.forward = pipelined
-    try:
-        with steps.calls.managed():
-            yield
-    finally:
-        del core.forward
-        if own_forward is not None:
-            core.forward = own_forward
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    module = torch.get_device_module(device)
+    return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
+
+
+def _layers(parallel: ParallelModel, gathers_for_each_use: bool) -> list[Any]:
+    wrappers = dict.fromkeys(each for wrappers in parallel.wrappers.values() for each in wrappers)
+    return [
+        layer
+        for each in wrappers
+        if isinstance(each, Sharded) and each.gathers_for_each_use == gathers_for_each_use
+        for layer in each.part.layers
+    ]

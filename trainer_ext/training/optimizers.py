@@ -70,7 +70,7 @@ def _problems(optimizer: optim.Optimizer, placements: Placements, num_strangers:
     if cuts_tensors and not is_elementwise(optimizer):
         problems.append(
             f"{name} may need whole matrices, and with sharding or tensor parallelism a rank holds parts. Use AdamW "
-            f"or SGD, or data and pipeline parallelism alone. If {name} updates each element by itself, set "
+            f"or SGD, or plain data parallelism. If {name} updates each element by itself, set "
             "`is_elementwise = True` on its class."
         )
     if layout.pipeline > 1 and isinstance(optimizer, torch.optim.LBFGS):

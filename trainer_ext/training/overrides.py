@@ -1,17 +1,24 @@
 """What a user's subclass takes over from `Trainer`, as far as a layout has to know."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, Self
 
 from transformers import Trainer
 
 from strategies.layout import Layout
+from trainer_ext.training.optimizers import is_elementwise
+from trainer_ext.training.step_trial import only_opens_contexts
+from trainer_ext.training.trl_rules import TrlRules
+from trainer_ext.weights.state import learns_prompts
 
 
 @dataclass(frozen=True)
 class UserOverrides:
+    trainer: Any
     has_own_loss: bool  # so it may read any output or weight
     step_owners: tuple[type, ...]  # the classes that override training_step
+    has_own_batches: bool  # it overrides get_batch_samples
 
     @classmethod
     def of(cls, trainer: Trainer, compute_loss_func: Any) -> Self:
@@ -19,17 +26,38 @@ class UserOverrides:
             return tuple(each for each in type(trainer).__mro__ if name in vars(each) and each is not Trainer)
 
         overrides_loss = any(map(owners, ("compute_loss", "training_step", "prediction_step")))
-        return cls(overrides_loss or compute_loss_func is not None, owners("training_step"))
+        has_own_loss = overrides_loss or compute_loss_func is not None
+        return cls(trainer, has_own_loss, owners("training_step"), bool(owners("get_batch_samples")))
 
     @property
     def has_own_step(self) -> bool:
         return bool(self.step_owners)
 
     def problems(self, layout: Layout) -> list[str]:
-        # trl's SFTTrainer only opens a context around the upstream step, which a pipeline can run.
+        problems = TrlRules(self.trainer).problems(layout)
+        if problems or layout.pipeline == 1 or not self.has_own_step or only_opens_contexts(self.trainer):
+            return problems
         return [
-            f"{cls.__name__} overrides training_step, and a pipeline runs a micro-batch's forward and backward "
-            "apart. Override compute_loss instead, and use the callback on_pre_optimizer_step for gradients."
-            for cls in self.step_owners
-            if layout.pipeline > 1 and cls.__module__ != "trl.trainer.sft_trainer"
+            f"{self.step_owners[0].__name__} overrides training_step with more than a context around the upstream "
+            "step, and a pipeline runs a micro-batch's forward and backward apart. Override compute_loss instead, "
+            "and use the callback on_pre_optimizer_step for gradients."
         ]
+
+    def may_refuse(self, layout: Layout) -> bool:
+        """Then no refusal offers the layout. Only a step would show whether a user's loss suits a pipeline."""
+        if layout.splits_model and learns_prompts(getattr(self.trainer, "model", None)):
+            return True
+        if layout.size(["sharding", "tensor"]) > 1 and not is_elementwise(self._optimizer()):
+            return True
+        return (layout.pipeline > 1 and self.has_own_loss) or bool(self.problems(layout))
+
+    def _optimizer(self) -> object:
+        """Or its class. None where it is not known yet."""
+        trainer = self.trainer
+        if (built := getattr(trainer, "optimizer", None)) is not None:
+            return getattr(built, "optimizer", built)
+        if (given := getattr(trainer, "optimizer_cls_and_kwargs", None)) is not None:
+            return given[0]
+        with contextlib.suppress(ImportError, ValueError):  # training reports these itself
+            return Trainer.get_optimizer_cls_and_kwargs(trainer.args, getattr(trainer, "model", None))[0]
+        return None

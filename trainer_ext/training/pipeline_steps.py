@@ -11,7 +11,7 @@ from strategies.compat import tree_flatten, tree_unflatten
 from strategies.ops.weight_gradients import Deferred
 from strategies.pipeline.jobs import Job
 from strategies.pipeline.p2p import P2PCommunicator
-from strategies.refusal import Refusal, refuse
+from strategies.refusal import PipelineRefusal, Refusal, refuse
 from trainer_ext.model.calls import ModelCalls
 from trainer_ext.runtime.rng import RngScope, RngState
 
@@ -50,7 +50,8 @@ class ChunkRunner:
                     chunks[index], function, received, is_guarded=self.is_guarded, on_entry=enter_model
                 )
         except Refusal as refusal:
-            self.refusal = self.refusal or str(refusal)
+            advice = f" Or use {self.parallel.plan.instead()}." * isinstance(refusal, PipelineRefusal)
+            self.refusal = self.refusal or f"{refusal}{advice}"
             return None
 
 

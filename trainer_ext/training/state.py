@@ -25,6 +25,7 @@ class StepState:
     shares_batches: bool = False  # loaders hand out the batch of their replica's first rank; that is collective
     is_collecting: bool = False  # the evaluation loop is gathering what a prediction step returned
     is_local: bool = False  # gathers and reductions see this replica only
+    writes_own_files: bool = False  # each rank is the main process
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

@@ -68,9 +68,9 @@ class Steps:
         with self.state.restored():
             self.state.shares_batches, self.state.is_local, self.state.batch = True, True, None
             batches, num_items = get_batch_samples(real_batches(), count, device)
-            if padding_batches and not batches:  # only to learn whether the others have a count to add up
-                num_items = get_batch_samples(iter(padding_batches), 1, device)[1]
-                num_items = None if num_items is None else num_items * 0
+            if padding_batches:  # an override may run the model, and the others may have a count to add up
+                unused = get_batch_samples(iter(padding_batches), 1, device)[1]
+                num_items = num_items if batches or unused is None else unused * 0
         if num_items is not None:
             own = torch.as_tensor(num_items, dtype=torch.float32, device=device).clone()
             num_items = self.topology.batch.all_reduce(own).wait().clamp(min=1)

@@ -1,0 +1,199 @@
+"""Short runs of TRL's trainers, on a layout and as they are in one process. Only ranks import TRL: it is slow."""
+
+import functools
+import importlib
+import tempfile
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from parity import TRAINING, VOCABULARY, assert_alike, assert_same_updates, tiny_model
+from ranks import run_ranks
+
+ONLINE = ("GRPO", "RLOO", "Distillation")
+ENDS = list(range(2, 20))  # many, so that texts end at different lengths
+SETTINGS = {
+    "DPO": {"beta": 0.5},
+    "KTO": {"beta": 0.5},
+    "GKD": {"lmbda": 0.0},
+    "GRPO": {"beta": 0.1, "num_generations": 2, "scale_rewards": "batch"},
+    "RLOO": {"beta": 0.1, "num_generations": 2},
+}
+
+
+def save_models(folder):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=words, pad_token="w0", eos_token="w2")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    for name, settings in {
+        "policy": {},
+        "teacher": {"seed": 1, "hidden_size": 16},
+        "scorer": {"task": "SequenceClassification", "num_labels": 1},
+    }.items():
+        model = tiny_model(num_hidden_layers=2, **settings)
+        if model.can_generate():
+            model.generation_config.eos_token_id = ENDS
+        model.save_pretrained(f"{folder}/{name}")
+        tokenizer.save_pretrained(f"{folder}/{name}")
+
+
+def rows_for(method, count):
+    import datasets
+
+    generator = np.random.default_rng(count)
+
+    def text():
+        return "".join(f"w{index} " for index in generator.integers(20, VOCABULARY, generator.integers(2, 6)))
+
+    def row(index):
+        if method == "GKD":
+            return {"messages": [{"role": role, "content": text()} for role in ("user", "assistant")]}
+        if method in ("SFT", "KTO"):
+            return {"prompt": text(), "completion": text()} | ({"label": index % 3 > 0} if method == "KTO" else {})
+        return {"prompt": text()} | ({} if method in ONLINE else {"chosen": text(), "rejected": text()})
+
+    return datasets.Dataset.from_list([row(index) for index in range(count)])
+
+
+def reward(completion_ids, **_):
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
+class Greedy:
+    """Replicas sample other texts than one process. So a group's prompts differ by a word, and nothing is sampled."""
+
+    def _tokenize_prompts(self, prompts):
+        ids, *others = super()._tokenize_prompts(prompts)
+        first = self.accelerator.process_index * len(ids)
+        group = getattr(self, "num_generations", 1)
+        return [[*row, 30 + (first + index) % group] for index, row in enumerate(ids)], *others
+
+
+@dataclass
+class Run:
+    method: str
+    lora: bool = False
+    args: dict = field(default_factory=dict)
+    extras: Any = None  # a function from the models' folder to more arguments of the trainer
+    samples: bool = False
+    num_rows: int = 13  # the second step is short, and leaves a replica without a batch
+    mixin: type | None = None
+    after: Any = None  # takes the trainer; what it returns is compared too
+
+    def trainer(self, layout, models, folder):
+        """TRL's own where `layout` is None."""
+        import peft
+
+        import trainer_ext.trl
+
+        method, extras = self.method, {}
+        home = f"trl.experimental.{method.lower()}" if method in ("ORPO", "GKD") else "trl"
+        module = importlib.import_module(home) if layout is None else trainer_ext.trl
+        settings = TRAINING | {"bf16": False, "output_dir": folder, "pad_to_multiple_of": None}
+        settings |= SETTINGS.get(method, {}) | ({"max_completion_length": 6} if method in ONLINE else {})
+        config, cls = getattr(module, f"{method}Config"), getattr(module, f"{method}Trainer")
+        settings = {name: value for name, value in settings.items() if name in config.__dataclass_fields__} | self.args
+        replicas = 1 if layout is None else trainer_ext.AutoParallelArguments(**TRAINING, **layout).world_size
+        if "steps_per_generation" in settings:
+            settings["steps_per_generation"] //= replicas
+        args = config(**settings, **layout or {}, gradient_accumulation_steps=4 // replicas)
+        path = f"{models}/{'scorer' if method == 'Reward' else 'policy'}"
+        if self.lora:
+            task = "SEQ_CLS" if method == "Reward" else "CAUSAL_LM"
+            modules = ["q_proj", "v_proj", "down_proj"]
+            extras["peft_config"] = peft.LoraConfig(
+                task_type=task, r=2, target_modules=modules, init_lora_weights=False
+            )
+        if method in ("GKD", "Distillation"):
+            extras["teacher_model"] = f"{models}/teacher"
+        if method in ("GKD", "ORPO"):
+            extras["processing_class"] = transformers.AutoTokenizer.from_pretrained(path)
+        if method in ("GRPO", "RLOO"):
+            extras["reward_funcs"] = [reward, f"{models}/scorer"]
+        mixins = [self.mixin] * bool(self.mixin) + [Greedy] * (method in ONLINE and not self.samples)
+        cls = type("UsersTrainer", (*mixins, cls), {}) if mixins else cls
+        extras |= {"train_dataset": rows_for(method, self.num_rows), "eval_dataset": rows_for(method, 6)}
+        trainer = cls(model=path, args=args, **extras | (self.extras(models) if self.extras else {}))
+        trainer.remove_callback(transformers.PrinterCallback)
+        if hasattr(trainer, "generation_config"):
+            trainer.generation_config.do_sample = self.samples
+            trainer.generation_config.max_new_tokens = 6
+        return trainer
+
+    def outcome(self, layout, models, folder):
+        trainer = self.trainer(layout, models, folder)
+        if layout is None:
+            trainer.save_model(f"{folder}/start")
+        trainer.train()
+        trainer.evaluate()
+        trainer.save_model(f"{folder}/end")
+        timed = ("_runtime", "_per_second", "_time", "flos")
+        logs = [{k: v for k, v in log.items() if not k.endswith(timed)} for log in trainer.state.log_history]
+        return {"logs": logs, "after": self.after and self.after(trainer), "replicas": trainer.args.world_size}
+
+    def attempt(self, layout, models, folder):
+        """The outcome, or the message of a refusal before the first update."""
+        from trainer_ext import Refusal
+
+        try:
+            return self.outcome(layout, models, folder)
+        except Refusal as refusal:
+            return str(refusal)
+
+
+def _comparable(run, outcome, replicas):
+    """With several replicas, TRL pools some metrics over one micro-batch of each before it averages."""
+
+    def is_exact(key):
+        if run.method in ONLINE:
+            return key not in ("entropy", "kl") and not key.startswith("teacher/")
+        return run.method == "KTO" or key in ("loss", "eval_loss", "train_loss", "grad_norm", "num_tokens", "epoch")
+
+    logs = [{key: value for key, value in log.items() if replicas == 1 or is_exact(key)} for log in outcome["logs"]]
+    return logs, outcome["after"]
+
+
+def compare(cases, ranks=2):
+    """`cases` are pairs of a run and its layouts. For each layout: "yes" where it matches one process, or a refusal."""
+    with tempfile.TemporaryDirectory() as root:
+
+        def references():
+            save_models(root)
+            return [run.outcome(None, root, f"{root}/{i}/one") for i, (run, _) in enumerate(cases)]
+
+        def on_layouts():
+            return [
+                [run.attempt(layout, root, f"{root}/{i}/{j}") for j, layout in enumerate(layouts)]
+                for i, (run, layouts) in enumerate(cases)
+            ]
+
+        (wanted,), everyones = run_ranks(1, references, limit_s=560), run_ranks(ranks, on_layouts, limit_s=560)
+        verdict = functools.partial(_verdict, root, wanted, everyones)
+        return [[verdict(run, i, j) for j in range(len(layouts))] for i, (run, layouts) in enumerate(cases)]
+
+
+def _verdict(root, wanted, everyones, run, i, j):
+    outcomes = [results[i][j] for results in everyones]
+    if isinstance(outcomes[0], str):
+        assert outcomes == outcomes[:1] * len(outcomes)
+        return outcomes[0]
+    try:
+        for got in outcomes:
+            assert_alike(*(_comparable(run, each, got["replicas"]) for each in (got, wanted[i])))
+        assert_same_updates(f"{root}/{i}/{j}", f"{root}/{i}/one", 1e-3)
+    except AssertionError as error:
+        return f"{run.method} differs from one process: {error}"
+    return "yes"
+
+
+def assert_all_match(*cases, ranks=2):
+    assert compare(cases, ranks) == [["yes"] * len(layouts) for _, layouts in cases]
+
+
+def local_size(model):
+    """The elements of a model's parameters that this rank stores."""
+    return sum(getattr(p, "to_local", functools.partial(torch.detach, p))().numel() for p in model.parameters())

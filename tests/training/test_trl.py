@@ -1,0 +1,166 @@
+"""TRL's trainers on our layouts, against TRL in one process. The table in docs/trl.md says what is expected."""
+
+import os
+import pickle
+import re
+import tempfile
+
+import pytest
+from parity import PP2, SP2, STAGE1, STAGE2, STAGE3, TP2
+from ranks import ROOT, run_ranks
+from trl_runs import Run, assert_all_match, compare, local_size, rows_for, save_models
+
+pytestmark = pytest.mark.parity
+
+COLUMNS = {"data": [{}], "sharding": [STAGE1, STAGE2, STAGE3], "tensor": [TP2, SP2], "pipeline": [PP2]}
+TABLE = {
+    method: dict(zip(COLUMNS, cells.split(" | "), strict=True))
+    for method, cells in re.findall(r"^\| `(\w+)Trainer` \| (.*) \|$", (ROOT / "docs/trl.md").read_text(), re.MULTILINE)
+}
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.5}
+PRECOMPUTED = {"precompute_ref_log_probs": True}
+
+
+def assert_as_documented(cases, ranks=2):
+    """`cases` are pairs of a run and its layouts, each with the table's columns that it stands for."""
+    verdicts = compare([(run, [layout for layout, _ in layouts]) for run, layouts in cases], ranks)
+    for (run, layouts), row in zip(cases, verdicts, strict=True):
+        for (layout, columns), verdict in zip(layouts, row, strict=True):
+            cells = {TABLE[run.method][column] for column in columns}
+            if cells <= ({"yes"} if run.lora else {"yes", "without LoRA"}):
+                assert verdict == "yes", (run, layout)
+            else:
+                assert re.search(rf'{run.method}Trainer .* a pipeline .* checks with sharding="stage3"', verdict)
+
+
+@pytest.mark.trl_matrix
+@pytest.mark.parametrize("method", TABLE)
+def test_every_cell_of_the_table(method):
+    layouts = [(layout, [column]) for column, each in COLUMNS.items() for layout in each]
+    assert_as_documented([(Run(method, lora), layouts) for lora in (False, True)])
+
+
+def test_some_cells_of_each_row():
+    data, sharding, tensor, pipeline = ((layouts[-1], [column]) for column, layouts in COLUMNS.items())
+    assert_as_documented(
+        [
+            (Run("SFT"), [tensor, pipeline]),
+            (Run("DPO", lora=True), [sharding, pipeline]),
+            (Run("KTO"), [data, pipeline]),
+            (Run("ORPO", lora=True), [tensor]),
+            (Run("Reward"), [pipeline]),
+            (Run("GKD", args={"lmbda": 1.0}), [sharding]),
+            (Run("Distillation"), [sharding, pipeline]),
+            (Run("GRPO", samples=True), [tensor, pipeline]),
+            (Run("RLOO", lora=True), [data]),
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    "methods", [["GRPO"], pytest.param([each for each in TABLE if each != "GRPO"], marks=pytest.mark.trl_matrix)]
+)
+def test_sharding_with_tensor_parallelism(methods):
+    assert_all_match(
+        *[(Run(method, lora=index % 2 == 1), [STAGE3 | TP2]) for index, method in enumerate(methods)], ranks=4
+    )
+
+
+def test_the_reference_is_split_and_follows_the_policy():
+    def is_split_alike(trainer):
+        num_ranks = int(os.environ.get("WORLD_SIZE", 1))
+        size = local_size(trainer.ref_model)
+        return size == local_size(trainer.model) and size < 1.1 * trainer.get_num_trainable_parameters() / num_ranks
+
+    assert_all_match(
+        (Run("DPO", args=SYNCED, after=is_split_alike), [STAGE3, TP2]),
+        (Run("DPO", lora=True, args=PRECOMPUTED), [STAGE3, PP2]),
+    )
+
+
+class GeneratesAgain:
+    """As with tools, only some replicas call `generate` a second time."""
+
+    def _generate_single_turn(self, *args, **kwargs):
+        if self.args.process_index == 0:
+            super()._generate_single_turn(*args, **kwargs)
+        return super()._generate_single_turn(*args, **kwargs)
+
+
+def rollout(prompts, trainer):
+    ids, images, fields = trainer._tokenize_prompts(prompts)
+    return {
+        "prompt_ids": ids,
+        "completion_ids": trainer._generate_single_turn(ids, images, fields, 2)[0],
+        "logprobs": None,
+    }
+
+
+def two_teachers(models):
+    rows = rows_for("Distillation", 16).add_column("teacher_id", ["a"] * 13 + ["b"] * 3)
+    teachers = {"a": f"{models}/teacher", "b": f"{models}/policy"}
+    return {"teacher_model": teachers, "train_dataset": rows, "eval_dataset": rows.select(range(10, 16))}
+
+
+@pytest.mark.trl_matrix
+@pytest.mark.parametrize(
+    ("run", "layouts"),
+    [
+        (Run("DPO", args=PRECOMPUTED), [STAGE2, TP2, PP2]),
+        (Run("DPO", args=SYNCED), [STAGE2]),
+        (Run("GRPO", args={"steps_per_generation": 8, "ds3_gather_for_generation": False}), [STAGE3]),
+        (Run("KTO", lora=True, args=PRECOMPUTED), [STAGE2, TP2]),
+        (Run("KTO", args={"loss_type": "apo_zero_unpaired"}), [PP2]),
+        (Run("GRPO", args=SYNCED | {"loss_type": "grpo", "num_iterations": 2}), [STAGE3, TP2]),
+        (Run("GRPO", args={"loss_type": "dr_grpo", "steps_per_generation": 2}), [STAGE2]),
+        (Run("GRPO", mixin=GeneratesAgain, extras=lambda _: {"rollout_func": rollout}), [STAGE2, STAGE3]),
+        (Run("GKD", args={"lmbda": 0.5, "seq_kd": True}, samples=True), [TP2, PP2]),
+        (Run("GKD", args={"lmbda": 0.0, "seq_kd": True}), [STAGE2, STAGE3]),
+        (Run("Distillation", extras=two_teachers), [STAGE3]),
+    ],
+    ids=lambda value: getattr(value, "method", ""),
+)
+def test_other_settings(run, layouts):
+    assert_all_match((run, layouts))
+
+
+def test_what_a_layout_would_change_is_refused_or_warned_of(tmp_path):
+    def attempts():
+        import trainer_ext.trainer
+
+        with tempfile.TemporaryDirectory() as models:
+            save_models(models)
+            warnings = []
+            trainer_ext.trainer.logger.warning = warnings.append
+            Run("GRPO", args={"loss_type": "bnpo", "max_steps": 1}).trainer({}, models, str(tmp_path)).train()
+            return warnings, [
+                run.attempt(layout, models, str(tmp_path))
+                for run, layout in [
+                    (Run("DPO", args=SYNCED), PP2),
+                    (Run("GRPO", args={"use_transformers_continuous_batching": True}), TP2),
+                    (Run("RLOO", args={"per_device_eval_batch_size": 3}), {}),
+                ]
+            ]
+
+    (warnings, refusals), (_, others) = run_ranks(2, attempts)
+    assert [warning[:22] for warning in warnings] == ["With loss_type='bnpo',"]
+    assert refusals == others
+    assert "sync_ref_model=True needs all layers" in refusals[0]
+    assert refusals[1].endswith("checks with plain data parallelism.")
+    assert "a multiple of 2" in refusals[2]
+
+
+def test_the_module_has_the_tables_classes_and_the_rest_of_trl(tmp_path):
+    def check():
+        import trl
+
+        import trainer_ext.trl
+
+        assert sorted(trainer_ext.trl.__all__) == sorted(m + kind for m in TABLE for kind in ("Config", "Trainer"))
+        assert trainer_ext.trl.TrlParser is trl.TrlParser
+        parser = trl.TrlParser(trainer_ext.trl.GRPOConfig)
+        flags = f"--output_dir {tmp_path} --bf16 false --tensor_parallel_degree 2 --per_device_train_batch_size 8"
+        (args,) = pickle.loads(pickle.dumps(parser.parse_args_and_config(flags.split())))
+        return type(args) is trainer_ext.trl.GRPOConfig, args.generation_batch_size, args.learning_rate
+
+    assert run_ranks(2, check) == [(True, 8, 1e-6)] * 2

@@ -1,0 +1,50 @@
+"""Makes `accelerate.utils.gather` and its kin span the replicas, as the accelerator's methods do.
+
+They take no accelerator, and would count a replica once for each of its ranks. Code that gathers with them and then
+slices by `accelerator.process_index`, as GRPO does with its rewards, would get another replica's rows.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from accelerate.utils import operations
+
+from trainer_ext.training.accelerator import ReplicaAccelerator
+
+
+@contextlib.contextmanager
+def spanning_replicas(accelerator: ReplicaAccelerator) -> Iterator[None]:
+    """Inside, they are rebound in every module that has imported them."""
+
+    def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
+        return accelerator.reduce(tensor, reduction, scale)
+
+    ours: dict[str, Callable[..., Any]] = {
+        "gather": accelerator.gather,
+        "gather_object": accelerator.gather_object,
+        "pad_across_processes": accelerator.pad_across_processes,
+        "reduce": reduce,
+    }
+    theirs = {name: getattr(operations, name) for name in ours}
+    rebound = _rebind(theirs, ours) if accelerator.topology.world.size > 1 else False
+    try:
+        yield
+    finally:
+        if rebound:  # and in the modules that imported ours meanwhile
+            _rebind(ours, theirs)
+
+
+def _rebind(old: dict[str, Callable[..., Any]], new: dict[str, Callable[..., Any]]) -> bool:
+    found = [
+        (vars(module), name)
+        for path, module in list(sys.modules.items())
+        if isinstance(module, ModuleType) and (path == "accelerate.utils" or not path.startswith("accelerate."))
+        for name, function in old.items()
+        if vars(module).get(name) is function
+    ]
+    for namespace, name in found:
+        namespace[name] = new[name]
+    return bool(found)

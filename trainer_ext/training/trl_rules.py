@@ -1,0 +1,178 @@
+"""All that we know of TRL's trainers. It imports none of them, and holds for any class that mixes one in.
+
+Most are written for one process, and need nothing. Those that generate their own batches are written for
+DistributedDataParallel: each process counts its own micro-batches, and gradients are averaged.
+"""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from strategies.layout import Layout
+from strategies.refusal import Refusal, refuse
+
+_ONLINE = {"GRPOTrainer", "RLOOTrainer", "DistillationTrainer"}
+_WITH_REFERENCE = {"DPOTrainer", "KTOTrainer"}
+_TESTED = {"SFTTrainer", "RewardTrainer", "ORPOTrainer", "GKDTrainer", *_WITH_REFERENCE, *_ONLINE}
+
+
+class TrlRules:
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        names = [cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")]
+        self.name, self.names = next(iter(names), None), set(names)
+        self.is_online = bool(self.names & _ONLINE)
+
+    def problems(self, layout: Layout) -> list[str]:
+        if self.name is None:
+            return []
+        trainer, has_pipeline = self.trainer, layout.pipeline > 1
+        uses_own_model = (
+            self.names & _WITH_REFERENCE
+            and hasattr(getattr(trainer, "model", None), "peft_config")
+            and getattr(trainer, "ref_model", None) is None
+            and not self._setting("precompute_ref_log_probs")
+        )
+        if has_pipeline and self.is_online:
+            return [f"{self.name} generates text inside its training step, which a pipeline cannot run."]
+        if has_pipeline and "KTOTrainer" in self.names and self._setting("loss_type") == "kto":
+            return [f"{self.name} calls the model a second time for its KL term, and a pipeline carries one call."]
+        problems = [
+            f"With LoRA, {self.name} calls the model a second time as its own reference, and a pipeline carries one "
+            "call. Set precompute_ref_log_probs=True."
+        ] * bool(has_pipeline and uses_own_model)
+        problems += [
+            f"{name}=True {cause}. Leave it out."
+            for name, applies, cause in (
+                ("sync_ref_model", has_pipeline, "needs all layers, and a pipeline stage holds some"),
+                ("activation_offloading", has_pipeline, "keeps one micro-batch, and a pipeline has several in flight"),
+                ("use_vllm", layout.splits_model, "would hand vLLM this rank's parts of the weights"),
+                ("use_transformers_continuous_batching", layout.splits_model, "needs the full model on each rank"),
+            )
+            if applies and self._setting(name)
+        ]
+        has_evaluation = getattr(trainer, "eval_dataset", None) is not None
+        return problems + (self._evaluation_problems(layout) if has_evaluation else [])
+
+    def warnings(self, layout: Layout) -> list[str]:
+        warnings = []
+        if self.name is not None and self.name not in _TESTED and layout.world_size > 1:
+            warnings.append(f"{self.name} has not been compared with one process. Try a short run on both first.")
+        if "GRPOTrainer" not in self.names:
+            return warnings
+        depends_on_rows = {
+            "loss_type='bnpo'": self._setting("loss_type") == "bnpo",
+            "top_entropy_quantile": self._setting("top_entropy_quantile") < 1,
+            "entropy_coef": self._setting("entropy_coef") or self._setting("use_adaptive_entropy"),
+        }
+        warnings += [
+            f"With {name}, the loss depends on which completions share a micro-batch. Each replica sorts its own, so "
+            "the result depends on the number of replicas, as it does in TRL."
+            for name, is_set in depends_on_rows.items()
+            if is_set and layout.num_replicas > 1
+        ]
+        if self._setting("use_adaptive_entropy"):
+            warnings.append("Checkpoints don't hold the adapted entropy_coef. To resume, pass the last one logged.")
+        return warnings
+
+    @property
+    def calls_teachers_unevenly(self) -> bool:
+        """Of several teachers, a replica calls those that its rows name."""
+        return "DistillationTrainer" in self.names and self.trainer._multi_teacher
+
+    def follow_planner(self, layout: Layout) -> None:
+        """The arguments counted every rank as a replica. The generation batch stays, as the global batch does."""
+        args = self.trainer.args
+        if self.is_online and self._setting("generation_batch_size"):
+            args.steps_per_generation = args.generation_batch_size // (
+                args.per_device_train_batch_size * layout.num_replicas
+            )
+
+    def wrappers(
+        self, layout: Layout, run_forward: Callable[..., Any], gathered: Callable[[], contextlib.AbstractContextManager]
+    ) -> dict[str, Callable[..., Any]]:
+        """For some of the trainer's methods, a function that takes the method and then its arguments."""
+
+        def generate_unevenly(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            """Tools and rollout functions call `generate` as often as each replica's texts need."""
+            is_uneven = getattr(self.trainer, "tools", None) or getattr(self.trainer, "rollout_func", None)
+            with gathered() if is_uneven else contextlib.nullcontext():
+                return method(*args, **kwargs)
+
+        wrappers: dict[str, Callable[..., Any]] = {}
+        if self.names & _WITH_REFERENCE:
+            wrappers |= {"compute_ref_log_probs": run_forward, "_precompute_ref_logps": self._precompute}
+        if layout.num_replicas > 1 and "KTOTrainer" in self.names:  # it would pool its KL term over the replicas
+            wrappers["compute_loss"] = self._as_only_process
+        if layout.num_replicas > 1 and self.is_online:
+            wrappers |= {
+                "training_step": self._as_averaged,
+                "prediction_step": functools.partial(self._evaluate, layout),
+                "_generate": generate_unevenly,
+            }
+        return wrappers
+
+    def _setting(self, name: str) -> Any:
+        return getattr(getattr(self.trainer, "args", None), name, None)
+
+    def _evaluation_problems(self, layout: Layout) -> list[str]:
+        size = self._setting("per_device_eval_batch_size")
+        group = self._setting("num_generations_eval") or self._setting("num_generations") or 1
+        if not self.is_online or layout.num_replicas == 1 or size % group == 0:
+            return []
+        return [
+            f"per_device_eval_batch_size={size} cuts through groups of {group} completions, and each replica scores "
+            f"its own batches. Make it a multiple of {group}."
+        ]
+
+    def _evaluate(self, layout: Layout, prediction_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        refuse(self._evaluation_problems(layout))
+        return self._as_only_process(prediction_step, *args, **kwargs)
+
+    def _precompute(self, method: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """The main process writes the result for all to read, but a dataset in memory has a folder on each rank."""
+        state = self.trainer.accelerator.step_state
+        with state.restored():
+            state.writes_own_files = not getattr(dataset, "cache_files", None)
+            return method(dataset, *args, **kwargs)
+
+    def _as_averaged(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Inside a step: takes the counts back to one replica's, and makes the sum over replicas a mean."""
+        trainer, state = self.trainer, self.trainer.accelerator.step_state
+        size, backward = trainer.accelerator.num_processes, state.backward
+        if state.batch.num_real < size:
+            raise Refusal(f"{self.name} needs a batch for every replica. Have the sampler drop a short last round.")
+        counts = trainer.args.gradient_accumulation_steps, trainer.current_gradient_accumulation_steps
+        trainer.args.gradient_accumulation_steps = counts[0] // size
+        trainer.current_gradient_accumulation_steps = counts[1] // size
+        try:
+            with state.restored():
+                state.backward = lambda loss, **options: backward(loss / size, **options)
+                return training_step(*args, **kwargs) / size
+        finally:
+            trainer.args.gradient_accumulation_steps, trainer.current_gradient_accumulation_steps = counts
+
+    def _as_only_process(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Gathers see this replica's batch alone. The metrics that it notes are pooled afterwards."""
+        trainer, state = self.trainer, self.trainer.accelerator.step_state
+        metrics, before = trainer._metrics, getattr(trainer, "_total_train_tokens", 0)
+        trainer._metrics = own = {mode: defaultdict[str, list](list) for mode in metrics}
+        try:
+            with state.restored():
+                state.is_local = True
+                result = method(*args, **kwargs)
+        finally:
+            trainer._metrics = metrics
+        reports = trainer.accelerator.gather_object([(own, getattr(trainer, "_total_train_tokens", 0) - before)])
+        num_tokens = sum(count for _, count in reports)
+        trainer._total_train_tokens = before + num_tokens
+        for report, count in reports:
+            for mode, lists in report.items():
+                for name, values in lists.items():
+                    if name == "num_tokens":  # a running total
+                        metrics[mode][name] = [values[-1] - count + num_tokens]
+                    else:
+                        metrics[mode][name] += values
+        return result

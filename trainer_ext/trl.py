@@ -1,0 +1,36 @@
+"""TRL, with its trainers and their configurations on any layout. Import from here what you would import from `trl`."""
+
+import importlib
+from typing import Any
+
+from transformers import Trainer, TrainingArguments
+
+from trainer_ext.arguments import AutoParallelArguments
+from trainer_ext.trainer import AutoParallelTrainer
+
+_METHODS = ("SFT", "DPO", "KTO", "ORPO", "Reward", "GKD", "Distillation", "GRPO", "RLOO")
+_EXPERIMENTAL = {"ORPO": "trl.experimental.orpo", "GKD": "trl.experimental.gkd"}
+__all__ = [method + kind for method in _METHODS for kind in ("Config", "Trainer")]
+
+
+def __getattr__(name: str) -> Any:
+    """Classes are mixed on first use, since each of TRL's is slow to import."""
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = _EXPERIMENTAL.get(name.removesuffix("Config").removesuffix("Trainer"), "trl")
+    try:
+        module = importlib.import_module(home)
+    except ModuleNotFoundError as error:
+        if error.name != "trl":
+            raise
+        raise ModuleNotFoundError("trainer_ext.trl needs TRL. Install it with `pip install 'trl>=1.20'`.") from error
+    value = getattr(module, name)
+    for upstream, ours in ((Trainer, AutoParallelTrainer), (TrainingArguments, AutoParallelArguments)):
+        if isinstance(value, type) and issubclass(value, upstream):
+            value = type(name, (ours, value), {"__module__": __name__, "__doc__": value.__doc__})
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
