@@ -15,8 +15,8 @@ PAGES = {
     "throughput": "benchmarks.md",
     "memory": "benchmarks.md",
     "growth": "benchmarks.md",
-    "overlap": "tensor-parallelism.md",
-    "conv": "convolutions.md",
+    "overlap": "benchmarks.md",
+    "conv": "benchmarks.md",
 }
 
 

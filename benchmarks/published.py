@@ -1,4 +1,4 @@
-"""What the planner predicts for the layouts of published runs. docs/planner.md gives the sources.
+"""What the planner predicts for the layouts of published runs. docs/benchmarks.md gives the sources.
 
 Those runs used other programs, with fused kernels, so this shows the scale of the predictions and no more.
 """
