@@ -12,6 +12,7 @@ from strategies import registry
 from strategies.layout import RANK_ORDERS, Layout
 from strategies.pipeline.program import build_program, default_schedule
 from strategies.refusal import Refusal, refuse
+from trainer_ext.config.numbers import schedule_size_problems
 
 # What the planner chooses or, where it is set, works around.
 PLANNED = (
@@ -212,6 +213,9 @@ class ParallelOptions:
         stages, chunks = self.pipeline_parallel_degree, self.virtual_pp_degree
         if stages == 1:
             return []
+        num_micro_batches = max(num_micro_batches, 1) if isinstance(num_micro_batches, int) else 1  # refused by name
+        if too_large := schedule_size_problems(stages, chunks, num_micro_batches):
+            return too_large
         problems, counts = [], self.pipeline_layers
         if counts is not None and not (
             isinstance(counts, list | tuple)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from strategies.layout import Layout
+from trainer_ext.config.numbers import impossible_numbers
 from trainer_ext.config.options import ParallelOptions
 
 ALWAYS, PROCESSES, REPLICAS, SPLIT = "always", "several processes", "several replicas", "a split model"
@@ -124,7 +125,7 @@ def refused_fields(args: Any, world_size: int) -> list[str]:
         REPLICAS: world_size > ranks_per_replica,
         SPLIT: world_size > 1 and (ranks_per_replica > 1 or options.shards),
     }
-    problems = [
+    problems = impossible_numbers(args) + [
         f"{rule.field}={getattr(args, rule.field)!r} is refused"
         + ("" if rule.scope == ALWAYS else f" with {rule.scope}")
         + f". {rule.advice}"
