@@ -79,7 +79,9 @@ class AutoParallelTrainer(Checkpointing):
             prediction_step=lambda *a, **k: self._frozen.run(self._get_steps().predict, *a, **k),
         )
         topology = self.accelerator.topology
-        self._watchdog = watchdog = Watchdog(topology.cpu_world, self._options.absent_rank_timeout)
+        self._watchdog = watchdog = Watchdog(
+            topology.cpu_world, self._options.absent_rank_timeout, self.args.ddp_timeout
+        )
         for name in (*_COLLECTIVE_METHODS, *["save_model"] * topology.layout.splits_model):
             setattr(self, name, watchdog.collective(getattr(self, name)))
 

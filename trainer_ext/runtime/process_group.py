@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Iterator
 from datetime import timedelta
@@ -64,6 +65,7 @@ def joining(args: TrainingArguments) -> Iterator[None]:
     """Around the call in which accelerate starts the process group."""
     if launched_world_size() > 1 and not dist.is_initialized():
         choose_gloo_interface()
+        _allow_enough_sockets(launched_world_size())
     with explaining_gloo_failures():
         join_this_attempt(args)
         yield
@@ -85,6 +87,7 @@ def join_launched_processes(args: TrainingArguments) -> None:
     refuse(shared_gpu_problems(args))  # upstream arguments have not asked
     if world_size > 1:
         choose_gloo_interface()
+        _allow_enough_sockets(world_size)
     if args.n_gpu > 1:
         logger.warning(f"One process uses one GPU. To use all {args.n_gpu}, start it with torchrun.")
         args._n_gpu = 1
@@ -104,11 +107,33 @@ def join_this_attempt(args: TrainingArguments) -> None:
         return
     timeout = timedelta(seconds=args.ddp_timeout)
     store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+    if rank == 0:
+        # After an error, NCCL's watchdogs signal each other under this key, beneath every prefix. The last attempt's
+        # signal would have this one's dump their records and abort.
+        _without_prefixes(store).delete_key("exception_dump")
     attempt = _agree_on_attempt(dist.PrefixStore("trainer-ext", store), rank, world_size, timeout)
     device = None if args.use_cpu else torch.accelerator.current_accelerator(check_available=True)
     backend = args.ddp_backend or dist.get_default_backend_for_device(device or "cpu")
     own_store = dist.PrefixStore(f"attempt-{attempt}", store)
     dist.init_process_group(backend, store=own_store, rank=rank, world_size=world_size, timeout=timeout)
+
+
+def _allow_enough_sockets(world_size: int) -> None:
+    """Each gloo group of the world, and rank 0's watchdog, takes one for each rank. The usual limit is 1,024 files."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1024 + 8 * world_size
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
+        )
+
+
+def _without_prefixes(store: dist.Store) -> dist.Store:
+    return _without_prefixes(store.underlying_store) if isinstance(store, dist.PrefixStore) else store
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> int:

@@ -2,6 +2,7 @@
 
 Ranks pass a barrier at the start and at the end of each collective method. Between the two, an exception or a death
 anywhere is everyone's. Gloo notices a dead peer by itself, but NCCL would wait for its time limit.
+A rank that stops sending its heartbeat counts as frozen.
 """
 
 import contextlib
@@ -14,15 +15,18 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 from strategies.collectives import Group
 from strategies.refusal import Refusal
 from trainer_ext.runtime import watchdog_server
 from trainer_ext.runtime.logs import logger
+from trainer_ext.runtime.watchdog_server import BEATS_IN_TIMEOUT, MISSED_BEATS, WAITING
 
 GRACE_SECONDS = 8  # for the other ranks to raise by themselves, as all do on bad input
+_DAY = 86_400
+_COMMUNICATION = ("torch.distributed", "strategies.collectives")
 _CAUSED_BY = "_trainer_ext_echo_of"  # on an exception that only follows from another rank's failure
 
 
@@ -31,19 +35,28 @@ class Failure(NamedTuple):
     call: int | None  # its number; None where the process is gone, which breaks every call
     cause: str | None
     time: float
+    is_frozen: bool = False
 
     def __str__(self) -> str:
+        if self.is_frozen and self.cause:
+            return f"Rank {self.rank} is frozen {self.cause}. If it is only slow there, raise ddp_timeout."
+        if self.is_frozen:
+            return f"Rank {self.rank} is frozen: it gave no sign of life for most of ddp_timeout. Check its machine."
         if self.cause is None:
-            return f"Rank {self.rank} died without an error: it was killed, perhaps for memory, or lost its machine."
+            return (
+                f"Rank {self.rank} died without a Python error. It was killed, perhaps for memory, lost its machine, "
+                "or was aborted by NCCL after a timeout or a GPU error, which its own output then shows."
+            )
         return f"Rank {self.rank} raised {self.cause}"
 
 
 class Watchdog:
     """Building one is collective. `timeout` is how many seconds rank 0 waits for the others to join a call."""
 
-    def __init__(self, cpu_group: Group, timeout: float) -> None:
-        connection = watchdog_server.connect(cpu_group, timeout) if cpu_group.size > 1 else None
-        self._client = _Client(connection, cpu_group.rank) if connection else None
+    def __init__(self, cpu_group: Group, timeout: float, ddp_timeout: float) -> None:
+        beat_seconds = min(ddp_timeout / BEATS_IN_TIMEOUT, _DAY)
+        connection = watchdog_server.connect(cpu_group, timeout, beat_seconds) if cpu_group.size > 1 else None
+        self._client = _Client(connection, cpu_group.rank, beat_seconds) if connection else None
         if self._client:
             weakref.finalize(self, self._client.close).atexit = False
             _show_first_cause_only()
@@ -65,12 +78,14 @@ class Watchdog:
 class _Client:
     """One rank's end of the connection to the watchdog's server."""
 
-    def __init__(self, connection: Connection, rank: int) -> None:
-        self.connection, self.rank, self.pid = connection, rank, os.getpid()
+    def __init__(self, connection: Connection, rank: int, beat_seconds: float) -> None:
+        self.connection, self.rank, self.pid, self.beat_seconds = connection, rank, os.getpid(), beat_seconds
+        self.caller = 0  # the thread that is in a call
         self.changed = threading.Condition()
         self.failures: list[Failure] = []
         self.absent: list[int] | None = None  # the answer to a barrier
         self.open_calls: list[int] = []
+        self.waits_since: float | None = None  # at a barrier
         self.num_calls = 0
         threading.Thread(target=self._listen, name="trainer-ext-watchdog", daemon=True).start()
 
@@ -79,6 +94,7 @@ class _Client:
         self._barrier(name, ends=None)
         self.num_calls += 1
         self.open_calls.append(number := self.num_calls)
+        self.caller = threading.get_ident()
         try:
             yield
             self._barrier(name, ends=number)
@@ -100,11 +116,12 @@ class _Client:
         with self.changed:
             self.absent = None
             watchdog_server.send(self.connection, barrier=name, ends=ends)
+            self.waits_since = time.monotonic()
             self.changed.wait_for(lambda: self.absent is not None or self._first_failure())
-            absent, failure = self.absent, self._first_failure()
+            absent, failure, self.waits_since = self.absent, self._first_failure(), None
         if absent == []:
             return
-        if absent is None and self.open_calls:
+        if absent is None and (self.open_calls or (failure and failure.is_frozen)):
             raise RuntimeError(str(failure))
         missing = f"rank {failure.rank} has exited" if absent is None and failure else f"ranks {absent} didn't in time"
         raise Refusal(
@@ -116,33 +133,58 @@ class _Client:
         return next((each for each in self.failures if each.call is None or each.call in self.open_calls), None)
 
     def _listen(self) -> None:
-        while (message := watchdog_server.receive(self.connection)) is not None:
+        num_missed, next_beat = 0, time.monotonic()
+        while True:
+            if time.monotonic() >= next_beat:
+                next_beat, (place, progress) = time.monotonic() + self.beat_seconds, self._whereabouts()
+                num_missed = num_missed + 1 if place else 0
+                watchdog_server.send(self.connection, place=place, progress=progress)
+                if num_missed == MISSED_BEATS + 1:
+                    self._note(Failure(0, None, None, time.monotonic(), is_frozen=True))
+            if not wait([self.connection], next_beat - time.monotonic()):
+                continue
+            if (message := watchdog_server.receive(self.connection)) is None:
+                return self._note(Failure(0, None, None, time.monotonic()))
+            num_missed = 0
             if "absent" in message:
                 with self.changed:
                     self.absent = message["absent"]
                     self.changed.notify_all()
-            else:
-                self._note(Failure(message["rank"], message["failed"], message.get("cause"), time.monotonic()))
-        self._note(Failure(0, None, None, time.monotonic()))
+            elif "failed" in message:
+                rank, call, cause = message["rank"], message["failed"], message.get("cause")
+                self._note(Failure(rank, call, cause, time.monotonic(), "is_frozen" in message))
+
+    def _whereabouts(self) -> tuple[str | None, float]:
+        """What the thread that is in a call does now, and a number that tells one of its waits from the next."""
+        if since := self.waits_since:  # between calls, rank 0 may take as long as it likes
+            return WAITING, since if self.open_calls else time.monotonic()
+        if not self.open_calls or not (frame := sys._current_frames().get(self.caller)):
+            return None, 0
+        if not frame.f_globals.get("__name__", "").startswith(_COMMUNICATION):
+            return f"in {frame.f_code.co_name}, at {frame.f_code.co_filename}:{frame.f_lineno}", 0
+        has_clock = hasattr(time, "pthread_getcpuclockid")
+        return WAITING, time.clock_gettime(time.pthread_getcpuclockid(self.caller)) if has_clock else time.monotonic()
 
     def _note(self, failure: Failure) -> None:
         with self.changed:
             self.failures.append(failure)
             self.changed.notify_all()
             if self._first_failure() is failure and self.open_calls:
-                timer = threading.Timer(GRACE_SECONDS, self._end_if_stuck, [failure, self.open_calls[-1]])
+                grace = min(self.beat_seconds / 2, 1) if failure.is_frozen else GRACE_SECONDS  # to pass on the news
+                timer = threading.Timer(grace, self._end_if_stuck, [failure, self.open_calls[-1]])
                 timer.daemon = True
                 timer.start()
 
     def _end_if_stuck(self, failure: Failure, call: int) -> None:
-        if (call if failure.call is None else failure.call) in self.open_calls:
+        if failure.is_frozen or (call if failure.call is None else failure.call) in self.open_calls:
             has_exited = any(each.rank == failure.rank and each.call is None for each in self.failures)
-            _leave(failure, self.rank, is_shown=failure.cause is not None and has_exited)
+            _leave(failure, self.rank, is_shown=failure.call is not None and has_exited)
 
 
 def _leave(failure: Failure, rank: int, is_shown: bool) -> None:
     """A rank that raised and exited has shown its traceback. For any other, one neighbour speaks."""
-    if not is_shown and rank == int(failure.rank == 0):
+    is_far_witness = failure.is_frozen and rank > 1 and os.environ.get("LOCAL_RANK") == "0"  # a whole machine may be
+    if not is_shown and (rank == int(failure.rank == 0) or is_far_witness):
         logger.error(failure)
     elif is_shown and os.environ.get("LOCAL_RANK") == "0":
         logger.error(f"Stopping, because rank {failure.rank} raised an error. Its output has the cause.")
@@ -160,7 +202,7 @@ def _show_first_cause_only() -> None:
         if failure := getattr(error, _CAUSED_BY, None):
             # Were this rank to exit first, the launcher would blame it, and stop the other before it can speak.
             time.sleep(max(failure.time + GRACE_SECONDS / 2 - time.monotonic(), 0))
-            _leave(failure, int(os.environ.get("RANK", 0)), is_shown=failure.cause is not None)
+            _leave(failure, int(os.environ.get("RANK", 0)), is_shown=failure.call is not None)
         previous(kind, error, traceback)
         if hasattr(error, _CAUSED_BY) and not sys.flags.interactive:
             signal.alarm(2 * GRACE_SECONDS)  # an orderly exit can wait for ever on a collective
