@@ -15,6 +15,7 @@ PAGES = {
     "throughput": "benchmarks.md",
     "memory": "benchmarks.md",
     "growth": "benchmarks.md",
+    "checkpoints": "benchmarks.md",
     "overlap": "benchmarks.md",
     "conv": "benchmarks.md",
 }

@@ -256,15 +256,16 @@ def fixture_script(**args):
     return Script(model, text_rows(24), SAVING | {"max_steps": 3} | args)
 
 
-def test_version_1_still_resumes_and_without_unpickling(tmp_path):
-    """The fixture is `fixture_script` after one step with tensor_parallel_degree=2. Never make it anew."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_still_resumes_and_without_unpickling(tmp_path, version):
+    """The fixtures are `fixture_script` after one step with tensor_parallel_degree=2. Never make them anew."""
     (want,) = run_ranks(1, fixture_script().outcome, None, tmp_path / "twin")
 
     def resume():
         import pickle
 
         torch.load = pickle.load = pickle.loads = pytest.fail
-        return resumed(fixture_script(), FIXTURE).outcome({}, tmp_path / "resumed")
+        return resumed(fixture_script(), FIXTURE.with_name(f"checkpoint-v{version}")).outcome({}, tmp_path / "resumed")
 
     assert_alike(losses(run_ranks(1, resume)[0]), losses(want))
     assert_same_updates(tmp_path / "resumed", tmp_path / "twin", 1e-3)
@@ -278,7 +279,7 @@ def test_what_cannot_be_resumed_is_named_and_nothing_is_loaded(tmp_path):
         return lambda folder: os.truncate(folder / name, (folder / name).stat().st_size - 9)
 
     damages = {
-        "version 2 of the format .* Upgrade trainer-ext": edit(version=2),
+        "version 3 of the format .* Upgrade trainer-ext": edit(version=3),
         "shards/optimizer-00001.safetensors has .* bytes of": cut("shards/optimizer-00001.safetensors"),
         "shards/model.json is cut short": cut("shards/model.json"),
         "shards/random-00001.json is missing": lambda folder: (folder / "shards/random-00001.json").unlink(),

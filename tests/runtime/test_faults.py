@@ -15,8 +15,10 @@ import fault_script
 import pytest
 import torch
 import transformers
-from parity import PP2, STAGE3, saved_weights
+from parity import PP2, STAGE3, saved_weights, text_rows
 from ranks import _context, free_port, run_ranks
+
+from trainer_ext.weights import files
 
 LIMIT_S = 30  # the promise
 TIMEOUT_S = 300  # for a busy machine to import and train
@@ -145,6 +147,76 @@ def test_a_kill_ends_all_ranks_and_their_workers(tmp_path, victim, blocks):
     assert errors.count(f"Rank {victim} died") == 1 and "Traceback" not in errors, errors
 
 
+class Freezes(transformers.TrainerCallback):
+    def __init__(self, rank, whole):
+        self.rank, self.whole = rank, whole
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if args.process_index == self.rank and state.global_step == 2:
+            os.kill(os.getpid(), signal.SIGSTOP) if self.whole else time.sleep(TIMEOUT_S)
+        elif self.whole and state.global_step == 2:
+            time.sleep(TIMEOUT_S)  # stuck with no limit of its own, so that only the watchdog can end it
+
+
+def test_a_frozen_rank_ends_the_run_and_is_named(tmp_path):
+    cases = {"Rank 0 is frozen:": Freezes(0, True), "Rank 1 is frozen:": Freezes(1, True)}
+    cases["Rank 1 is frozen in on_step_end, at "] = Freezes(1, False)
+    with contextlib.ExitStack() as stack:  # side by side, since they mostly wait
+        runs = {}
+        for phrase, freezes in cases.items():
+            (folder := tmp_path / str(len(runs))).mkdir()
+            ranks = stack.enter_context(forked(folder, {}, callbacks=[freezes], ddp_timeout=12, save_strategy="no"))
+            runs[phrase] = folder, ranks[1 - freezes.rank]
+        for phrase, (folder, witness) in runs.items():
+            wait_for_step(folder, 0, 1)
+            assert exit_codes([witness], LIMIT_S) == [1]
+            assert phrase in (folder / "errors").read_text()
+
+
+class SignalledInEvaluation(transformers.TrainerCallback):
+    def on_prediction_step(self, args, state, control, **kwargs):
+        if args.process_index == 1 and state.global_step == 2:
+            # From outside, as a launcher sends it. The loaders' workers get it too.
+            subprocess.run(["sh", "-c", f"kill -TERM -{os.getpid()}"], start_new_session=True, check=True)
+
+
+def test_sigterm_breaks_an_evaluation_off_and_saves(tmp_path):
+    args = {"enable_jit_checkpoint": True, "save_strategy": "no", "eval_strategy": "steps", "eval_steps": 2}
+    args |= {"max_steps": 3, "dataloader_num_workers": 1}
+    script = fault_script.SCRIPT.but(args=fault_script.SCRIPT.args | args, extras={"eval_dataset": text_rows(24)})
+
+    def run():
+        os.setpgid(0, 0)
+        trainer = script.trainer(STAGE3, tmp_path)
+        trainer.add_callback(SignalledInEvaluation)
+        assert trainer.train().global_step == 2
+        assert not any("eval_loss" in log for log in trainer.state.log_history)
+        assert os.listdir(tmp_path) == ["checkpoint-2"] or os.environ["RANK"] == "1"
+        script.but(run=lambda trainer: trainer.train(True)).outcome(STAGE3, tmp_path)
+        script.outcome(STAGE3, tmp_path / "unbroken")
+
+    run_ranks(2, run)
+    assert_ends_as(tmp_path, saved_weights(tmp_path / "unbroken/end"))
+
+
+def test_a_restart_clears_the_last_attempts_dump_signal():
+    store = torch.distributed.TCPStore("127.0.0.1", port := free_port(), is_master=True, wait_for_workers=False)
+    store.set("exception_dump", "\0\0\0\0")  # as NCCL's watchdog leaves it in torchrun's store
+
+    def join():
+        import resource
+
+        from trainer_ext import AutoParallelArguments
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_MAX_RESTARTS="1", TORCHELASTIC_USE_AGENT_STORE="True")
+        assert AutoParallelArguments("out", use_cpu=True).world_size == 2
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= min(1024, hard)
+
+    run_ranks(2, join)
+    assert not store.check(["exception_dump"])
+
+
 @pytest.mark.parametrize("async_save", [False, True])
 def test_kills_at_random_moments_lose_no_checkpoint(tmp_path, unbroken, async_save):
     chance = random.Random(async_save)
@@ -210,6 +282,7 @@ def test_a_folder_that_is_not_shared_is_noticed_before_the_first_step(tmp_path):
     def train():
         (own := tmp_path / os.environ["RANK"]).mkdir()
         os.chdir(own)
+        files.PROPAGATION_SECONDS = 1
         with pytest.raises(ValueError, match=r"Rank 1 doesn't see what rank 0 writes .* that all machines share"):
             fault_script.train(".", STAGE3)
         return progress(own, os.environ["RANK"])

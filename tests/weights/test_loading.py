@@ -147,3 +147,54 @@ def test_a_weight_changed_on_rank_0_alone_is_everyones(tmp_path):
 
     norms = run_ranks(2, lambda: Script(build).trainer(TP2, tmp_path).model.model.norm.weight.tolist())
     assert norms == [[7.0] * 32] * 2
+
+
+def test_hub_look_ups_do_not_grow_with_the_shards(tmp_path):
+    def count_requests():
+        import hashlib
+        import http.server
+        import json
+        import threading
+
+        import huggingface_hub
+
+        requests, commit = [], "a" * 40
+
+        class Hub(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                requests.append(self.path)
+                parts = self.path.partition("?")[0].split("/")
+                file = tmp_path / parts[2] / parts[-1]
+                if parts[1] == "api":
+                    body = json.dumps([] if "tree" in parts else {"id": "/".join(parts[3:5]), "sha": commit}).encode()
+                else:
+                    body = file.read_bytes() if file.is_file() else None
+                self.send_response(404 if body is None else 200)
+                headers = (
+                    {"X-Error-Code": "EntryNotFound"} if body is None else {"ETag": hashlib.sha1(body).hexdigest()}
+                )
+                for item in (headers | {"X-Repo-Commit": commit, "Content-Length": len(body or b"")}).items():
+                    self.send_header(*item)
+                self.end_headers()
+                self.wfile.write(body if body and self.command == "GET" else b"")
+
+            do_HEAD = do_GET
+
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        def to_local_hub(request):
+            request.url = request.url.copy_with(scheme="http", host="127.0.0.1", port=server.server_port)
+
+        huggingface_hub.get_session().event_hooks["request"].append(to_local_hub)
+        counts = []
+        for name, size in (("few", "100KB"), ("many", "10KB")):
+            tiny_model().save_pretrained(tmp_path / name, max_shard_size=size)
+            for _ in ("downloads", "finds the cache filled"):
+                requests.clear()
+                load_lazily(f"nobody/{name}", cache_dir=tmp_path / "cache")
+            counts.append(len(requests))
+        return counts
+
+    ((few, many),) = run_ranks(1, count_requests)
+    assert 0 < few == many

@@ -1,13 +1,14 @@
-"""Writes a folder that plain `from_pretrained` loads, holding one full tensor at a time."""
+"""Writes a folder that plain `from_pretrained` loads. A rank that writes holds one full tensor at a time."""
 
 import contextlib
-import functools
+import itertools
 import json
 import shutil
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -18,132 +19,170 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, apply_converters, revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from strategies.placements import Placement, Placements, local_part
+from strategies.collectives import Group
+from strategies.placements import Placements
 from strategies.refusal import Refusal
-from trainer_ext.checkpoints import folders
+from trainer_ext.checkpoints.folders import staging_for
+from trainer_ext.checkpoints.manifest import MANIFEST, TRAINER_STATE, open_checkpoint
 from trainer_ext.weights.errors import together
+from trainer_ext.weights.files import Records, copy_file, files_in, move_file, write_file
+from trainer_ext.weights.gathering import gathered, ranks_that_see
 from trainer_ext.weights.pretrained import WEIGHTS, WEIGHTS_INDEX
+from trainer_ext.weights.state import meta_state_dict_of, primary_boxes
 from trainer_ext.weights.storage import SHARDS, StoredTensors
-from trainer_ext.weights.tensor_files import TensorFile
+from trainer_ext.weights.tensor_files import in_file_order, write_tensors
 
 MAX_SHARD_SIZE = "5GB"
 _SHARD_FILES = "model-?????-of-?????.safetensors"
 
-Read = Callable[[str], Tensor]
 
+@dataclass
+class ModelFiles:
+    """The files, names and shapes that `model.save_pretrained` gives."""
 
-def on_first_rank(placements: Placements, folder: Path, write: Callable[[Read], object]) -> None:
-    """Rank 0 runs `write(read)`, and the others send their pieces of each tensor that it reads. Collective."""
-    cpu_group = placements.topology.cpu_world
-    by_name = {name: placement for placement in placements for name in placement.names}
-    own = {p.name: [piece for piece in placements.pieces(p) if piece.is_primary] for p in placements}
-    everyones = cpu_group.all_gather_object(own)
+    tensors: dict[str, dict[str, Tensor]]  # each file's, on the meta device
+    sources: dict[str, list[str]]  # the model's tensors that each is made from
+    index: dict[str, Any] | None
 
-    def own_parts(placement: Placement) -> Iterator[Tensor]:
-        return (local_part(placement.tensor)[piece.local] for piece in own[placement.name])
+    @classmethod
+    def plan(cls, model: nn.Module | None, meta_state_dict: dict[str, Tensor], max_shard_size: str) -> Self:
+        """Tied names share a meta tensor."""
+        groups = [[name] for name in meta_state_dict]
+        if isinstance(model, PreTrainedModel):
+            groups = _conversion_groups(model, _names_to_save(model, meta_state_dict))
+        saved = _as_saved(model, {name: meta_state_dict[name] for group in groups for name in group})
+        sources = {key: group for group in groups for key in _as_saved(model, {n: meta_state_dict[n] for n in group})}
+        if unmade := saved.keys() - sources.keys():
+            raise ValueError(f"converting the weights one by one left out {min(unmade)}")
+        split = split_state_dict_into_shards_factory(
+            {key: saved[key] for key in sources if key in saved},
+            get_storage_size=lambda like: like.nbytes,
+            filename_pattern="model{suffix}.safetensors",
+            max_shard_size=max_shard_size,
+        )
+        files = split.filename_to_tensors.items()
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename} if split.is_sharded else None
+        return cls({file: in_file_order({key: saved[key] for key in keys}) for file, keys in files}, sources, index)
 
-    def read(name: str) -> Tensor:
-        placement = by_name[name]
-        full = torch.empty(placement.shape, dtype=placement.tensor.dtype, device="cpu")
-        cpu_group.broadcast_object(name, 0)
-        for piece, part in zip(own[placement.name], own_parts(placement), strict=True):
-            full[piece.full] = part
-        for rank in cpu_group.peers:
-            for piece in everyones[rank][placement.name]:
-                box = full[piece.full]
-                box.copy_(cpu_group.recv(box if box.is_contiguous() else box.new_empty(box.shape), rank).wait())
-        return full
+    def share_out(self, writers: list[int]) -> dict[int, list[str]]:
+        """Spread over the ranks, and so over the machines. The first file is the first rank's."""
+        shares = defaultdict(list)
+        for number, file in enumerate(self.tensors):
+            shares[writers[number * len(writers) // len(self.tensors)]].append(file)
+        return shares
 
-    while cpu_group.rank > 0 and (name := cpu_group.broadcast_object(None, 0)) is not None:
-        for part in own_parts(by_name[name]):
-            cpu_group.send(part.cpu().contiguous(), 0).wait()
-    with together(cpu_group, saving=folder):
-        if cpu_group.rank == 0:
-            try:
-                write(read)
-            finally:
-                cpu_group.broadcast_object(None, 0)
+    def reads(self, files: list[str]) -> list[list[str]]:
+        """What `write` takes from its `inputs`, in order."""
+        return [
+            group for file in files for group, _ in itertools.groupby(map(self.sources.__getitem__, self.tensors[file]))
+        ]
+
+    def write(
+        self, folder: Path, files: list[str], model: nn.Module | None, inputs: Iterator[dict[str, Tensor]]
+    ) -> Records:
+        def tensors_of(file: str) -> Iterator[Tensor]:
+            for _, keys in itertools.groupby(self.tensors[file], self.sources.__getitem__):
+                results = _as_saved(model, next(inputs))
+                yield from map(results.pop, keys)
+
+        tensors = itertools.chain.from_iterable(map(tensors_of, files))
+        records = {file: write_tensors(folder / file, self.tensors[file], lambda _: next(tensors)) for file in files}
+        if self.index and next(iter(self.tensors)) in files:
+            text = json.dumps(self.index, indent=2, sort_keys=True) + "\n"
+            records[WEIGHTS_INDEX] = write_file(folder / WEIGHTS_INDEX, [text.encode()])
+        return records
 
 
 def write_weights(
     folder: Path,
     model: nn.Module | None,
     meta_state_dict: dict[str, Tensor],
-    read: Read,
+    read: Callable[[str], Tensor],
     max_shard_size: str = MAX_SHARD_SIZE,
-) -> None:
-    """The files, names and shapes that `model.save_pretrained` gives. Tied names share a meta tensor."""
-    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
-    groups = [[name] for name in meta_state_dict]
-    if isinstance(model, PreTrainedModel):
-        groups = _conversion_groups(model, _names_to_save(model, meta_state_dict))
-        convert = functools.partial(revert_weight_conversion, model)
-    saved = convert({name: meta_state_dict[name] for group in groups for name in group})
-    split = split_state_dict_into_shards_factory(
-        saved,
-        get_storage_size=lambda like: like.nbytes,
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=max_shard_size,
-    )
-    files = {
-        name: TensorFile(folder / name, {key: saved[key] for key in keys})
-        for name, keys in split.filename_to_tensors.items()
-    }
-    for group in groups:
-        results = convert({name: read(name) for name in group})
-        for key in list(results):
-            files[split.tensor_to_filename[key]].write(key, results.pop(key))
-    if unwritten := [key for file in files.values() for key in file.unwritten]:
-        raise ValueError(f"converting the weights one by one left out {unwritten[0]}")
-    if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+) -> Records:
+    """In one process."""
+    plan = ModelFiles.plan(model, meta_state_dict, max_shard_size)
+    files = list(plan.tensors)
+    return plan.write(folder, files, model, ({name: read(name) for name in group} for group in plan.reads(files)))
+
+
+def write_weights_together(folder: Path, model: nn.Module, placements: Placements) -> Records:
+    """The ranks that see rank 0's `folder` write its files side by side. Returns this rank's. Collective."""
+    cpu_group, plan = placements.topology.cpu_world, None
+    with together(cpu_group, saving=folder):
+        if cpu_group.rank == 0:
+            plan = ModelFiles.plan(model, meta_state_dict_of(placements), MAX_SHARD_SIZE)
+    plan = cpu_group.broadcast_object(plan, 0)
+    shares = plan.share_out(ranks_that_see(folder, cpu_group))
+    own = {name: primary_boxes(placements, p, p.tensor) for p in placements for name in p.names}
+    inputs = gathered(own, {rank: plan.reads(files) for rank, files in shares.items()}, cpu_group)
+    with together(cpu_group, saving=folder):
+        try:
+            records = plan.write(folder, shares.get(cpu_group.rank, []), model, inputs)
+        finally:
+            deque(inputs, maxlen=0)  # the other writers still need this rank's parts
+    return records
 
 
 @contextlib.contextmanager
-def replacing_model_in(folder: Path) -> Iterator[Path]:
-    """Gives a folder to write in. At no moment does `folder` offer a partial model, or a mix of two."""
-    staging = folders.staging_for(folder / "model")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
+def replacing_model_in(folder: Path, cpu_group: Group) -> Iterator[tuple[Path, Records]]:
+    """Gives a folder to write in, and a place to note this rank's files of weights. Collective.
+
+    At no moment does `folder` offer a partial model, or a mix of two.
+    """
+    staging, is_first = staging_for(folder / "model"), cpu_group.rank == 0
+    own: Records = {}
     try:
-        yield staging
-        files = sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path.name in (WEIGHTS, WEIGHTS_INDEX))
-        folders.flush(files)
-        stale = {*folder.glob(WEIGHTS), *folder.glob(_SHARD_FILES)}
-        has_weights = any(path.name in (WEIGHTS, WEIGHTS_INDEX) for path in files)
-        if has_weights:
+        with together(cpu_group, saving=folder):
+            if is_first:
+                shutil.rmtree(staging, ignore_errors=True)
+                staging.mkdir(parents=True)
+        yield staging, own
+    except Exception:
+        if is_first:
+            shutil.rmtree(staging, ignore_errors=True)
+        raise
+    weights = {name for names in cpu_group.all_gather_object(list(own)) for name in names}
+    last, saving = weights & {WEIGHTS, WEIGHTS_INDEX}, f"{folder} (the new files are kept in {staging})"
+    with together(cpu_group, saving):
+        if is_first and weights:
             (folder / WEIGHTS_INDEX).unlink(missing_ok=True)
-        for path in files:
-            target = folder / path.relative_to(staging)
-            target.parent.mkdir(exist_ok=True)
-            stale.discard(path.replace(target))
-        for path in stale if has_weights else ():
-            path.unlink()
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    with together(cpu_group, saving):
+        for name in own.keys() - last:
+            move_file(staging / name, folder / name)
+    with together(cpu_group, saving):
+        if is_first:
+            for name in [*set(files_in(staging)) - weights, *last]:
+                move_file(staging / name, folder / name)
+            for path in [*folder.glob(WEIGHTS), *folder.glob(_SHARD_FILES)]:
+                if weights and path.name not in weights:
+                    path.unlink()
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def export_checkpoint(checkpoint: Path, out: Path, max_shard_size: str = MAX_SHARD_SIZE) -> None:
     """In one process, from a checkpoint of any layout."""
-    manifest = folders.inspect(checkpoint)
+    manifest = open_checkpoint(checkpoint, Group())
     if manifest is None:
         raise Refusal(f"{checkpoint} is the upstream Trainer's, so from_pretrained loads it as it is.")
     if out.resolve() == checkpoint.resolve():
         raise Refusal(f"Exporting into {checkpoint} itself would change the checkpoint. Give another folder.")
-    with replacing_model_in(out) as staging:
-        for name in manifest["files"]:
+    with replacing_model_in(out, Group()) as (staging, written):
+        for name in files_in(checkpoint):
             is_weights = name in (WEIGHTS, WEIGHTS_INDEX) or Path(name).match(_SHARD_FILES)
-            if not (is_weights or name.startswith(f"{SHARDS}/") or name == folders.TRAINER_STATE):
-                (staging / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(checkpoint / name, staging / name)
+            if not (is_weights or name.startswith(f"{SHARDS}/") or name in (MANIFEST, TRAINER_STATE)):
+                copy_file(checkpoint / name, staging / name)
         if not manifest["has_adapters"]:
             stored = StoredTensors(checkpoint, "model")
             homes = {name: name for name in stored.meta_state_dict} | manifest["ties"]
             meta_state_dict = {name: stored.meta_state_dict[home] for name, home in homes.items()}
-            write_weights(
+            written |= write_weights(
                 staging, _skeleton(checkpoint), meta_state_dict, lambda name: stored.read(homes[name]), max_shard_size
             )
+
+
+def _as_saved(model: nn.Module | None, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return revert_weight_conversion(model, tensors) if isinstance(model, PreTrainedModel) else tensors
 
 
 def _names_to_save(model: PreTrainedModel, meta_state_dict: dict[str, Tensor]) -> list[str]:

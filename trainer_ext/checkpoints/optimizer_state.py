@@ -15,8 +15,9 @@ from torch import Tensor, optim
 
 from strategies.placements import Placement, Placements
 from strategies.refusal import Refusal
+from trainer_ext.runtime.logs import logger
+from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.state import TensorSource, held_boxes, primary_boxes
-from trainer_ext.weights.storage import Boxes
 
 _NESTING = "::"
 _MEMBERS = ("params", "param_names")
@@ -85,6 +86,7 @@ class NamedOptimizer:
                     state[key] = torch.empty_like(like, device="cpu")
                     wanted[full_key] = Boxes.full(state[key])
         source.read_into(wanted)
+        self._say_what_is_overruled(settings, where)
         groups = [
             own | {key: value for key, value in saved.items() if key not in _MEMBERS + _KERNEL_CHOICES}
             for own, saved in zip(self.optimizer.state_dict()["param_groups"], settings["groups"], strict=True)
@@ -100,6 +102,20 @@ class NamedOptimizer:
             raise Refusal(
                 f"The optimizer in {where} has groups of {[len(names) for names in saved]} parameters, and this "
                 f"run's has other ones, of {[len(names) for names in self.groups]}. Freeze and group them as before."
+            )
+
+    def _say_what_is_overruled(self, settings: dict[str, Any], where: object) -> None:
+        changes = {
+            f"{'learning_rate' if key == 'initial_lr' else key} is {saved[key]}, not {value}": None
+            for own, saved in zip(self.optimizer.param_groups, settings["groups"], strict=True)
+            for key, value in own.items()
+            if key not in _MEMBERS + _KERNEL_CHOICES and not (key == "lr" and "initial_lr" in own)
+            if isinstance(value, float | int | tuple) and saved.get(key, value) != value
+        }
+        if changes and self.placements.topology.rank == 0:
+            logger.warning(
+                f"The optimizer goes on with its settings in {where}, as the upstream Trainer's does: "
+                f"{'; '.join(changes)}. To change them, start a new run from what `trainer-ext export` writes."
             )
 
     def _find_members(self) -> Iterator[_Member]:

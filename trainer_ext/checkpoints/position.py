@@ -14,6 +14,9 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import has_length
 
+from strategies.refusal import Refusal
+from trainer_ext.checkpoints.changes import checksum
+from trainer_ext.runtime.logs import logger
 from trainer_ext.runtime.rng import RngScope, RngState
 from trainer_ext.training.dataloader import LoaderIterator, ReplicaLoader
 from trainer_ext.training.state import BatchInfo
@@ -49,6 +52,7 @@ class TrainingLoader(ReplicaLoader):
         self._before = self._after = resumed.position if resumed else Position()  # of the step that is `_step`
         self._step = -1
         self._iterator: LoaderIterator | None = None
+        self._has_read = False
         super().__init__(original.loader, original.accelerator, original.step_state, original.rng_tracker)
 
     def __iter__(self) -> LoaderIterator:
@@ -88,27 +92,46 @@ class TrainingLoader(ReplicaLoader):
         if getattr(self.loader, "persistent_workers", False) and (position.epoch or position.is_spent):
             iter(self._source)  # starting the workers draws a seed, which only the first epoch did
         self.starts = dict(self.resumed.rng_states.get("epoch", {})) if position.num_rows else {}
+        if not self.resumed.replays:
+            self.starts.pop("first_batch", None)
         if position.is_spent or not position.num_rows:
             restore_rng_states(self, self.resumed.rng_states)
 
     def batches(self) -> Iterator[tuple[Any, BatchInfo]]:
         resumed, self.resumed = self.resumed, None
         if resumed is not None and resumed.position.epoch == self.epoch and resumed.position.num_rows:
-            batches = self._continued(resumed)
+            batches, is_whole_epoch = self._continued(resumed), False
         else:
             self._after, self._step = Position(self.epoch), -1
             self.starts, self.num_skipped, self._num_odd_rows = {}, 0, 0
-            batches = self._started()
+            batches, is_whole_epoch = self._started(), True
         for batch, info in batches:
             if self._step != self.get_step():
                 self._before, self._step = self._after, self.get_step()
             num_rows = self._num_odd_rows + info.num_read * self.rows_in_batch
             self._after = Position(self._before.epoch, self._before.num_steps + 1, num_rows, info.is_last)
+            self._has_read = True
             yield batch, info
+        if is_whole_epoch and not self._has_read:
+            raise Refusal(
+                "The training data gave no batch, so nothing was trained. Check that it has rows, that its filters "
+                "leave some, and with dataloader_drop_last that they fill a batch."
+            )
 
     def shard(self, items: Iterable[Any], count_rows: Callable[[Any], int | None]) -> Iterator[tuple[Any, BatchInfo]]:
         self._note_start("order", self.rng_tracker.common)
+        items = self._noting_first(items) if self.is_stream else items
         yield from super().shard(self._without_odd_rows(items) if self._num_odd_rows else items, count_rows)
+
+    def _noting_first(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """A stream cannot be sampled, but a resumed epoch reads its start again."""
+        batches = iter(batches)
+        for first in itertools.islice(batches, 1):
+            own = checksum(first)
+            if self.starts.setdefault("first_batch", own) != own and self.rng_tracker.topology.rank == 0:
+                logger.warning("The training data has changed: the stream starts otherwise than in the saved run.")
+            yield first
+        yield from batches
 
     def _started(self) -> Iterator[tuple[Any, BatchInfo]]:
         self._note_start("workers", self.rng_tracker.replica)

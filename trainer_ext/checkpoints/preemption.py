@@ -1,4 +1,5 @@
 """`enable_jit_checkpoint`: SIGTERM on any rank saves at the end of the step, and ends training.
+An evaluation between steps is broken off for it.
 
 The upstream callback saves on the rank that got the signal, in the middle of a step if need be.
 """
@@ -7,6 +8,7 @@ import functools
 import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -16,10 +18,15 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from strategies.collectives import Group
 
 
+class _Preempted(Exception):
+    pass
+
+
 class SaveOnSigterm(TrainerCallback):
     def __init__(self, cpu_group: Group) -> None:
         self.cpu_group = cpu_group
         self._is_signalled = self._is_stopping = False
+        self._may_interrupt = False
         self._previous_handler: Any = None
 
     @classmethod
@@ -38,10 +45,26 @@ class SaveOnSigterm(TrainerCallback):
     def __exit__(self, *error: Any) -> None:
         signal.signal(signal.SIGTERM, self._previous_handler or signal.SIG_DFL)
 
+    def between_steps(self, log_save_evaluate: Callable[[], None], trainer: Trainer) -> None:
+        """Runs the loop's work between two steps, without the rest of its evaluation once the signal has come."""
+        self._may_interrupt = trainer.control.should_evaluate
+        try:
+            log_save_evaluate()
+        except _Preempted:
+            self._may_interrupt = False
+            self._stop(trainer.control)
+            log_save_evaluate()
+            self.on_epoch_end(trainer.args, trainer.state, trainer.control)  # which may have passed
+        finally:
+            self._may_interrupt = False
+
+    def on_prediction_step(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self._may_interrupt and self.cpu_group.any([self._is_signalled])[0]:
+            raise _Preempted
+
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self.cpu_group.any([self._is_signalled])[0]:
-            self._is_stopping = control.should_save = control.should_training_stop = True
-            control.should_evaluate = False  # SIGKILL is on its way
+            self._stop(control)
 
     def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._is_stopping:
@@ -49,13 +72,18 @@ class SaveOnSigterm(TrainerCallback):
             # A run that ends with a best checkpoint and save_total_limit=1 deletes every other one.
             state.best_model_checkpoint = None
 
+    def _stop(self, control: TrainerControl) -> None:
+        self._is_stopping = control.should_save = control.should_training_stop = True
+        control.should_evaluate = False  # SIGKILL is on its way
+
     def _note_signal(self, *_: Any) -> None:
         self._is_signalled = True
 
 
 def shield_workers(loader: object) -> None:
     """Launchers signal a rank's whole process group, and the step cannot end if the loader's workers die."""
-    if isinstance(loader, DataLoader) and hasattr(signal, "sigwaitinfo"):
+    is_shielded = getattr(getattr(loader, "worker_init_fn", None), "func", None) is _obey_parent_alone
+    if isinstance(loader, DataLoader) and hasattr(signal, "sigwaitinfo") and not is_shielded:
         loader.worker_init_fn = functools.partial(_obey_parent_alone, os.getpid(), loader.worker_init_fn)
 
 

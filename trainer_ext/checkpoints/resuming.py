@@ -12,7 +12,8 @@ from strategies.collectives import Group
 from strategies.layout import Layout
 from strategies.refusal import Refusal
 from strategies.topology import Topology
-from trainer_ext.checkpoints import folders
+from trainer_ext.checkpoints import folders, history
+from trainer_ext.checkpoints.manifest import TRAINER_STATE, Manifest, open_checkpoint
 from trainer_ext.checkpoints.position import Position, Resumption, TrainingLoader
 from trainer_ext.checkpoints.upstream import upstream_resumption
 from trainer_ext.runtime.logs import logger
@@ -34,22 +35,43 @@ def launch_marks(cpu_group: Group) -> list[str]:
     return sorted({f"{zlib.crc32(agent.encode()):08x}-{call}" for agent in agents})
 
 
-def choose_checkpoint(given: Any, output_dir: Path, marks: list[str], cpu_group: Group) -> str | None:
-    """`given` is `resume_from_checkpoint`. Collective."""
-    chosen = None
+def choose_checkpoint(
+    given: Any, output_dir: Path, marks: list[str], cpu_group: Group, owns_folder: bool = True
+) -> str | None:
+    """`given` is `resume_from_checkpoint`. All files of the one that is chosen have been checked. Collective."""
+    wants_newest = given is True or given == "auto"
+    may_be_restart = given is not False and bool(marks) and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    found: Any = [], [], None
     with together(cpu_group):
-        if cpu_group.rank == 0 and given is not False:
-            chosen = _choose(given, output_dir, set(marks))
-    return cpu_group.broadcast_object(chosen and str(chosen), 0)
-
-
-def open_checkpoint(folder: Path, cpu_group: Group) -> folders.Manifest | None:
-    """Check all its files, once for all ranks. Collective."""
-    manifest = None
-    with together(cpu_group):
+        if cpu_group.rank == 0 and (wants_newest or may_be_restart):
+            if owns_folder:
+                folders.recover(output_dir)
+            found = _candidates(output_dir, None if wants_newest else set(marks))
+    candidates, damages, of_earlier_run = cpu_group.broadcast_object(found, 0)
+    for step, folder in candidates:
+        try:
+            open_checkpoint(folder, cpu_group)
+        except Damaged as damage:
+            damages.append((step, str(damage)))
+            continue
         if cpu_group.rank == 0:
-            manifest = folders.inspect(folder)
-    return cpu_group.broadcast_object(manifest, 0)
+            logger.warning("\n".join([*(text for at, text in damages if at > step), f"Resuming from {folder}."]))
+        return str(folder)
+    causes = [text for _, text in damages]
+    if of_earlier_run:
+        causes.append(
+            f"{of_earlier_run} is of an earlier run than the last one that started there. To go on from it, pass its "
+            "path as resume_from_checkpoint. To start anew, pass False."
+        )
+    if given is True or (wants_newest and causes):
+        advice = 'To resume only where there is one, pass resume_from_checkpoint="auto".'
+        raise Refusal("\n".join([f"No valid checkpoint found in {output_dir}.", *(causes or [advice])]))
+    if candidates and cpu_group.rank == 0:
+        logger.warning("\n".join([*causes, "The restarted run begins as it first did."]))
+    if not given or wants_newest:
+        return None
+    open_checkpoint(Path(given), cpu_group)
+    return str(Path(given))
 
 
 def describe_data(loader: TrainingLoader, micro_batch_size: int, global_batch_size: int) -> dict[str, Any]:
@@ -63,7 +85,7 @@ def describe_data(loader: TrainingLoader, micro_batch_size: int, global_batch_si
 
 
 def read_resumption(
-    folder: Path, manifest: folders.Manifest | None, data: dict[str, Any], loader: TrainingLoader, args: Any
+    folder: Path, manifest: Manifest | None, data: dict[str, Any], loader: TrainingLoader, args: Any
 ) -> Resumption:
     if manifest is None:
         resumed = upstream_resumption(folder, loader, args.gradient_accumulation_steps * loader.replicas.size)
@@ -78,7 +100,7 @@ def read_resumption(
 
 def step_shift(
     folder: Path,
-    manifest: folders.Manifest | None,
+    manifest: Manifest | None,
     data: dict[str, Any],
     loader: TrainingLoader,
     args: Any,
@@ -90,7 +112,7 @@ def step_shift(
         return saved["step_shift"]
     if args.ignore_data_skip:
         return 0
-    step, shift = read_json(folder / folders.TRAINER_STATE)["global_step"], 0
+    step, shift = read_json(folder / TRAINER_STATE)["global_step"], 0
     if loader.has_length:
         num_left = math.ceil(loader.num_batches_after(position) / args.gradient_accumulation_steps)
         shift = step + num_left - (position.epoch + 1) * steps_per_epoch
@@ -103,7 +125,7 @@ def step_shift(
     return shift
 
 
-def _own_resumption(folder: Path, manifest: folders.Manifest, data: dict[str, Any], topology: Topology) -> Resumption:
+def _own_resumption(folder: Path, manifest: Manifest, data: dict[str, Any], topology: Topology) -> Resumption:
     saved, layout = manifest["data"], Layout(**manifest["layout"])
     is_same_replicas = layout.num_replicas == topology.batch.size
     if layout == topology.layout:
@@ -136,22 +158,20 @@ def _check_place_is_reachable(folder: Path, saved: dict[str, Any], data: dict[st
     )
 
 
-def _choose(given: Any, output_dir: Path, marks: set[str]) -> Path | None:
-    wants_newest = given is True or given == "auto"
-    may_be_restart = bool(marks) and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
-    damages = []
-    if wants_newest or may_be_restart:
-        folders.clear_leftovers(output_dir)
-        for folder in folders.newest_first(output_dir):
-            try:
-                manifest = folders.inspect(folder) or {}
-            except Damaged as damage:
-                damages.append(str(damage))
-                continue
-            if wants_newest or (marks & set(manifest.get("launch", ())) and "position" in manifest):
-                logger.warning("\n".join([*damages, f"Resuming from {folder}."]))
-                return folder
-    if given is True or (wants_newest and damages):
-        advice = 'To resume only where there is one, pass resume_from_checkpoint="auto".'
-        raise Refusal("\n".join([f"No valid checkpoint found in {output_dir}.", *(damages or [advice])]))
-    return None if given is None or wants_newest else Path(given)
+def _candidates(output_dir: Path, marks: set[str] | None) -> tuple[list, list, Path | None]:
+    """The present run's checkpoints and the damaged manifests, each with its step, and an earlier run's newest.
+
+    With `marks`, only those of that launch count.
+    """
+    saved = history.newest_first(output_dir)
+    run, readable = history.present_run(output_dir, saved), [each for each in saved if not each.damage]
+    if marks is None:
+        own = [each for each in readable if each.run == run]
+    else:
+        own = [
+            each for each in readable if marks & set(each.manifest.get("launch", ())) and "position" in each.manifest
+        ]
+    # Higher steps that were saved earlier were given up, when the run went on from a lower one.
+    candidates = [(each.step, each.folder) for each in own if each.step <= own[0].step]
+    damages = [(each.step, each.damage) for each in saved if each.damage]
+    return candidates, damages, next((each.folder for each in readable if marks is None and each.run != run), None)

@@ -1,7 +1,7 @@
 """Writes checkpoints, each rank its own part, either at once or beside the next steps."""
 
-import dataclasses
 import shutil
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,9 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from strategies.topology import CPU, Topology
-from trainer_ext.checkpoints import folders
-from trainer_ext.weights.errors import together
-from trainer_ext.weights.storage import SHARDS, Boxes, save_boxes
+from trainer_ext.checkpoints import folders, history
+from trainer_ext.checkpoints.claim import Claim
+from trainer_ext.checkpoints.manifest import Manifest, write_manifest
+from trainer_ext.weights.errors import SaveFailed, together
+from trainer_ext.weights.files import Records, files_in, flush, record_of
+from trainer_ext.weights.index import Boxes
+from trainer_ext.weights.storage import SHARDS, save_boxes
 from trainer_ext.weights.values import write_json
 
 
@@ -19,47 +23,73 @@ from trainer_ext.weights.values import write_json
 class Contents:
     """What one rank adds to a checkpoint."""
 
-    manifest: folders.Manifest
+    manifest: Manifest
     tensors: dict[str, dict[str, Boxes]]  # by kind: model, optimizer
     values: dict[str, Any]  # by file name
+    written: Records  # the files that it has put there already
     model_file: str | None = None  # in place of this rank's own file
 
 
 class Saver:
-    """Every method is collective, and so is building one."""
+    """Every method but `close` is collective, and so is building one."""
 
     def __init__(self, topology: Topology, in_background: bool) -> None:
         self.cpu_group = self._writers = topology.cpu_world
         self._thread = ThreadPoolExecutor(1, "trainer-ext-save") if in_background else None
         self._pending: Future[None] | None = None
+        self._claim: Claim | None = None  # rank 0's
+        self._probed: Path | None = None
+        self._can_rename = True
         if in_background:
             self._writers = topology.along(topology.layout.axes, CPU, thread="saving")
 
+    def open(self, output_dir: Path) -> None:
+        """Make sure that the folder is this run's alone, that it will do, and that no save is half done in it."""
+        self.wait()
+        with together(self.cpu_group, saving=output_dir):
+            if self.cpu_group.rank == 0:
+                if not (self._claim and self._claim.folder == output_dir and self._claim.is_held()):
+                    self.close()
+                    self._claim = Claim(output_dir)
+                folders.recover(output_dir)
+        if not self.cpu_group.broadcast_object(self._probed == output_dir, 0):
+            self._can_rename, self._probed = folders.probe_file_system(output_dir, self.cpu_group), output_dir
+
+    def close(self) -> None:
+        """Let another run have the folder, once the save in the background has ended."""
+        claim, self._claim, self._probed = self._claim, None, None
+        if claim and self._pending:
+            self._pending.add_done_callback(lambda _: claim.release())
+        elif claim:
+            claim.release()
+
     def stage(self, folder: Path) -> Path:
         """The empty folder that `save` will turn into `folder`."""
-        self.wait()
+        self.open(folder.parent)
         staging = folders.staging_for(folder)
         with together(self.cpu_group, saving=folder):
-            if self.cpu_group.rank == 0:
-                folders.clear_leftovers(folder.parent)
-                (staging / SHARDS).mkdir(parents=True)
-        return staging
+            if self.cpu_group.rank > 0:
+                pass
+            elif self._can_rename or folder in [each.folder for each in history.newest_first(folder.parent)[:1]]:
+                staging.mkdir()  # the newest checkpoint must outlive the writing of the next, even if that takes a copy
+            else:
+                folders.begin_in_place(staging := folder)
+        return self.cpu_group.broadcast_object(staging, 0)
 
-    def save(self, folder: Path, contents: Contents, afterwards: Callable[[], None]) -> None:
+    def save(self, staging: Path, folder: Path, contents: Contents, afterwards: Callable[[], None]) -> None:
         """Rank 0 runs `afterwards` once the checkpoint is safe on disk."""
         with together(self.cpu_group, saving=folder):
             for name, value in contents.values.items():
-                write_json(folders.staging_for(folder) / SHARDS / name, value)
+                contents.written[f"{SHARDS}/{name}"] = write_json(staging / SHARDS / name, value)
             if self._thread is not None:
-                copies = {
+                contents.tensors = {
                     kind: {name: boxes.copy_on_cpu() for name, boxes in tensors.items()}
                     for kind, tensors in contents.tensors.items()
                 }
-                contents = dataclasses.replace(contents, tensors=copies)
         if self._thread is None:
-            self._write(folder, contents, afterwards)
+            self._write(staging, folder, contents, afterwards)
         else:
-            self._pending = self._thread.submit(self._write, folder, contents, afterwards)
+            self._pending = self._thread.submit(self._write, staging, folder, contents, afterwards)
 
     def wait(self) -> None:
         """Until the save in the background is on disk. Raises its error, if it had one."""
@@ -67,24 +97,42 @@ class Saver:
         if pending is not None:
             pending.result()
 
-    def discard(self, folder: Path) -> None:
-        """After a failure, give the room back."""
-        if self.cpu_group.rank == 0:
-            shutil.rmtree(folders.staging_for(folder), ignore_errors=True)
+    def discard(self, staging: Path) -> None:
+        """After a failure, give the room back, unless the save was finished."""
+        if self.cpu_group.rank == 0 and staging.is_dir() and folders.is_unfinished(staging):
+            shutil.rmtree(staging, ignore_errors=True)
 
-    def _write(self, folder: Path, contents: Contents, afterwards: Callable[[], None]) -> None:
-        cpu_group, staging = self._writers, folders.staging_for(folder)
+    def _write(self, staging: Path, folder: Path, contents: Contents, afterwards: Callable[[], None]) -> None:
+        cpu_group, own = self._writers, contents.written
         try:
             for kind, tensors in contents.tensors.items():
-                save_boxes(staging, kind, tensors, cpu_group, contents.model_file if kind == "model" else None)
-            with together(cpu_group, saving=folder):  # only the machine that wrote a file can flush it
-                folders.flush((staging / SHARDS).glob(f"*-{cpu_group.rank:05}.*"))
+                own |= save_boxes(staging, kind, tensors, cpu_group, contents.model_file if kind == "model" else None)
+            files = {name: record for each in cpu_group.all_gather_object(own) for name, record in each.items()}
             with together(cpu_group, saving=folder):
                 if cpu_group.rank == 0:
-                    folders.commit(folder, contents.manifest)
+                    _finish(staging, contents.manifest, files)
         except OSError:
-            self.discard(folder)
+            self.discard(staging)
             raise
+        try:
+            with together(cpu_group, saving=folder):
+                if cpu_group.rank == 0:
+                    folders.commit(staging, folder)
+        except SaveFailed as error:
+            raise SaveFailed(
+                f"{error} The new checkpoint is whole, and is kept in {staging}. Mend the file system, and go on from "
+                'it with resume_from_checkpoint="auto".'
+            ) from error
         with together(cpu_group):
             if cpu_group.rank == 0:
                 afterwards()
+
+
+def _finish(staging: Path, manifest: Manifest, files: Records) -> None:
+    """Each rank has flushed and summed its own files. What the trainer and its subclasses wrote is left."""
+    others = [name for name in files_in(staging) if name not in files and name != folders.UNFINISHED]
+    flush([*(staging / name for name in others), staging / SHARDS, staging])
+    latest = max((each.saved_at for each in history.newest_first(staging.parent)), default=0)
+    saved_at = max(time.time_ns() // 1000, latest + 1)  # the machines' clocks may differ
+    write_manifest(staging, manifest | {"saved_at": saved_at}, files | {n: record_of(staging / n) for n in others})
+    flush([staging])

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,17 +13,20 @@ import transformers
 from torch import nn
 from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import rotate_checkpoints
 
 from strategies.refusal import Refusal
-from trainer_ext.checkpoints import folders, resuming, upstream
+from trainer_ext.checkpoints import changes, history, resuming, upstream
+from trainer_ext.checkpoints.divergence import Divergence
+from trainer_ext.checkpoints.manifest import TRAINER_STATE, Manifest, open_checkpoint
 from trainer_ext.checkpoints.model_saving import ModelSaving
 from trainer_ext.checkpoints.optimizer_state import NamedOptimizer
 from trainer_ext.checkpoints.position import Position, TrainingLoader, capture_rng_states
 from trainer_ext.checkpoints.preemption import SaveOnSigterm, shield_workers
 from trainer_ext.checkpoints.saving import Contents, Saver
+from trainer_ext.runtime.logs import logger
 from trainer_ext.training.callbacks import CallbackSync
 from trainer_ext.weights.errors import together
+from trainer_ext.weights.index import gather_distinct
 from trainer_ext.weights.pretrained import WEIGHTS
 from trainer_ext.weights.state import (
     extra_states,
@@ -68,7 +73,11 @@ class Checkpointing(ModelSaving):
             self._preemption = SaveOnSigterm.replace_upstream(self, self._cpu_group)
         self._launch_marks: list[str] = []
         self._resumed_folder: Path | None = None
-        self._resumed: folders.Manifest | None = None  # None also for the upstream Trainer's
+        self._resumed: Manifest | None = None  # None also for the upstream Trainer's
+        self._run = ""  # names the run in its checkpoints, through all its resumptions
+        self._settings: changes.Settings = {}
+        self._divergence: Divergence | None = None
+        self._has_diverged = False
         self._loader: TrainingLoader | None = None
         self._step_shift = 0  # steps by which earlier global batch sizes put the run ahead of the present one
 
@@ -78,27 +87,23 @@ class Checkpointing(ModelSaving):
 
     # Overrides of Trainer's public methods.
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As `Trainer.train`. `resume_from_checkpoint="auto"` takes the newest checkpoint if there is one."""
-        output_dir, cpu_group = Path(str(self.args.output_dir)), self._cpu_group
         self._saver.wait()
         if learns_prompts(self.model) and self.accelerator.topology.layout.splits_model:
             raise Refusal(
                 "peft runs a prompt encoder to save it, which needs the full model. Use LoRA, or don't split."
             )
-        if self._may_save and cpu_group.size > 1:
-            folders.check_shared(output_dir, cpu_group)
-        self._launch_marks = resuming.launch_marks(cpu_group)
-        chosen = resuming.choose_checkpoint(resume_from_checkpoint, output_dir, self._launch_marks, cpu_group)
-        self._resumed_folder = folder = Path(chosen) if chosen else None
-        self._resumed = resuming.open_checkpoint(folder, cpu_group) if folder else None
-        if folder and not ("position" in self._resumed if self._resumed else (folder / "optimizer.pt").exists()):
-            raise Refusal(
-                f"{folder} holds only weights, as save_only_model leaves them, so training cannot go on as it was. "
-                f"To start anew from them, load what `trainer-ext export {folder} OUT` writes."
-            )
-        with self._preemption:
-            return super().train(chosen, *args, **kwargs)
+        self._divergence, self._has_diverged = None, False
+        with contextlib.closing(self._saver):
+            chosen = self._begin_run(resume_from_checkpoint, Path(self._get_output_dir(trial)))
+            with self._preemption:
+                return super().train(chosen, trial, *args, **kwargs)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.args.enable_jit_checkpoint:
+            shield_workers(dataloader._source)
+        return super().evaluation_loop(dataloader, *args, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """After a change of the global batch, the epochs that are left take another number of steps."""
@@ -121,6 +126,9 @@ class Checkpointing(ModelSaving):
                 num_epochs = max(math.ceil((max_steps - self._step_shift) / steps_per_epoch), num_epochs)
         if args.enable_jit_checkpoint:
             shield_workers(loader._source)
+        if self._cpu_group.rank == 0 and (self._may_save or self._resumed):
+            self._settings = changes.run_settings(args, getattr(dataloader, "dataset", None))
+            self._say_changes(changes.differences((self._resumed or {}).get("settings", {}), self._settings))
         return num_epochs, steps_per_epoch, num_examples, num_samples, batch_size, num_batches, max_steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -129,13 +137,24 @@ class Checkpointing(ModelSaving):
 
     # Overrides of Trainer's private methods. A test checks each against upstream.
 
+    def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
+        if self.control.should_log:  # which reads the norm from the device anyway
+            is_suspect = grad_norm is not None and not math.isfinite(grad_norm)
+            if self._cpu_group.any([is_suspect])[0]:
+                self._stops_if_diverged()
+        work = functools.partial(super()._maybe_log_save_evaluate, tr_loss, grad_norm, *args, **kwargs)
+        self._preemption.between_steps(work, self) if self.args.enable_jit_checkpoint else work()
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if self._stops_if_diverged():
+            return
         run_dir = Path(self._get_output_dir(trial))
         folder = run_dir / f"checkpoint-{self.state.global_step}"
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         self._staging = staging = self._saver.stage(folder)
         try:
+            self._staged = {}
             self.save_model(str(staging), _internal_call=True)
             self._update_state(folder)
             best = self.state.best_model_checkpoint
@@ -143,31 +162,39 @@ class Checkpointing(ModelSaving):
             def tidy_up() -> None:
                 if self.args.push_to_hub:
                     self._push_from_checkpoint(str(folder))
-                rotate_checkpoints(str(run_dir), self.args.save_total_limit, best, use_mtime=True)
+                history.rotate(run_dir, self.args.save_total_limit, best)
 
             with together(self._cpu_group, saving=folder):
                 if self._cpu_group.rank == 0:
-                    self.state.save_to_json(str(staging / folders.TRAINER_STATE))
-            self._saver.save(folder, self._contents(), tidy_up)
+                    self.state.save_to_json(str(staging / TRAINER_STATE))
+            self._saver.save(staging, folder, self._contents(), tidy_up)
         except OSError:
-            self._saver.discard(folder)
+            self._saver.discard(staging)
             raise
         finally:
             self._staging = None
+            if not self.is_in_train:
+                self._saver.close()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         folder, placements = Path(resume_from_checkpoint), self._placements_at_rest()
-        manifest = resuming.open_checkpoint(folder, self._cpu_group)
+        is_resuming = folder == self._resumed_folder and self._divergence is None  # so it was checked just now
+        manifest = open_checkpoint(folder, self._cpu_group, verifies=not is_resuming)
         with together(self._cpu_group):
+            saved = changes.saved_model_settings(folder, manifest, self.model) if is_resuming else {}
+            changed = changes.differences(saved, changes.model_settings(self.model))
+            misfits = [text for key, text in changed.items() if not changes.is_tunable(key)]
             if manifest is None and learns_prompts(self.model):
-                return super()._load_from_checkpoint(resume_from_checkpoint, model)
-            if manifest is None:
-                return upstream.load_upstream_weights(folder, self.model, placements)
-            needs_all = not has_adapters(self.model)
-            required = [p for p in placements if needs_all or p.tensor.requires_grad]
-            load_weights(StoredTensors(folder, "model"), placements, required, folder)
-            for name, state in read_json(folder / SHARDS / "values.json")["modules"].items():
-                self.accelerator.get_parallel().model.get_submodule(name).set_extra_state(state)
+                super()._load_from_checkpoint(resume_from_checkpoint, model)
+            elif manifest is None:
+                upstream.load_upstream_weights(folder, self.model, placements, misfits)
+            else:
+                needs_all = not has_adapters(self.model)
+                required = [p for p in placements if needs_all or p.tensor.requires_grad]
+                load_weights(StoredTensors(folder, "model"), placements, required, folder, misfits)
+                for name, state in read_json(folder / SHARDS / "values.json")["modules"].items():
+                    self.accelerator.get_parallel().model.get_submodule(name).set_extra_state(state)
+        self._say_changes(changed)
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(str(self.state.best_model_checkpoint))
@@ -195,6 +222,7 @@ class Checkpointing(ModelSaving):
     def _run_epoch(self, *args: Any, **loop: Any) -> None:
         loader, state, accumulation = self._loader, self.state, self.args.gradient_accumulation_steps
         assert loader is not None
+        self._divergence = self._divergence or Divergence(self._placements_at_rest())
         if self._may_save and not self.args.save_only_model:
             encode(self._training_values())  # what cannot be saved is refused now, not after the work
         if self._is_epoch_resumed:
@@ -220,6 +248,7 @@ class Checkpointing(ModelSaving):
         assert self._loader is not None
         self._loader.stop_workers()
         self._saver.wait()
+        self._stops_if_diverged()
         return super()._finalize_training(*args, **kwargs)
 
     # Ours.
@@ -227,6 +256,43 @@ class Checkpointing(ModelSaving):
     @property
     def _may_save(self) -> bool:
         return self.args.save_strategy != "no" or self.args.enable_jit_checkpoint
+
+    def _begin_run(self, given: Any, run_dir: Path) -> str | None:
+        """Take the folder, and choose the checkpoint to go on from."""
+        cpu_group = self._cpu_group
+        if self._may_save:
+            self._saver.open(run_dir)
+        self._launch_marks = resuming.launch_marks(cpu_group)
+        chosen = resuming.choose_checkpoint(given, run_dir, self._launch_marks, cpu_group, self._may_save)
+        self._resumed_folder = folder = Path(chosen) if chosen else None
+        self._resumed = open_checkpoint(folder, cpu_group, verifies=False) if folder else None
+        if folder and not ("position" in self._resumed if self._resumed else (folder / "optimizer.pt").exists()):
+            raise Refusal(
+                f"{folder} holds only weights, as save_only_model leaves them, so training cannot go on as it was. "
+                f"To start anew from them, load what `trainer-ext export {folder} OUT` writes."
+            )
+        self._run = (self._resumed or {}).get("run", "") if folder else uuid.uuid4().hex
+        with together(cpu_group, saving=run_dir):
+            if self._may_save and cpu_group.rank == 0:
+                history.mark_present_run(run_dir, self._run, history.newest_first(run_dir))
+        return chosen
+
+    def _say_changes(self, changed: dict[str, str]) -> None:
+        if changed and self._cpu_group.rank == 0:
+            logger.warning(f"This run differs from the one in {self._resumed_folder}: {'; '.join(changed.values())}.")
+
+    def _stops_if_diverged(self) -> bool:
+        """No update brings such weights back. Collective."""
+        if self._divergence and not self._has_diverged:
+            name = self._divergence.find(self._placements_at_rest(), self._cpu_group)
+            self._has_diverged = name is not None
+            if name and self._cpu_group.rank == 0:
+                logger.error(
+                    f"After step {self.state.global_step}, {name} is no longer finite. Training stops, and saves no "
+                    "more checkpoints, so the last good one is kept. Try a lower learning_rate, or check the data."
+                )
+        self.control.should_training_stop |= self._has_diverged
+        return self._has_diverged
 
     def _named_optimizer(self) -> NamedOptimizer:
         assert self.optimizer is not None
@@ -255,17 +321,21 @@ class Checkpointing(ModelSaving):
         saved = [placement for placement in placements if placement.name in names]
         manifest: dict[str, Any] = {
             "layout": dataclasses.asdict(layout),
+            "run": self._run,
             "launch": self._launch_marks,
+            "model": changes.model_settings(model),
+            "settings": self._settings,
             "has_adapters": has_adapters(model),
             "ties": {name: placement.name for placement in saved for name in placement.names[1:]},
         }
-        contents = Contents(manifest, {"model": {p.name: primary_boxes(placements, p, p.tensor) for p in saved}}, {})
+        weights = {p.name: primary_boxes(placements, p, p.tensor) for p in saved}
+        contents = Contents(manifest, {"model": weights}, {}, self._staged)
         if not layout.splits_model and not has_adapters(model):
             contents.model_file = WEIGHTS  # rank 0 writes all tensors in full, so from_pretrained can read them too
         values: dict[str, Any] = {"modules": extra_states(model)}
         if not self.args.save_only_model and self._loader is not None:
             contents.tensors["optimizer"], own = self._named_optimizer().own_share()
-            everyones = {key: value for share in cpu_group.all_gather_object(own) for key, value in share.items()}
+            everyones = {key: value for share, _ in gather_distinct(own, cpu_group) for key, value in share.items()}
             values |= self._training_values() | {"optimizer_state": everyones}
             contents.values[f"random-{cpu_group.rank:05}.json"] = capture_rng_states(self._loader)
             manifest |= {

@@ -11,16 +11,16 @@ from transformers.trainer_pt_utils import safe_globals
 
 from strategies.placements import Placements
 from strategies.refusal import Refusal
-from trainer_ext.checkpoints.folders import TRAINER_STATE
+from trainer_ext.checkpoints.manifest import TRAINER_STATE
 from trainer_ext.checkpoints.optimizer_state import NamedOptimizer, flatten
 from trainer_ext.checkpoints.position import Position, Resumption
 from trainer_ext.training.dataloader import ReplicaLoader
+from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.pretrained import PretrainedTensors, weight_files
 from trainer_ext.weights.state import adapter_keys, has_adapters, load_weights, meta_state_dict_of
-from trainer_ext.weights.storage import Boxes
 
 
-def load_upstream_weights(folder: Path, model: Any, placements: Placements) -> None:
+def load_upstream_weights(folder: Path, model: Any, placements: Placements, misfits: list[str]) -> None:
     if has_adapters(model):
         for adapter in model.peft_config:
             _load_adapter(folder if adapter == "default" else folder / adapter, model, placements, adapter)
@@ -29,7 +29,7 @@ def load_upstream_weights(folder: Path, model: Any, placements: Placements) -> N
     if isinstance(model, PreTrainedModel):
         source.convert_for(model, get_model_conversion_mapping(model), meta_state_dict_of(placements))
     unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
-    load_weights(source, placements, [p for p in placements if p.name not in unsaved], folder)
+    load_weights(source, placements, [p for p in placements if p.name not in unsaved], folder, misfits)
 
 
 def load_upstream_optimizer(folder: Path, optimizer: NamedOptimizer, scheduler: Any) -> None:
@@ -85,7 +85,7 @@ def _load_adapter(folder: Path, model: Any, placements: Placements, adapter: str
     prefix = "base_model.model." if isinstance(model, PreTrainedModel) else ""
     names = {prefix + key: placement.name for key, placement in keys.items()}
     source.rename({key: names.get(key, key) for key in source.meta_state_dict})
-    load_weights(source, placements, keys.values(), folder)
+    load_weights(source, placements, keys.values(), folder, ())
 
 
 class _Mapped:

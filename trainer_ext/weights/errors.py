@@ -12,7 +12,7 @@ class SaveFailed(OSError):
 
 
 class Damaged(Refusal):
-    """A file of a checkpoint is missing or cut short."""
+    """A file of a checkpoint is missing, cut short or changed."""
 
 
 @contextlib.contextmanager
@@ -28,16 +28,11 @@ def together(cpu_group: Group, saving: object = None) -> Iterator[None]:
         own = error
     if not cpu_group.any([own is not None])[0]:
         return
-    reports = cpu_group.all_gather_object(
-        own and (isinstance(own, Refusal) and str(own), f"{type(own).__name__}: {own}")
-    )
-    rank, (refusal, cause) = next((rank, report) for rank, report in enumerate(reports) if report)
-    if refusal:
-        raise Refusal(refusal) from None
+    rank = cpu_group.all_gather_object(own is not None).index(True)
+    kind = Damaged if isinstance(own, Damaged) else Refusal if isinstance(own, Refusal) else None
+    kind, cause = cpu_group.broadcast_object((kind, str(own) if kind else f"{type(own).__name__}: {own}"), rank)
+    if kind:
+        raise kind(cause) from None
     if saving is not None:
-        raise save_failed(saving, rank, cause) from own
+        raise SaveFailed(f"Rank {rank} could not write {saving}. {cause}. What was saved before is untouched.") from own
     raise RuntimeError(f"Rank {rank} failed with {cause}") from own
-
-
-def save_failed(folder: object, rank: int, cause: str) -> SaveFailed:
-    return SaveFailed(f"Rank {rank} could not write {folder}. {cause}. What was saved before is untouched.")

@@ -12,8 +12,8 @@ from strategies import compat
 from strategies.compat import tree_leaves
 from strategies.placements import Placement, Placements, named_slots, placeholder
 from trainer_ext.weights.errors import together
+from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.state import TensorSource, held_boxes
-from trainer_ext.weights.storage import Boxes
 
 _NEEDS_NO_VALUES = {
     *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "element_size", "itemsize", "nbytes", "dtype"),

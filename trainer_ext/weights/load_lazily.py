@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.utils import cached_file
+from transformers.utils import cached_file, resolve_revision
 
 from strategies.placements import Slot, named_slots
 from strategies.refusal import Refusal, refuse
@@ -33,6 +33,10 @@ def load_lazily(
         [f"load_lazily takes no {name}: the trainer places the model." for name in _PLACING if kwargs.get(name)]
         + [f"load_lazily takes no {name}. Use from_pretrained." for name in _EAGER_ONLY if kwargs.get(name)]
     )
+    # Once, so that the files are of one commit, and the cache answers for each without asking the Hub.
+    settings = {name: kwargs[name] for name in ("revision", "token", "local_files_only", "cache_dir") if name in kwargs}
+    if revision := resolve_revision(name_or_path, **settings):
+        kwargs["revision"] = revision
     files = _find_files(str(name_or_path), kwargs) if kwargs.get("use_safetensors") is not False else []
     if not files:
         model = model_class.from_pretrained(name_or_path, **kwargs)

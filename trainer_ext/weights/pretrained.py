@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from trainer_ext.weights.storage import Boxes
+from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.tensor_files import box_reader, read_meta_state_dict
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from strategies.placements import Placement, Placements
 from strategies.refusal import Refusal
-from trainer_ext.weights.storage import Boxes
+from trainer_ext.weights.index import Boxes
 
 
 class TensorSource(Protocol):
@@ -64,8 +64,10 @@ def held_boxes(placements: Placements, placement: Placement, tensor: Tensor) -> 
     return Boxes.of(tensor, placement.shape, placements.pieces(placement))
 
 
-def load_weights(source: TensorSource, placements: Placements, required: Iterable[Placement], where: object) -> None:
-    """Fill each tensor that `source` has. If it doesn't fit the model, none is touched."""
+def load_weights(
+    source: TensorSource, placements: Placements, required: Iterable[Placement], where: object, misfits: Iterable[str]
+) -> None:
+    """Fill each tensor that `source` has. If it doesn't fit the model, or `misfits` are known, none is touched."""
     found = {p: name for p in placements for name in reversed(p.names) if name in source.meta_state_dict}
     known = {name for placement in placements for name in placement.names}
     problems = [f"it lacks {p.name}" for p in required if p not in found and p.shape.numel()]
@@ -75,6 +77,7 @@ def load_weights(source: TensorSource, placements: Placements, required: Iterabl
         for p, name in found.items()
         if source.meta_state_dict[name].shape != p.shape
     ]
+    problems += misfits
     if problems:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise Refusal(

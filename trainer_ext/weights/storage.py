@@ -1,204 +1,103 @@
-"""`torch.distributed.checkpoint` on boxes with explicit offsets, stored as safetensors with a JSON index.
+"""Boxes of tensors in safetensors files, one file for each rank, with a JSON index."""
 
-Torch checks that the ranks' boxes tile each tensor, and works out which stored boxes a rank needs. Its own
-storage would pickle the index, and read a full stored box for any part of it.
-"""
-
-import contextlib
-import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import json
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
 
 from strategies.collectives import Group
-from strategies.placements import Piece, local_part
-from trainer_ext.weights.errors import save_failed
-from trainer_ext.weights.tensor_files import DTYPE_NAMES, DTYPES, Box, TensorFile, box_reader
-from trainer_ext.weights.values import read_json, write_json
+from trainer_ext.weights.errors import together
+from trainer_ext.weights.files import Record, Records, write_file
+from trainer_ext.weights.index import Boxes, Index, Tile, box_at
+from trainer_ext.weights.tensor_files import Box, box_reader, write_tensors
+from trainer_ext.weights.values import read_json
 
 SHARDS = "shards"
 
 
-@dataclass
-class Boxes:
-    """Parts of a tensor of `shape`, by their offsets in it."""
-
-    shape: torch.Size
-    parts: dict[torch.Size, Tensor]
-
-    @classmethod
-    def of(cls, tensor: Tensor, shape: torch.Size, pieces: Iterable[Piece]) -> Self:
-        local = local_part(tensor)
-        return cls(shape, {torch.Size(side.start for side in piece.full): local[piece.local] for piece in pieces})
-
-    @classmethod
-    def full(cls, tensor: Tensor) -> Self:
-        return cls(tensor.shape, {torch.Size([0] * tensor.ndim): local_part(tensor)})
-
-    def copy_on_cpu(self) -> "Boxes":
-        return Boxes(self.shape, {at: part.to("cpu", copy=True) for at, part in self.parts.items()})
-
-    def slices(self) -> Iterator[tuple[Box, Tensor]]:
-        return ((_box(at, part.shape), part) for at, part in self.parts.items())
-
-    def chunks(self) -> list[dcp.ChunkStorageMetadata]:
-        return [dcp.ChunkStorageMetadata(at, part.shape) for at, part in self.parts.items()]
+def save_boxes(
+    folder: Path, kind: str, tensors: dict[str, Boxes], cpu_group: Group, file: str | None = None
+) -> Records:
+    """Returns the files that this rank wrote. Collective, and a failure is raised on all ranks."""
+    file, records = file or f"{SHARDS}/{kind}-{cpu_group.rank:05}.safetensors", {}
+    index = Index.of_all_ranks(tensors, file, cpu_group)
+    with together(cpu_group, saving=folder):
+        parts = {
+            _key(name, boxes.shape, at, part.shape): part
+            for name, boxes in tensors.items()
+            for at, part in boxes.parts.items()
+        }
+        if parts:
+            records[file] = write_tensors(folder / file, parts, parts.__getitem__)
+        if cpu_group.rank == 0:
+            records[f"{SHARDS}/{kind}.json"] = write_index(folder / SHARDS / f"{kind}.json", index)
+    return records
 
 
-def save_boxes(folder: Path, kind: str, tensors: dict[str, Boxes], cpu_group: Group, file: str | None = None) -> None:
-    """Each rank's `tensors` go to a file of its own. Collective, and a failure is raised on all ranks."""
-    writer = _Writer(folder, kind, file or f"{SHARDS}/{kind}-{cpu_group.rank:05}.safetensors")
-    planner = _SavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    try:
-        with _alone_on_purpose():
-            dcp.save(
-                tensors,
-                storage_writer=writer,
-                planner=planner,
-                process_group=cpu_group.process_group,
-                no_dist=cpu_group.size == 1,
-            )
-    except dcp.CheckpointException as failure:
-        rank, (error, _) = min(failure.failures.items())
-        raise save_failed(folder, rank, f"{type(error).__name__}: {error}") from None
+def write_index(path: Path, index: Index) -> Record:
+    index.check()
+    return write_file(path, [json.dumps(index.groups).encode()])
 
 
-class StoredTensors(dcp.StorageReader):
+class StoredTensors:
     """The tensors of one kind in a checkpoint. Any rank may read any part, by itself."""
 
     def __init__(self, folder: Path, kind: str) -> None:
-        self.folder, self.index = folder, read_json(folder / SHARDS / f"{kind}.json")
-        self.meta_state_dict = {
-            name: torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]], device="meta")
-            for name, entry in self.index.items()
-        }
-        self._names: list[str] = []
+        stored = read_json(folder / SHARDS / f"{kind}.json")
+        self.folder, self.index = folder, Index(stored if isinstance(stored, list) else _groups_of_version_1(stored))
+        self.meta_state_dict = self.index.meta_state_dict
 
     def read_into(self, tensors: dict[str, Boxes]) -> None:
-        self._names = list(tensors)
-        try:
-            with _alone_on_purpose():
-                dcp.load(tensors, storage_reader=self, planner=_LoadPlanner(), no_dist=True)
-        except dcp.CheckpointException as failure:
-            raise next(iter(failure.failures.values()))[0] from None
+        overlaps: dict[Any, list[tuple[Tile, Box, Box]]] = {}
+        by_file = defaultdict(list)
+        for name, boxes in tensors.items():
+            tiles = self.index.tiles(name)
+            for at, part in boxes.parts.items():
+                if (alike := (id(tiles), at, part.shape)) not in overlaps:
+                    overlaps[alike] = _overlaps(tiles, at, part.shape)
+                for tile, in_tile, in_part in overlaps[alike]:
+                    key = _key(name, boxes.shape, tile.offsets, tile.sizes)
+                    by_file[tile.holder].append((key, in_tile, part, in_part))
+        for file, reads in by_file.items():
+            with box_reader() as read:
+                for key, in_tile, part, in_part in reads:
+                    read(self.folder / file, key, in_tile, part[in_part])
 
     def read(self, name: str) -> Tensor:
         full = torch.empty_like(self.meta_state_dict[name], device="cpu")
         self.read_into({name: Boxes.full(full)})
         return full
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        def describe(name: str) -> dcp.TensorStorageMetadata:
-            like, boxes = self.meta_state_dict[name], self.index[name]["boxes"]
-            chunks = [dcp.ChunkStorageMetadata(torch.Size(box["offsets"]), torch.Size(box["sizes"])) for box in boxes]
-            return dcp.TensorStorageMetadata(TensorProperties(like.dtype), like.shape, chunks)
 
-        return dcp.Metadata({name: describe(name) for name in self._names})
-
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        with box_reader() as read:
-            for item in plan.items:
-                stored = self.index[item.storage_index.fqn]["boxes"][item.storage_index.index]
-                box = _box(item.storage_offsets, item.lengths)
-                read(self.folder / stored["file"], stored["key"], box, planner.resolve_tensor(item))
-        return _finished(None)
-
-    def _needs_nothing(self, *args: Any, **kwargs: Any) -> Any:
-        return args[0] if args else None
-
-    reset = set_up_storage_reader = prepare_local_plan = prepare_global_plan = validate_checkpoint_id = _needs_nothing
+def _key(name: str, shape: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]) -> str:
+    return name if tuple(sizes) == tuple(shape) else f"{name}@{','.join(map(str, offsets))}"
 
 
-class _Writer(dcp.StorageWriter):
-    def __init__(self, folder: Path, kind: str, file: str) -> None:
-        self.folder, self.kind, self.file = folder, kind, file
-
-    def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
-        parts, results = {}, []
-        for item in plan.items:
-            assert item.tensor_data is not None
-            chunk, name = item.tensor_data.chunk, item.index.fqn
-            key = name if chunk.sizes == item.tensor_data.size else f"{name}@{','.join(map(str, chunk.offsets))}"
-            parts[key] = planner.resolve_data(item)
-            box = {"offsets": list(chunk.offsets), "sizes": list(chunk.sizes), "file": self.file, "key": key}
-            results.append(WriteResult(item.index, parts[key].nbytes, box))
-        if parts:
-            file = TensorFile(self.folder / self.file, parts)
-            for key, part in parts.items():
-                file.write(key, part)
-        return _finished(results)
-
-    def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
-        index: dict[str, Any] = {
-            name: {"shape": list(stored.size), "dtype": DTYPE_NAMES[stored.properties.dtype], "boxes": []}
-            for name, stored in metadata.state_dict_metadata.items()
-        }
-        for result in (result for of_rank in results for result in of_rank):
-            index[result.index.fqn]["boxes"].append(result.storage_data)
-        write_json(self.folder / SHARDS / f"{self.kind}.json", index)
-
-    def _needs_nothing(self, *args: Any, **kwargs: Any) -> Any:
-        return args[0] if args else None
-
-    reset = set_up_storage_writer = prepare_local_plan = prepare_global_plan = validate_checkpoint_id = _needs_nothing
-
-
-class _SavePlanner(dcp.DefaultSavePlanner):
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = [
-            dcp.WriteItem(
-                MetadataIndex(name, chunk.offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(chunk, TensorProperties(boxes.parts[chunk.offsets].dtype), boxes.shape),
+def _overlaps(tiles: list[Tile], offsets: Sequence[int], sizes: Sequence[int]) -> list[tuple[Tile, Box, Box]]:
+    """Each tile that meets this box, and where their common part lies in the tile and in the box."""
+    wanted, found = box_at(offsets, sizes), []
+    for tile in tiles:
+        sides = zip(wanted, box_at(tile.offsets, tile.sizes), strict=True)
+        common = [(max(one.start, other.start), min(one.stop, other.stop)) for one, other in sides]
+        if all(low < high for low, high in common):
+            in_tile, in_box = (
+                tuple(slice(low - at, high - at) for (low, high), at in zip(common, origin, strict=True))
+                for origin in (tile.offsets, offsets)
             )
-            for name, boxes in self.state_dict.items()
-            for chunk in boxes.chunks()
-        ]
-        return dcp.SavePlan(items)
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self.state_dict[index.fqn].parts[index.offset]
+            found.append((tile, in_tile, in_box))
+    return found
 
 
-class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def set_up_planner(self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False) -> None:
-        self.state_dict, self._stored = state_dict, metadata.state_dict_metadata
-
-    def create_local_plan(self) -> dcp.LoadPlan:
-        return dcp.LoadPlan(
-            [
-                item
-                for name, boxes in self.state_dict.items()
-                for item in create_read_items_for_chunk_list(name, self._stored[name], boxes.chunks())
-            ]
-        )
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.state_dict[index.fqn].parts[index.offset]
-
-
-def _box(offsets: torch.Size, sizes: torch.Size) -> Box:
-    return tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
-
-
-def _finished(result: Any) -> Future:
-    future: Future = Future()
-    future.set_result(result)
-    return future
-
-
-@contextlib.contextmanager
-def _alone_on_purpose() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        yield
+def _groups_of_version_1(stored: dict[str, Any]) -> list[dict[str, Any]]:
+    """It lists every box of every tensor."""
+    groups = []
+    for name, entry in stored.items():
+        cuts: dict[str, Any] = defaultdict(lambda: [[]])
+        for box in entry["boxes"]:
+            cuts[box["file"]][0].append((box["offsets"], box["sizes"]))
+        groups.append({"tensors": {name: entry | {"cut": 0}}, "cuts": cuts})
+    return groups

@@ -4,6 +4,7 @@ The library's own writer needs all of a file's tensors in host memory at once.
 """
 
 import contextlib
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from trainer_ext.weights.errors import Damaged
+from trainer_ext.weights.files import Record, write_file
 
 DTYPES = {
     "F64": torch.float64,
@@ -40,33 +42,31 @@ Box = tuple[slice, ...]
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
 
 
-class TensorFile:
-    """A new file with room for tensors like `meta_state_dict`'s, which `write` then fills in any order."""
+def in_file_order(meta_state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The widest elements first, which keeps each tensor aligned."""
+    return dict(sorted(meta_state_dict.items(), key=lambda item: -item[1].element_size()))
 
-    def __init__(self, path: Path, meta_state_dict: Mapping[str, Tensor]) -> None:
-        self.path = path
-        entries: dict[str, Any] = {}
-        end = 0
-        for key, like in sorted(
-            meta_state_dict.items(), key=lambda item: -item[1].element_size()
-        ):  # keeps each aligned
-            start, end = end, end + like.nbytes
-            entries[key] = {"dtype": DTYPE_NAMES[like.dtype], "shape": list(like.shape), "data_offsets": [start, end]}
-        header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
-        header += b" " * (-len(header) % 8)
-        path.write_bytes(len(header).to_bytes(8, "little") + header)
-        self._data_start, self.unwritten = 8 + len(header), entries
 
-    def write(self, key: str, tensor: Tensor) -> None:
-        entry = self.unwritten.pop(key)
-        if (DTYPES[entry["dtype"]], entry["shape"]) != (tensor.dtype, list(tensor.shape)):
-            raise ValueError(f"{key} is {tensor.dtype} {list(tensor.shape)}, and the file has room for {entry}.")
-        with self.path.open("r+b") as file:
-            file.seek(self._data_start + entry["data_offsets"][0])
-            file.write(raw_bytes(tensor))
+def write_tensors(path: Path, meta_state_dict: Mapping[str, Tensor], get: Callable[[str], Tensor]) -> Record:
+    """Asks `get` for each tensor as its turn comes, `in_file_order`."""
+    likes, end = in_file_order(meta_state_dict), 0
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    for key, like in likes.items():
+        start, end = end, end + like.nbytes
+        entries[key] = {"dtype": DTYPE_NAMES[like.dtype], "shape": list(like.shape), "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+
+    def block(key: str) -> bytes | memoryview:
+        tensor, like = get(key), likes[key]
+        if like.numel() and (like.dtype, like.shape) != (tensor.dtype, tensor.shape):
+            raise ValueError(f"{key} is {tensor.dtype} {list(tensor.shape)}, and the file has room for {entries[key]}.")
+        return raw_bytes(tensor) if like.numel() else b""
+
+    return write_file(path, itertools.chain([len(header).to_bytes(8, "little") + header], map(block, likes)))
 
 
 def read_meta_state_dict(path: Path) -> dict[str, Tensor]:
@@ -74,7 +74,9 @@ def read_meta_state_dict(path: Path) -> dict[str, Tensor]:
     try:
         opened = safe_open(path, "pt")
     except (FileNotFoundError, SafetensorError):
-        raise Damaged(f"{path} is {'cut short' if path.exists() else 'missing'}. Restore that file.") from None
+        raise Damaged(
+            f"{path} is {'cut short or garbled' if path.exists() else 'missing'}. Restore that file."
+        ) from None
     with opened as file:
         views = {key: file.get_slice(key) for key in file.offset_keys()}
         return {

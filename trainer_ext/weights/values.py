@@ -15,11 +15,12 @@ import numpy as np
 import torch
 
 from strategies.refusal import Refusal
+from trainer_ext.weights.files import Record, write_file
 from trainer_ext.weights.tensor_files import DTYPE_NAMES, DTYPES, raw_bytes
 
 
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(encode(value), allow_nan=False) + "\n")
+def write_json(path: Path, value: Any) -> Record:
+    return write_file(path, [json.dumps(encode(value), allow_nan=False).encode() + b"\n"])
 
 
 def read_json(path: Path) -> Any:

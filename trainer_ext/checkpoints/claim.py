@@ -1,0 +1,110 @@
+"""Keeps a second live run out of an output folder, without locks, which many shared file systems only pretend to have.
+
+A run's claim is an empty file, whose name says when it was made and by which process. A thread replaces it every few
+seconds by one with a higher count. On the owner's machine the process tells whether a claim is alive; elsewhere, the
+count does. A run writes its claim before it looks for others, so two cannot both miss each other.
+"""
+
+import contextlib
+import os
+import re
+import socket
+import threading
+import time
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from strategies.refusal import Refusal
+from trainer_ext.runtime.logs import logger
+
+BEAT_SECONDS, SILENCE_SECONDS = 5.0, 30.0
+_NAME = re.compile(r"_running-(\d+)-(\d+)-(.+)-(\d+)")
+
+
+class _Owner(NamedTuple):
+    since_ns: int
+    pid: int
+    machine: str
+
+    def is_alive(self) -> bool | None:
+        """None where its process is out of sight."""
+        if self.machine != _this_machine():
+            return None
+        try:
+            process = psutil.Process(self.pid)
+            # A process that began after the claim has only inherited the number.
+            return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < self.since_ns / 1e9 + 2
+        except psutil.NoSuchProcess:
+            return False
+
+
+class Claim:
+    """Building one takes the folder, or refuses."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._owner, self._count = folder, _Owner(time.time_ns(), os.getpid(), _this_machine()), 0
+        self._lock, self._released = threading.Lock(), threading.Event()
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path(0).write_bytes(b"")
+        threading.Thread(target=self._beat, name="trainer-ext-claim", daemon=True).start()
+        try:
+            self._outlast_others()
+        except BaseException:
+            self.release()
+            raise
+
+    def is_held(self) -> bool:
+        """A run that was frozen for long may have been taken for dead."""
+        with self._lock:
+            return self._path(self._count).exists()
+
+    def release(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._released.set()
+            self._path(self._count).unlink()
+
+    def _path(self, count: int) -> Path:
+        return self.folder / "-".join(map(str, ("_running", *self._owner, count)))
+
+    def _beat(self) -> None:
+        while not self._released.wait(BEAT_SECONDS):
+            with self._lock, contextlib.suppress(OSError):  # a full disk is the next save's to report
+                if not self._released.is_set() and self._path(self._count).exists():
+                    self._path(self._count + 1).write_bytes(b"")
+                    self._count += 1
+                    self._path(self._count - 1).unlink()
+
+    def _outlast_others(self) -> None:
+        first_seen, start = self._others(), time.monotonic()
+        if any(owner.is_alive() is None for owner in first_seen.values()):
+            logger.warning(f"Waiting up to {SILENCE_SECONDS:.0f} s to see whether the last run in {self.folder} lives.")
+        while others := {name: owner for name, owner in self._others().items() if owner in first_seen.values()}:
+            for name, owner in others.items():
+                is_alive = owner.is_alive()
+                is_late = time.monotonic() > start + (BEAT_SECONDS if is_alive else SILENCE_SECONDS)
+                if is_alive is None and (name not in first_seen or is_late):
+                    is_alive = name not in first_seen
+                if is_alive is False:
+                    (self.folder / name).unlink(missing_ok=True)
+                elif is_alive and (owner < self._owner or is_late):  # of two that start together, the later gives way
+                    raise Refusal(
+                        f"Another run is saving in {self.folder}: process {owner.pid} on "
+                        f"{owner.machine.rpartition('.')[0]}. Stop it, or give this run an output_dir of its own."
+                    )
+            time.sleep(0.05 if is_alive is False else 0.5)
+
+    def _others(self) -> dict[str, _Owner]:
+        matches = filter(None, map(_NAME.fullmatch, os.listdir(self.folder)))
+        owners = {each[0]: _Owner(int(each[1]), int(each[2]), each[3]) for each in matches}
+        return {name: owner for name, owner in owners.items() if owner != self._owner}
+
+
+def _this_machine() -> str:
+    """The same wherever process numbers mean the same. Containers may share a host name, and not those."""
+    space = ""
+    with contextlib.suppress(OSError):
+        space = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    return f"{socket.gethostname()}.{zlib.crc32(space.encode()):08x}"

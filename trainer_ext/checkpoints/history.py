@@ -1,0 +1,66 @@
+"""The checkpoints in an output folder: whose they are, which is the newest, and which to delete.
+
+A step's number says neither, since a new run starts again from 0. So each manifest names its run and its time. While
+a folder holds checkpoints of earlier runs, an empty file names the run that is the present one.
+"""
+
+import re
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from trainer_ext.checkpoints import folders
+from trainer_ext.checkpoints.manifest import Manifest, read_manifest
+from trainer_ext.weights.errors import Damaged
+
+_PRESENT_RUN = "_run-"
+
+
+class Saved(NamedTuple):
+    saved_at: int  # 0 for version 1 and the upstream Trainer's, which thus go by their steps
+    step: int
+    folder: Path
+    run: str  # likewise ""
+    manifest: Manifest
+    damage: str | None  # where the manifest cannot be read
+
+
+def newest_first(output_dir: Path) -> list[Saved]:
+    found = []
+    for folder in output_dir.glob("*checkpoint-*"):
+        match = re.fullmatch(rf"(?:{folders.PARTIAL})?checkpoint-(\d+)", folder.name)
+        if match and folder.is_dir() and not folders.is_unfinished(folder):
+            try:
+                manifest, damage = read_manifest(folder) or {}, None
+            except Damaged as error:
+                manifest, damage = {}, str(error)
+            saved_at, run = manifest.get("saved_at", 0), manifest.get("run", "")
+            found.append(Saved(saved_at, int(match[1]), folder, run, manifest, damage))
+    return sorted(found, reverse=True)
+
+
+def present_run(output_dir: Path, saved: list[Saved]) -> str | None:
+    marked = [mark.name.removeprefix(_PRESENT_RUN) for mark in output_dir.glob(f"{_PRESENT_RUN}*")]
+    runs = [each.run for each in saved if each.run in marked or not marked]
+    return next(iter(runs + marked), None)
+
+
+def mark_present_run(output_dir: Path, run: str, saved: list[Saved]) -> None:
+    own = output_dir / f"{_PRESENT_RUN}{run}" if any(each.run != run for each in saved) else None
+    if own and not own.exists():
+        own.write_bytes(b"")
+    for mark in set(output_dir.glob(f"{_PRESENT_RUN}*")) - {own}:
+        mark.unlink()
+
+
+def rotate(output_dir: Path, limit: int | None, best: str | None) -> None:
+    """Keeps the newest and the best. Upstream's goes by the folders' times or numbers, and so may delete the newest."""
+    saved = newest_first(output_dir)
+    run = saved[0].run
+    if limit is not None and limit > 0:
+        kept = [each for each in saved if each is saved[0] or (best and each.folder == Path(best))]
+        others = sorted((each for each in saved if each not in kept), key=lambda each: each.run != run)
+        for each in others[max(limit - len(kept), 0) :]:
+            shutil.rmtree(each.folder, ignore_errors=True)
+            saved.remove(each)
+    mark_present_run(output_dir, run, saved)
