@@ -44,7 +44,7 @@ class WholeGradientHooks:
                 refuse(self._problems(placement, before if sees_terms else None, moved))
                 self._tried.add(key)
             self._set_aside[tensor] = hooks
-            ours = OrderedDict({None: functools.partial(self._run_on_whole, placement, run)})
+            ours: dict = OrderedDict({None: functools.partial(self._run_on_whole, placement, run)})
             compat.set_gradient_hooks(tensor, (ours, after if is_summed_here else None))
 
     def finish_step(self) -> None:

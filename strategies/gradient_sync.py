@@ -98,4 +98,4 @@ def _sum_tied(group: Group, placement: Placement, holders: tuple[int, ...]) -> N
     """The two ends of a pipeline swap gradients."""
     if (gradient := _local_gradient(placement)).numel():
         (peer,) = set(holders) - {group.rank}
-        gradient.add_(group.swap(gradient, peer))
+        gradient.add_(group.swap(gradient.contiguous(), peer))

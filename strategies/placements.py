@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from strategies import compat
+from strategies.aliases import View, find_aliases
+from strategies.refusal import Refusal
 from strategies.topology import Topology
 
 
@@ -69,6 +71,7 @@ class Placement:
     sharded_over: tuple[str, ...] = ()
     partial_over: set[str] = field(default_factory=set)  # ranks with the same elements each get a term of the gradient
     averaged_over: set[str] = field(default_factory=set)  # the gradient is the mean of theirs
+    aliases: dict["Placement", View] = field(default_factory=dict, repr=False)  # all that share its memory, itself too
 
     @property
     def name(self) -> str:
@@ -86,6 +89,11 @@ class Placement:
             slot.set(tensor)
 
     def split(self, axis: str, dim: int, spans: tuple[Span, ...]) -> None:
+        if self.aliases:
+            raise Refusal(
+                f"{' and '.join(each.name for each in self.aliases)} share their memory, and a split would part them. "
+                "Make them one Parameter, or use sharding in place of tensor parallelism."
+            )
         if axis not in self.splits:  # a tied weight is asked for under each of its names
             self.splits[axis], full = Split(dim, spans), self.tensor.detach()
             self.replace(torch.cat([full.narrow(dim, span.start, span.length) for span in spans], dim))
@@ -108,6 +116,11 @@ class Placements:
             placement.slots.append(slot)
         self._all = list(by_tensor.values())
         self.parameters = [placement for placement in self._all if placement.is_parameter]
+        # Moving a model to its device parts them in one process too.
+        for group in find_aliases(p.tensor for p in self.parameters if p.tensor.device.type == topology.device.type):
+            aliases = {by_tensor[id(tensor)]: View.of(tensor) for tensor in group}
+            for placement in aliases:
+                placement.aliases = aliases
 
     def __iter__(self) -> Iterator[Placement]:
         return iter(self._all)

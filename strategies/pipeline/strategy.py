@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from strategies.aliases import find_aliases
 from strategies.costs import weights_cost
 from strategies.pipeline.balance import balance, layer_ranges
 from strategies.pipeline.jobs import Schedule, ScheduleError, chunk_ranks
@@ -63,6 +64,7 @@ class PipelineParallel(Strategy):
             is_last = index == self.num_chunks - 1
             slots = [slot for layer in layers for _, slot in named_slots(ends.stack[layer])]
             needed = {placements[slot] for slot in slots + ends.first * (index == 0) + ends.last * is_last}
+            needed |= {alias for placement in needed for alias in placement.aliases}
             window = ends.window(layers, is_last, topology.device)
             split.chunks.append(Chunk(layers, [p for p in placements if p in needed], stage_of[index], window.run))
         pairs = [(chunk.stage, following.stage) for chunk, following in itertools.pairwise(split.chunks)]
@@ -119,9 +121,11 @@ class PipelineParallel(Strategy):
             raise Refusal(f"pipeline_layers={counts} adds up to {sum(counts)}, and it has {len(stack)} layers")
         if counts is not None and counts[-1] < self.min_last:
             raise Refusal("with sequence_parallel the last chunk needs a layer, and pipeline_layers gives it none")
+        memory = {id(alias): id(group[0]) for group in find_aliases(structure.model.parameters()) for alias in group}
         owners = [{id(p) for p in layer.parameters()} for layer in stack]
         in_layers = {slot for _, slot in named_slots(stack)}
         owners.append({id(slot.get()) for _, slot in named_slots(structure.model) if slot not in in_layers})
+        owners = [{memory.get(each, each) for each in owned} for owned in owners]
         if sum(map(len, owners)) != len(set().union(*owners)):
             raise Refusal("some of its layers share weights")
         return stack

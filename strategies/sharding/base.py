@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from strategies.placements import Slot
 from strategies.topology import Topology
@@ -63,6 +64,13 @@ class Part(nn.Module):
 class Reduction:
     dtype: torch.dtype | None = None  # of accumulation and reduction; None keeps each parameter's own
     bucket_bytes: int = 25 * 2**20
+
+
+def sharding_mesh(topology: Topology) -> DeviceMesh:
+    """Two axes even where the data degree is 1: FSDP2 then keeps the running sum of a step's reduce-scatters in one
+    flat buffer of the reduction's dtype."""
+    replicate_axes = [axis for axis in topology.layout.gradient_axes if axis not in SHARD_AXES]
+    return topology.mesh_over(data=replicate_axes, sharding=SHARD_AXES)
 
 
 class DataParallel(ABC):

@@ -46,7 +46,7 @@ def _set_gradient(parameter: Tensor, gradient: Tensor) -> None:
 class Replicated(DataParallel):
     def __init__(self, part: Part, topology: Topology, reduction: Reduction) -> None:
         super().__init__(part, topology, reduction)
-        self._parameters = set(part.parameters())
+        self._parameters = dict.fromkeys(part.parameters())
         self._unsent: deque[_Bucket] = deque()
         self._in_flight: deque[Pending] = deque()
         self._bucket_of: dict[Tensor, _Bucket] = {}
@@ -58,7 +58,7 @@ class Replicated(DataParallel):
         self._reached, self._is_last = set(), False
         is_alone = self.topology.gradient.size == 1
         # Backward meets the parameters roughly last to first.
-        for parameter in reversed([p for p in self.part.parameters() if p.requires_grad]):
+        for parameter in reversed([p for p in self._parameters if p.requires_grad]):
             dtype = self.reduction.dtype or parameter.dtype
             if is_alone and dtype == parameter.dtype:
                 continue
@@ -91,7 +91,7 @@ class Replicated(DataParallel):
             self._in_flight.popleft().wait()
         while self._hooks:
             self._hooks.pop().remove()
-        for parameter in self.part.parameters():
+        for parameter in self._parameters:
             if parameter.grad is None:
                 continue
             if parameter not in self._bucket_of:

@@ -18,7 +18,7 @@ from strategies import compat
 from strategies.collectives import GlooGroup, Group
 from strategies.placements import Slot, named_slots
 from strategies.registry import register
-from strategies.sharding.base import SHARD_AXES, DataParallel, DeferredGradient, Part, Reduction
+from strategies.sharding.base import SHARD_AXES, DataParallel, DeferredGradient, Part, Reduction, sharding_mesh
 from strategies.sharding.order import LayerOrder
 from strategies.topology import Topology
 
@@ -43,11 +43,8 @@ class Sharded(DataParallel):
 
     def __init__(self, part: Part, topology: Topology, reduction: Reduction) -> None:
         super().__init__(part, topology, reduction)
-        replicate_axes = [axis for axis in topology.layout.gradient_axes if axis not in SHARD_AXES]
-        # Two axes even where the data degree is 1: FSDP2 then keeps the running sum of a step's
-        # reduce-scatters in one flat buffer of the reduction's dtype.
         settings: dict[str, Any] = {
-            "mesh": topology.mesh_over(data=replicate_axes, sharding=SHARD_AXES),
+            "mesh": sharding_mesh(topology),
             "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduction.dtype),
         }
         self._units: list[Any] = [*part.layers, part]

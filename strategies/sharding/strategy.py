@@ -3,10 +3,12 @@
 from collections import Counter
 
 from strategies import registry
+from strategies.aliases import rejoin
 from strategies.layout import Layout
 from strategies.placements import Placement
-from strategies.sharding.base import SHARD_AXES, DataParallel, Reduction
+from strategies.sharding.base import SHARD_AXES, DataParallel, Part, Reduction
 from strategies.sharding.parts import divide, trainable_dtype
+from strategies.sharding.unsharded import Unsharded
 from strategies.stack import ModelStructure
 from strategies.strategy import Chunk, SplitModel, Strategy
 
@@ -28,6 +30,10 @@ class ShardedDataParallel(Strategy):
     def apply(self, split: SplitModel) -> None:
         chunks = [chunk for chunk in split.chunks if chunk.stage == split.placements.topology.pipeline.rank]
         uses = Counter(p for chunk in chunks for p in chunk.placements if p.is_parameter)
+        for placement in uses:
+            if placement is next(iter(placement.aliases), None):
+                tensors, views = [each.tensor for each in placement.aliases], list(placement.aliases.values())
+                rejoin(tensors, views, split.placements.topology.device)
         # Wrapped with each of its chunks, a tied weight would become two weights.
         shared = [placement for placement, count in uses.items() if count > 1]
         shared_wrappers = self._wrap(shared, split) if shared else []
@@ -38,10 +44,15 @@ class ShardedDataParallel(Strategy):
 
     def _wrap(self, placements: list[Placement], split: SplitModel) -> list[DataParallel]:
         topology, is_sharded = split.placements.topology, self.policy.shards_parameters
+        whole = [placement for placement in placements if placement.aliases and is_sharded]
+        placements = [placement for placement in placements if placement not in whole]
+        wrappers: list[DataParallel] = []
+        if whole:
+            wrappers.append(Unsharded(Part([slot for p in whole for slot in p.slots]), topology, self.reduction))
         for placement in placements:
             placement.sharded_over = SHARD_AXES if is_sharded else ()
         parts = divide(placements, split.structure, trainable_dtype if is_sharded else None)
-        return [self.policy(part, topology, self.reduction) for part in parts]
+        return wrappers + [self.policy(part, topology, self.reduction) for part in parts]
 
     def describe(self) -> str | None:
         return self.stage

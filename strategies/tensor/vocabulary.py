@@ -58,7 +58,8 @@ def split_vocabulary(
     modules = [module for module in plain if module is not None]
 
     def is_tied_elsewhere(module: nn.Module) -> bool:
-        return any(slot.module not in modules for slot in placements[Slot(module, "weight")].slots)
+        placement = placements[Slot(module, "weight")]
+        return bool(placement.aliases) or any(slot.module not in modules for slot in placement.slots)
 
     for module in [module for module in modules if not is_tied_elsewhere(module)]:
         size = placements[Slot(module, "weight")].shape[0]

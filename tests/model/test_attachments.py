@@ -1,12 +1,28 @@
 """What users attach to a model survives the split: gradient hooks, shared storage, several dtypes."""
 
 import functools
+import tempfile
 
 import pytest
 import torch
 import transformers
-from parity import PP2, SP2, STAGE1, STAGE2, STAGE3, TP2, Script, assert_matches_reference, assert_refused, tiny_model
-from ranks import DEVICE
+from parity import (
+    ADAMW,
+    PP2,
+    SP2,
+    STAGE1,
+    STAGE2,
+    STAGE3,
+    TP2,
+    Script,
+    assert_alike,
+    assert_matches_reference,
+    assert_refused,
+    tiny_model,
+)
+from ranks import DEVICE, run_ranks
+
+from strategies.aliases import find_aliases
 
 pytestmark = pytest.mark.parity
 
@@ -102,3 +118,58 @@ def test_a_layer_with_two_dtypes_exactly():
         return model
 
     assert_matches_reference(Script(model, args={"max_grad_norm": 0.3}), STAGE2, STAGE3 | ZBH1, ranks=4)
+
+
+def tied_lora():
+    """The head's adapter is a transposed view of the embedding's."""
+    lora = {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}
+    model = tiny_model(tie_word_embeddings=True, lora=lora)
+    assert len(find_aliases(model.parameters())) == 2
+    return model
+
+
+def tied_by_data():
+    model = tiny_model().to(DEVICE)
+    model.lm_head.weight.data = model.model.embed_tokens.weight.data
+    return model
+
+
+def test_adapters_that_are_views_of_each_other_stay_tied():
+    assert_matches_reference(Script(tied_lora), STAGE3, TP2, PP2)
+
+
+def assert_same_state(script, *layouts, ranks=2):
+    """`save_pretrained` drops or refuses a tensor that shares its memory, so the files cannot be compared."""
+
+    def state(layout, folder):
+        trainer = script.trainer(layout, folder)
+        trainer.train()
+        return dict(trainer.accelerator.get_state_dict(trainer.model))
+
+    with tempfile.TemporaryDirectory() as folder:
+        (want,) = run_ranks(1, state, None, folder)
+        for states in run_ranks(ranks, lambda: [state(layout, folder) for layout in layouts]):
+            assert_alike(states, [want] * len(layouts), 1e-5)
+
+
+def test_weights_that_share_their_memory_get_both_updates():
+    adamw = ADAMW if DEVICE == "cpu" else {}  # a GPU's AdamW would write the two at once
+    assert_same_state(Script(tied_by_data, args=adamw | {"max_grad_norm": 0.3}), STAGE2 | TP2, STAGE3 | PP2, ranks=4)
+
+
+def test_slices_of_one_buffer_are_no_aliases():
+    buffer = torch.zeros(4, 6)
+    left, right, top = map(torch.nn.Parameter, (buffer[:, :3], buffer[:, 3:], buffer[:1, :2].T))
+    assert find_aliases([left, right]) == []
+    assert [list(map(id, group)) for group in find_aliases([left, right, top])] == [[id(left), id(top)]]
+
+
+def test_layers_that_share_their_memory_are_sharded_or_refused():
+    def model():
+        model = tiny_model().to(DEVICE)
+        model.model.layers[3].mlp.down_proj.weight.data = model.model.layers[0].mlp.up_proj.weight.data.T
+        return model
+
+    assert_same_state(Script(model), STAGE3)
+    assert_refused(Script(model), TP2, "share their memory")
+    assert_refused(Script(model), PP2, "its layers share weights")
