@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -142,3 +143,14 @@ def test_bad_calls_are_refused_before_any_rank_starts():
         launch(print, nproc=0)
     with pytest.raises(TypeError, match="Create that object inside the function"):
         launch(print, threading.Lock(), nproc=2)
+
+
+def test_what_a_script_defines_can_be_pickled_on_a_rank(monkeypatch):
+    script = vars(sys.modules["__main__"])
+    monkeypatch.setitem(script, "Path", type("Path", (), {"__module__": "__main__"}))  # a name that ranks use too
+    cls = script["Path"]
+
+    def save():
+        return pickle.dumps(cls())
+
+    assert type(pickle.loads(launch(save, nproc=1)[0])) is cls

@@ -19,7 +19,7 @@ import time
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, BinaryIO, TextIO, TypeVar
 
 import cloudpickle
 from torch.distributed import TCPStore
@@ -59,7 +59,9 @@ def _write_call(folder: Path, function: Callable, args: tuple, kwargs: dict[str,
     cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}
     try:
         with (folder / "call").open("wb") as file:
-            _CallPickler(file).dump((cells, registry.snapshot(), function, args, kwargs))
+            pickler = _CallPickler(file)
+            pickler.dump((cells, registry.snapshot(), function, args, kwargs))
+            pickler.dump(dict(pickler.definitions))
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"launch cannot send the function, an argument or a plug-in to the ranks: {error}. "
@@ -68,7 +70,14 @@ def _write_call(folder: Path, function: Callable, args: tuple, kwargs: dict[str,
 
 
 class _CallPickler(cloudpickle.Pickler):
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self.definitions: dict[str, Any] = {}  # the classes and functions of the script or the cells that it has sent
+
     def reducer_override(self, value: Any) -> Any:
+        is_definition = isinstance(value, type | types.FunctionType) and value.__module__ == "__main__"
+        if is_definition and getattr(sys.modules["__main__"], value.__qualname__, None) is value:
+            self.definitions[value.__qualname__] = value
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name from tracebacks
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,12 @@ def main(folder: Path, launcher_pid: int) -> None:
 
 
 def _call(folder: Path) -> Any:
-    cells, plug_ins, function, args, kwargs = pickle.loads((folder / "call").read_bytes())
+    with (folder / "call").open("rb") as file:
+        unpickler = pickle.Unpickler(file)
+        cells, plug_ins, function, args, kwargs = unpickler.load()
+        # Plain pickle, which saves the training arguments, finds a class by its name in its module.
+        sys.modules["__rank_main__"], sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+        vars(sys.modules["__main__"]).update(unpickler.load())
     linecache.cache.update(cells)
     registry.inherit(plug_ins)
     try:
