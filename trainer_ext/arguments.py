@@ -10,6 +10,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from strategies.layout import Layout
+from strategies.refusal import Refusal
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.runtime.process_group import (
@@ -67,6 +68,21 @@ class AutoParallelArguments(ParallelOptions, TrainingArguments):
         for name, value in declared.items():  # for the user's own @dataclass, which may follow
             if value.default is dataclasses.MISSING:
                 setattr(cls, name, value)
+
+    def get_process_log_level(self) -> int:
+        """`Trainer` asks this as it is built. One that isn't ours would ignore the layout, and say nothing."""
+        frame = inspect.currentframe()
+        trainer = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
+        homes = {cls.__module__ for cls in type(trainer).__mro__}
+        is_foreign = "transformers.trainer" in homes and "trainer_ext.trainer" not in homes
+        if is_foreign and num_ranks(self) > 1 and (self.auto_parallel or self._layout.splits_model):
+            name = type(trainer).__name__
+            mixed = f"`class MyTrainer(AutoParallelTrainer, {name}): ...`"
+            raise Refusal(
+                f"{name} would ignore the layout in these arguments, and every rank would hold the whole model. "
+                f"Use {'AutoParallelTrainer' if name == 'Trainer' else mixed} in its place."
+            )
+        return super().get_process_log_level()
 
     @property
     def data_parallel_degree(self) -> int:

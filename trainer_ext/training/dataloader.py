@@ -20,6 +20,7 @@ from transformers.trainer_utils import seed_worker
 
 from strategies.refusal import Refusal
 from trainer_ext.runtime.rng import RngScope, RngTracker
+from trainer_ext.training.same_data import check_same_data, fingerprint
 from trainer_ext.training.state import BatchInfo, StepState
 
 _LOADER_SETTINGS = (
@@ -99,7 +100,9 @@ class ReplicaLoader(DataLoaderStateMixin):
             rows = count_rows(item) if batch_size else None
             short_length = rows if rows and batch_size and rows < batch_size else None
             indices = repr(batches_in_turn[0]) if items is self._index_batches else None
-            yield item, BatchInfo(len(batches_in_turn), is_padding, short_length, num_read, not ahead, indices)
+            info = BatchInfo(len(batches_in_turn), is_padding, short_length, num_read, not ahead, indices)
+            is_first = indices is None and num_read - len(batches_in_turn) == self.num_skipped
+            yield item, info._replace(first_rows=fingerprint(batches_in_turn[0])) if is_first else info
 
     def _draw_worker_seed(self) -> None:
         """In one process the loader draws this just ahead of the sampler, whose order thus depends on it."""
@@ -168,6 +171,8 @@ class LoaderIterator:
                 if state.shares_batches:
                     # Seeds alone would miss a collator that has a generator of its own.
                     batch = self.loader.rng_tracker.topology.cpu_model.broadcast_object(batch, 0)
+                if self.info is None and state.shares_batches:
+                    check_same_data(getattr(self.loader, "dataset", None), info, self.loader.rng_tracker.topology)
                 state.batch = self.info = info
                 self.loader.end_of_dataloader = info.is_last
                 yield send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)

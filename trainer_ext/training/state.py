@@ -16,6 +16,7 @@ class BatchInfo(NamedTuple):
     num_read: int = 0  # batches of the epoch so far, these included
     is_last: bool = False
     first_indices: str | None = None  # of the first replica's batch, which all ranks must agree on
+    first_rows: int | None = None  # likewise, at the start of a stream: its fingerprint
 
 
 @dataclass(slots=True)

@@ -1,0 +1,53 @@
+"""Habits from other set-ups that would go wrong in silence."""
+
+import datasets
+import pytest
+import torch
+import transformers
+from datasets.distributed import split_dataset_by_node
+from parity import PP2, STAGE3, TP2, Script, Streamed, assert_matches_reference, text_rows, tiny_model
+from ranks import run_ranks
+
+from trainer_ext import AutoParallelArguments, Refusal
+from trainer_ext.training import same_data
+
+pytestmark = pytest.mark.parity
+
+
+def test_data_that_is_split_by_rank_is_noticed(tmp_path):
+    def attempts():
+        rank, rows = AutoParallelArguments(tmp_path).process_index, text_rows()
+        table, own_stream = datasets.Dataset.from_list(rows), Streamed(rows[rank::2])
+        stream = split_dataset_by_node(table.to_iterable_dataset(num_shards=2), rank, 2)
+        subset = torch.utils.data.Subset(rows, range(rank, 24, 2))
+        cases = [(own_stream, {}), (stream, TP2), (split_dataset_by_node(table, rank, 2), {}), (subset, PP2)]
+        for data, layout in cases:
+            trainer = Script(rows=data).trainer(layout, tmp_path)
+            for attempt in (trainer.train, lambda: trainer.evaluate(data)):  # noqa: B023
+                with pytest.raises(Refusal, match="no split_dataset_by_node"):
+                    attempt()
+            assert trainer.state.global_step == 0
+        messages = []
+        same_data.logger.warning_once = messages.append
+        for data in (Streamed(rows), own_stream):
+            Script(rows=data, args={"max_steps": 1}, micro_batches=1).trainer(TP2, tmp_path).train()
+        return sum("split by rank" in message for message in messages)
+
+    assert run_ranks(2, attempts) == [1, 0]
+
+
+def test_a_layout_is_refused_by_a_trainer_that_would_ignore_it(tmp_path):
+    def attempts():
+        for cls, advice in ((transformers.Trainer, "Use AutoParallelTrainer"), (transformers.Seq2SeqTrainer, "MyTr")):
+            with pytest.raises(Refusal, match=advice):
+                cls(tiny_model(), AutoParallelArguments(tmp_path, **STAGE3))
+        off = AutoParallelArguments(tmp_path, sharding="zero0", bf16_full_eval=True)
+        assert (off.sharding, off.sharding_parallel_degree, off.data_parallel_degree) == (None, 1, 2)
+        assert transformers.Trainer(tiny_model(), off).args is off
+
+    run_ranks(2, attempts)
+
+
+def test_neftune_draws_one_processs_noise_under_a_pipeline():
+    interleaved = PP2 | {"pipeline_schedule_mode": "VPP", "virtual_pp_degree": 2}
+    assert_matches_reference(Script(args={"neftune_noise_alpha": 15.0}), PP2, interleaved)
