@@ -287,6 +287,7 @@ class AutoParallelTrainer(Checkpointing):
         if steps is None or steps.parallel.model is not self.model:
             return
         steps.overrides = UserOverrides.of(self, self.compute_loss_func)
+        steps.calls.forget_own_code()
         steps.abandon()
         steps.parallel.release()
         if _fingerprint(self.model) == self._fingerprint:

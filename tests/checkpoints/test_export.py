@@ -107,7 +107,10 @@ def test_checkpoints_for_the_hub_carry_whole_weights(tmp_path):
 def test_no_partial_model_is_written(tmp_path):
     def attempts():
         trainer = Script(small, args={"absent_rank_timeout": 1}).trainer(TP2, tmp_path)
-        for model, state in ((trainer.model, None), (trainer.model.model, trainer.model.model.state_dict())):
+        for model, state in (
+            (trainer.model, None),
+            (trainer.model.model, dict(trainer.model.model.named_parameters())),
+        ):
             with pytest.raises(ValueError, match=r"Call trainer\.save_model\(folder\) on all ranks"):
                 model.save_pretrained(tmp_path / "partial", state_dict=state)
         if trainer.is_world_process_zero():

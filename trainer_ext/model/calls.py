@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from strategies.refusal import Refusal
 from strategies.strategy import Chunk
+from trainer_ext.model.own_code import holders_of_own_code, runs_own_code
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.weight_guard import WeightGuard
 from trainer_ext.runtime.logs import logger
@@ -23,7 +25,10 @@ class ModelCalls:
         self._partial_outputs = parallel.plan.partial_outputs
         self._depth = 0
         self._guard: WeightGuard | None = None
-        self._on_entry: Callable[[], None] | None = None
+        self._guards: dict[Chunk, WeightGuard] = {}
+        self._own_code: set[nn.Module] | None = None  # the modules in which the guard stays on
+        self._layer_hooks: list[RemovableHandle] = []
+        self._num_pauses = 0
         if not self.layout.splits_model:
             return
         model = parallel.model
@@ -40,31 +45,35 @@ class ModelCalls:
         is_guarded: bool,
         on_entry: Callable[[], None] | None = None,
     ) -> Any:
-        """Run `function`, which calls the model, on one chunk. `on_entry` fires as the model is entered."""
+        """Run `function`, which calls the model, on one chunk. `on_entry` fires as a pipeline reaches layer 0."""
         parallel = self.parallel
         parallel.gather_root_weights(chunk)
 
         def guarded() -> Any:
-            if is_guarded and self.layout.splits_model:
-                root_slots = {
-                    parallel.placements[slot] for each in parallel.wrappers[chunk] for slot in each.part.root_slots
-                }
-                self._guard = WeightGuard(parallel.placements, set(chunk.placements), root_slots)
+            if self.layout.splits_model and (self._find_own_code() or is_guarded):
+                kept = self._guards if outer[2] is None else {}  # a guard is not reentrant
+                self._guard = kept[chunk] = kept.get(chunk) or WeightGuard(parallel, chunk)
             with self._guard or contextlib.nullcontext():
                 return function()
 
         def note_tokens(hidden: Tensor) -> None:
             parallel.split.state.tokens.shape = hidden.shape[:-1]
+            if on_entry is not None:
+                on_entry()
 
-        outer = self._depth, self._guard, self._on_entry
-        self._depth, self._guard, self._on_entry = 0, None, on_entry
+        outer = self._depth, self._num_pauses, self._guard
+        self._depth, self._num_pauses, self._guard = 0, 0, None
         try:
             with self.managed(), contextlib.ExitStack() as contexts:
                 for context in parallel.split.call_contexts:
                     contexts.enter_context(context())
                 return chunk.run_in_window(guarded, received, note_tokens) if chunk.run_in_window else guarded()
         finally:
-            self._depth, self._guard, self._on_entry = outer
+            self._depth, self._num_pauses, self._guard = outer
+
+    def forget_own_code(self) -> None:
+        """The user may have set a hook or a forward since we last looked."""
+        self._own_code = None
 
     def warn_of_hooks(self) -> None:
         """A hook may only be watching, so it is not refused. One that feeds the loss would get a part."""
@@ -91,28 +100,44 @@ class ModelCalls:
     @contextlib.contextmanager
     def unguarded(self) -> Iterator[None]:
         """For our own work in the middle of a user's step."""
-        self._descend()
+        self._pause()
         try:
             yield
         finally:
-            self._ascend()
+            self._resume()
 
-    def _descend(self) -> None:
-        self._depth += 1
-        if self._depth == 1 and self._guard is not None:
+    def _find_own_code(self) -> set[nn.Module]:
+        """The guard costs time in every torch call, so it pauses in transformers' own models, and in layers whose
+        weights are whole as they run."""
+        if self._own_code is not None:
+            return self._own_code
+        placements, self._own_code = self.parallel.placements, holders_of_own_code(self.parallel.model)
+        while self._layer_hooks:
+            self._layer_hooks.pop().remove()
+        for layer in self.parallel.split.structure.layers if self._own_code else ():
+            is_compiled = "forward" in vars(layer) and not runs_own_code(layer)  # a guard would break its graph
+            if layer not in self._own_code or is_compiled or not any(p.splits for p in placements.within(layer)):
+                self._layer_hooks += [
+                    layer.register_forward_pre_hook(self._pause),
+                    layer.register_forward_hook(self._resume, prepend=True, always_call=True),
+                ]
+        return self._own_code
+
+    def _pause(self, *_: Any) -> None:
+        self._num_pauses += 1
+        if self._num_pauses == 1 and self._guard is not None:
             self._guard.pause()
 
-    def _ascend(self) -> None:
-        self._depth -= 1
-        if self._depth == 0 and self._guard is not None:
+    def _resume(self, *_: Any) -> None:
+        self._num_pauses -= 1
+        if self._num_pauses == 0 and self._guard is not None:
             self._guard.resume()
 
     def _enter(self, module: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
-        self._descend()
+        self._depth += 1
+        if module not in (self._own_code or ()):
+            self._pause()
         self._refuse_partial_outputs(getattr(module, "config", None), kwargs)
-        if self._on_entry is not None:
-            on_entry, self._on_entry = self._on_entry, None
-            on_entry()
         if self.is_managed or self._depth > 1:
             return
         if self.layout.pipeline > 1:
@@ -122,8 +147,10 @@ class ModelCalls:
             )
         self.parallel.gather_root_weights(self.parallel.chunks[0])
 
-    def _leave(self, *_: Any) -> None:
-        self._ascend()
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        self._depth -= 1
+        if module not in (self._own_code or ()):
+            self._resume()
         if not self.is_managed and self._depth == 0:
             self.parallel.release()
 

@@ -43,7 +43,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     unread.read()
 
     if topology.layout.splits_model:
-        patches.mark_as_split(model, topology.device)
+        patches.mark_as_split(model, placements)
     return ParallelModel(plan, split)
 
 

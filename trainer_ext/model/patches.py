@@ -7,8 +7,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, TrainingArguments
 
+from strategies import compat
+from strategies.placements import Placements, named_slots
 from strategies.refusal import Refusal
 from strategies.stack import ModelStructure
+
+_MERGES = ("merge_and_unload", "merge_adapter", "unload", "add_weighted_adapter")
 
 
 class Gathered(dict[str, Tensor]):
@@ -31,16 +35,27 @@ def compile_layers(structure: ModelStructure, args: TrainingArguments) -> None:
         )
 
 
-def mark_as_split(model: nn.Module, device: torch.device) -> None:
+def mark_as_split(model: nn.Module, placements: Placements) -> None:
     """Mend or refuse what assumes that this rank has the full model."""
-    vars(model)["_is_split"] = True
     for module in model.modules():
+        own, held = vars(module), placements.within(module)
+        if module is model or isinstance(module, PreTrainedModel):
+            own["_is_split"] = True
         if hasattr(type(module), "save_pretrained"):
-            vars(module)["save_pretrained"] = functools.partial(_save_if_full, module)
+            shapes = {name: placements[slot].shape for name, slot in named_slots(module)}
+            own["save_pretrained"] = functools.partial(_save_if_full, module, shapes)
         if isinstance(module, PreTrainedModel):
-            vars(module)["resize_token_embeddings"] = _refuse_resize
+            own["resize_token_embeddings"] = _refuse_resize
             if any(parameter.is_meta for parameter in module.parameters()):
-                _pin_device(module, device)
+                _pin_device(module, placements.topology.device)
+        if hasattr(type(module), "inject_adapter"):  # a peft method, to which its PeftModel hands these calls
+            own.update({name: functools.partial(_refuse_merge, name) for name in _MERGES if hasattr(module, name)})
+        is_cut, is_absent = any(p.splits for p in held), not all(placements.is_held(p) for p in held if p.is_parameter)
+        # A DTensor says that it is a part. peft asks a module on another stage for its keys.
+        if is_cut or (is_absent and "_is_split" in own):
+            own["state_dict"] = _refuse_state_dict
+        if is_cut or is_absent or module is model or any(p.sharded_over for p in held):
+            own["__deepcopy__"] = own["__reduce_ex__"] = _refuse_copy
 
 
 def is_split(model: nn.Module) -> bool:
@@ -55,13 +70,40 @@ def _pin_device(model: nn.Module, device: torch.device) -> None:
     model.__class__ = type(cls.__name__, (cls,), body)
 
 
-def _save_if_full(model: Any, *args: Any, **kwargs: Any) -> None:
-    if not isinstance(kwargs.get("state_dict"), Gathered):
+def _save_if_full(model: Any, shapes: dict[str, torch.Size], *args: Any, **kwargs: Any) -> None:
+    state = kwargs.get("state_dict")
+    is_full = bool(state) and all(
+        compat.is_plain_tensor(tensor) and not tensor.is_meta and tensor.shape == shapes.get(name)
+        for name, tensor in state.items()
+    )
+    if not (is_full or isinstance(state, Gathered)):
         raise Refusal(
             "This rank holds a part of the model, so save_pretrained would write a broken one. Call "
             "trainer.save_model(folder) on all ranks."
         )
     type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _refuse_state_dict(*_: Any, **__: Any) -> Any:
+    raise Refusal(
+        "This rank holds a part of the model, so its state dict would pass parts off as whole tensors. Call "
+        "trainer.accelerator.get_state_dict(model) or trainer.save_model(folder) on all ranks."
+    )
+
+
+def _refuse_copy(*_: Any) -> Any:
+    raise Refusal(
+        "This rank holds a part of the model, which cannot be copied or pickled. Copy the model before you build the "
+        "trainer, and bring the copy up to date on all ranks with "
+        "copy.load_state_dict(trainer.accelerator.get_state_dict(model))."
+    )
+
+
+def _refuse_merge(name: str, *_: Any, **__: Any) -> Any:
+    raise Refusal(
+        f"This rank holds a part of the model, and {name} needs all of it. Call trainer.save_model(folder) on all "
+        f"ranks, load the base model anew, and call peft.PeftModel.from_pretrained(base, folder).{name}(...)."
+    )
 
 
 def _refuse_resize(*_: Any, **__: Any) -> Any:

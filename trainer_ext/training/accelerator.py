@@ -14,7 +14,9 @@ from strategies.collectives import Group
 from strategies.compat import tree_leaves
 from strategies.refusal import Refusal
 from strategies.topology import Topology
+from trainer_ext.model.full_state import full_state_dict
 from trainer_ext.model.parallel_model import ParallelModel
+from trainer_ext.model.patches import is_split
 from trainer_ext.runtime.rng import RngTracker
 from trainer_ext.training.dataloader import ReplicaLoader
 from trainer_ext.training.optimizers import SharedGradScaler, fit_optimizer
@@ -90,6 +92,13 @@ class ReplicaAccelerator(Accelerator):
         if isinstance(data_loader, ReplicaLoader):
             return data_loader
         return ReplicaLoader(data_loader, self, self.step_state, self.rng_tracker)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """Of a split model, this is collective, and gives every rank whole tensors in host memory."""
+        is_part = self.topology.layout.splits_model and model in set(self.get_parallel().model.modules())
+        if not (is_part or is_split(model)):
+            return super().get_state_dict(model, unwrap)
+        return full_state_dict(model, self.get_parallel())
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         if self.step_state.backward is not None and not self.has_lomo_optimizer:

@@ -25,7 +25,8 @@ class UserOverrides:
         def owners(name: str) -> tuple[type, ...]:
             return tuple(each for each in type(trainer).__mro__ if name in vars(each) and each is not Trainer)
 
-        overrides_loss = any(map(owners, ("compute_loss", "training_step", "prediction_step")))
+        is_patched = "compute_loss" in vars(trainer) or Trainer.compute_loss.__module__ != Trainer.__module__
+        overrides_loss = is_patched or any(map(owners, ("compute_loss", "training_step", "prediction_step")))
         has_own_loss = overrides_loss or compute_loss_func is not None
         return cls(trainer, has_own_loss, owners("training_step"), bool(owners("get_batch_samples")))
 

@@ -17,13 +17,13 @@ from trainer_ext.runtime.rng import RngScope, RngState
 
 
 class ChunkRunner:
-    """Runs the start of the user's loss once a chunk, each time with the same RNG state.
+    """Runs what comes before the layers once a chunk, each time with the same RNG state.
 
     A `Refusal` is noted and not raised, so that the other stages hear of it and don't wait for ever.
     """
 
     def __init__(self, calls: ModelCalls, rng: RngScope, is_guarded: bool, key: object) -> None:
-        """`key` seeds the RNG inside the model, and so must differ by step and by replica."""
+        """`key` seeds the RNG from the first layer on, and so must differ by step and by replica."""
         self.calls, self.parallel, self.rng, self.is_guarded = calls, calls.parallel, rng, is_guarded
         self.key = key
         self.refusal: str | None = None
@@ -38,7 +38,7 @@ class ChunkRunner:
         own = RngScope(device)
         own.state = self._rng_states.pop(micro_batch) if index == max(chunks) else self._rng_states[micro_batch]
 
-        def enter_model() -> None:
+        def enter_layers() -> None:
             # From here on the stages run different code, so each chunk gets an RNG state of its own.
             if is_first_here:
                 shared.state = RngState.capture(device)
@@ -47,7 +47,7 @@ class ChunkRunner:
         try:
             with own.active():
                 return self.calls.run(
-                    chunks[index], function, received, is_guarded=self.is_guarded, on_entry=enter_model
+                    chunks[index], function, received, is_guarded=self.is_guarded, on_entry=enter_layers
                 )
         except Refusal as refusal:
             advice = f" Or use {self.parallel.plan.instead()}." * isinstance(refusal, PipelineRefusal)

@@ -1,0 +1,70 @@
+"""What users do with a model after training is right, or the refusal names a call that is."""
+
+import copy
+import functools
+import io
+
+import peft
+import pytest
+import torch
+from parity import PP2, STAGE3, TP2, Script, assert_matches_reference, saved_weights, tiny_model
+from ranks import run_ranks
+
+from trainer_ext import Refusal
+
+pytestmark = pytest.mark.parity
+
+ONE_STEP = {"max_steps": 1}
+
+
+def test_every_rank_gets_the_whole_state_dict_and_can_fill_a_copy():
+    model = functools.partial(tiny_model, tie_word_embeddings=True, num_key_value_heads=1)
+
+    def run(trainer):
+        trainer.train()
+        state, other = trainer.accelerator.get_state_dict(trainer.model), model(seed=1)
+        assert {type(tensor) for tensor in state.values()} == {torch.Tensor}
+        other.load_state_dict(state)
+        folder = f"{trainer.args.output_dir}/by-hand"
+        trainer.model.save_pretrained(folder, state_dict=dict(state))
+        trainer.accelerator.wait_for_everyone()
+        return (
+            other.state_dict(),
+            saved_weights(folder),
+            dict(trainer.accelerator.get_state_dict(trainer.model.lm_head)),
+        )
+
+    assert_matches_reference(Script(model, args=ONE_STEP, run=run), STAGE3 | TP2, TP2 | PP2, ranks=4)
+
+
+def test_the_advice_for_merging_gives_one_processs_model():
+    def run(trainer):
+        trainer.train()
+        model, folder = trainer.model, f"{trainer.args.output_dir}/adapter"
+        if getattr(model, "_is_split", False):
+            for name in ("merge_and_unload", "merge_adapter", "unload"):
+                with pytest.raises(Refusal, match=rf"peft\.PeftModel\.from_pretrained\(base, folder\)\.{name}"):
+                    getattr(model, name)()
+            trainer.save_model(folder)
+            model = peft.PeftModel.from_pretrained(tiny_model(), folder)
+        merged = copy.deepcopy(model).merge_and_unload().state_dict()
+        return {name: tensor for name, tensor in merged.items() if tensor.ndim == 2}
+
+    model = functools.partial(tiny_model, lora={"target_modules": ["q_proj", "o_proj"], "modules_to_save": ["lm_head"]})
+    assert_matches_reference(Script(model, args=ONE_STEP, run=run), {}, STAGE3, TP2, PP2)
+
+
+def test_a_part_is_never_handed_out_as_the_model(tmp_path):
+    def attempts():
+        for layout in (STAGE3, TP2, PP2):
+            model = Script().trainer(layout, tmp_path).model
+            for attempt in (copy.deepcopy, lambda m: torch.save(m, io.BytesIO()), lambda m: copy.deepcopy(m.model)):
+                with pytest.raises(Refusal, match="Copy the model before you build the trainer"):
+                    attempt(model)
+            with pytest.raises(Refusal, match="save_model"):
+                model.save_pretrained(tmp_path, state_dict=dict(model.named_parameters()))
+            if layout is not STAGE3:
+                with pytest.raises(Refusal, match=r"accelerator\.get_state_dict"):
+                    model.state_dict()
+
+    run_ranks(2, attempts)
