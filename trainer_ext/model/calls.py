@@ -29,6 +29,7 @@ class ModelCalls:
         self._own_code: set[nn.Module] | None = None  # the modules in which the guard stays on
         self._layer_hooks: list[RemovableHandle] = []
         self._num_pauses = 0
+        self._guards_model_only = False  # the code around the model's call is upstream's
         if not self.layout.splits_model:
             return
         model = parallel.model
@@ -51,9 +52,9 @@ class ModelCalls:
 
         def guarded() -> Any:
             if self.layout.splits_model and (self._find_own_code() or is_guarded):
-                kept = self._guards if outer[2] is None else {}  # a guard is not reentrant
+                kept = self._guards if outer_guard is None else {}  # a guard is not reentrant
                 self._guard = kept[chunk] = kept.get(chunk) or WeightGuard(parallel, chunk)
-            with self._guard or contextlib.nullcontext():
+            with self._guard or contextlib.nullcontext(), contextlib.nullcontext() if is_guarded else self.unguarded():
                 return function()
 
         def note_tokens(hidden: Tensor) -> None:
@@ -61,15 +62,15 @@ class ModelCalls:
             if on_entry is not None:
                 on_entry()
 
-        outer = self._depth, self._num_pauses, self._guard
-        self._depth, self._num_pauses, self._guard = 0, 0, None
+        outer, outer_guard = (self._depth, self._num_pauses, self._guards_model_only), self._guard
+        self._depth, self._num_pauses, self._guards_model_only, self._guard = 0, 0, not is_guarded, None
         try:
             with self.managed(), contextlib.ExitStack() as contexts:
                 for context in parallel.split.call_contexts:
                     contexts.enter_context(context())
                 return chunk.run_in_window(guarded, received, note_tokens) if chunk.run_in_window else guarded()
         finally:
-            self._depth, self._num_pauses, self._guard = outer
+            (self._depth, self._num_pauses, self._guards_model_only), self._guard = outer, outer_guard
 
     def forget_own_code(self) -> None:
         """The user may have set a hook or a forward since we last looked."""
@@ -137,6 +138,8 @@ class ModelCalls:
         self._depth += 1
         if module not in (self._own_code or ()):
             self._pause()
+        elif self._guards_model_only and self._depth == 1:
+            self._resume()
         self._refuse_partial_outputs(getattr(module, "config", None), kwargs)
         if self.is_managed or self._depth > 1:
             return
@@ -151,6 +154,8 @@ class ModelCalls:
         self._depth -= 1
         if module not in (self._own_code or ()):
             self._resume()
+        elif self._guards_model_only and self._depth == 0:
+            self._pause()
         if not self.is_managed and self._depth == 0:
             self.parallel.release()
 

@@ -74,7 +74,7 @@ def _save_if_full(model: Any, shapes: dict[str, torch.Size], *args: Any, **kwarg
     state = kwargs.get("state_dict")
     is_full = bool(state) and all(
         compat.is_plain_tensor(tensor) and not tensor.is_meta and tensor.shape == shapes.get(name)
-        for name, tensor in state.items()
+        for name, tensor in kwargs["state_dict"].items()
     )
     if not (is_full or isinstance(state, Gathered)):
         raise Refusal(

@@ -75,9 +75,9 @@ class _CallPickler(cloudpickle.Pickler):
         self.definitions: dict[str, Any] = {}  # the classes and functions of the script or the cells that it has sent
 
     def reducer_override(self, value: Any) -> Any:
-        is_definition = isinstance(value, type | types.FunctionType) and value.__module__ == "__main__"
-        if is_definition and getattr(sys.modules["__main__"], value.__qualname__, None) is value:
-            self.definitions[value.__qualname__] = value
+        if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
+            name = value.__qualname__
+            self.definitions |= {name: value} if getattr(sys.modules["__main__"], name, None) is value else {}
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name from tracebacks
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
