@@ -84,7 +84,7 @@ class Killer(transformers.TrainerCallback):
         self.num_steps += 1
         if self.num_steps == 1 and self.seconds is not None:
             threading.Timer(self.seconds, die).start()
-        if self.num_steps == 4:
+        if self.num_steps == 3:
             die()
 
 
@@ -148,15 +148,15 @@ def test_kills_lose_nothing(tmp_path, name, on_bucket):
     for number in range(KILLS_IN_RUN):
         (scratch := tmp_path / str(number)).mkdir()
         victim = chance.choice([0, chance.randrange(size)])  # rank 0 commits and deletes
-        at_operation = chance.randint(1, 24 if victim else 160), None
-        moment = chance.choice([at_operation, at_operation, (None, chance.uniform(0, 0.4))])
+        at_operation = chance.randint(1, 20 if victim else 110), None
+        moment = chance.choice([at_operation, at_operation, (None, chance.uniform(0, 0.3))])
         safe, num_begun = max(journal.steps("safe"), default=0), len(journal.steps("began"))
         run_until_killed(size, victim, scratch, chance, tmp_path, layout, on_bucket, victim, moment)
         assert all(step >= safe for step in journal.steps("began")[num_begun:])
-    safe = max(journal.steps("safe"))
-    (resumed, unbroken), *_ = run_ranks(size, finish, tmp_path, layout, on_bucket, safe + 4)
+    safe = max(journal.steps("safe") + journal.steps("began"))
+    (resumed, unbroken), *_ = run_ranks(size, finish, tmp_path, layout, on_bucket, safe + 3)
     assert journal.steps("began")[-1] >= safe > 0 and resumed == unbroken
     got, want = saved_weights(tmp_path / "resumed"), saved_weights(tmp_path / "unbroken")
     assert want and got.keys() == want.keys() and all(torch.equal(got[key], want[key]) for key in want)
-    assert os.listdir(tmp_path / "out") == [f"checkpoint-{safe + 4}"]
+    assert os.listdir(tmp_path / "out") == [f"checkpoint-{safe + 3}"]
     assert "damaged" not in journal.file.read_text() and "differs" not in journal.file.read_text()

@@ -5,16 +5,20 @@ import importlib
 
 for name in (
     "torch.distributed.fsdp",
-    "torch.distributed.checkpoint",
+    "pytest",
     "transformers.trainer",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
     "transformers.models.gpt2.modeling_gpt2",
     "peft",
     "datasets",
+    "trainer_ext.arguments",
     "trainer_ext.trainer",
 ):
     importlib.import_module(name)
+
+# Its first call, which every save makes, compiles a thousand patterns.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 
 # Trainer collects garbage as it starts. In a fork that would copy every page of these modules.
 gc.freeze()
