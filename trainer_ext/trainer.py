@@ -75,8 +75,8 @@ class AutoParallelTrainer(Checkpointing):
         self._wrap(
             get_train_dataloader=self._wrap_loader,
             get_batch_samples=self._fetch,
-            training_step=lambda *a, **k: self._frozen.run(self._get_steps().train, *a, **k),
-            prediction_step=lambda *a, **k: self._frozen.run(self._get_steps().predict, *a, **k),
+            training_step=lambda *a, **k: self._frozen.run(self.model, self._get_steps().train, *a, **k),
+            prediction_step=lambda *a, **k: self._frozen.run(self.model, self._get_steps().predict, *a, **k),
         )
         topology = self.accelerator.topology
         self._watchdog = watchdog = Watchdog(
@@ -228,7 +228,10 @@ class AutoParallelTrainer(Checkpointing):
             setattr(self, name, functools.wraps(method)(functools.partial(wrapper, method)))
 
     def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self._watchdog.collective(function) if self._watchdog else function
+        """Not while batches are fetched, where a rank may be late for a good reason."""
+        if self._watchdog is None or self.accelerator.step_state.shares_batches:
+            return function
+        return self._watchdog.collective(function)
 
     def _place_model(self, model: nn.Module, is_frozen: bool) -> bool:
         if model is self.model:
@@ -245,7 +248,7 @@ class AutoParallelTrainer(Checkpointing):
         """A method that runs `model` without gradients, as a prediction step does, but outside the loops."""
         with self._frozen.released_after():
             if model is not self.model:
-                return self._frozen.run(method, model, inputs)
+                return self._frozen.run(self.model, method, model, inputs)
             steps, tracker = self._get_steps(), self.accelerator.rng_tracker
             if tracker.common.state is None:
                 tracker.start()

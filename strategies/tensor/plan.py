@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -203,7 +203,8 @@ def _linear_problems(layers: list[Planned]) -> list[str]:
 
 
 def _why_not_plain(planned: Planned) -> str | None:
-    module, base = planned.module, planned.base
+    module: Any = planned.module
+    base = planned.base
     if not is_plain_linear(base):
         if "forward" in vars(base):
             return "those whose forward has been replaced"

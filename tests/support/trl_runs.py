@@ -150,7 +150,7 @@ def _comparable(run, outcome, replicas):
 
     def is_exact(key):
         if run.method in ONLINE:
-            return key not in ("entropy", "kl") and not key.startswith("teacher/")
+            return key not in ("entropy", "kl") and not key.startswith(("teacher/", "clip_ratio/"))
         return run.method == "KTO" or key in ("loss", "eval_loss", "train_loss", "grad_norm", "num_tokens", "epoch")
 
     logs = [{key: value for key, value in log.items() if replicas == 1 or is_exact(key)} for log in outcome["logs"]]

@@ -5,7 +5,18 @@ import tempfile
 import pytest
 import torch
 import transformers
-from parity import PP2, STAGE2, STAGE3, TP2, TRAINING, Script, assert_alike, on_ranks, tiny_model
+from parity import (
+    PP2,
+    STAGE2,
+    STAGE3,
+    TP2,
+    TRAINING,
+    Script,
+    assert_alike,
+    assert_matches_reference,
+    on_ranks,
+    tiny_model,
+)
 from ranks import DEVICE, run_ranks
 
 import trainer_ext
@@ -89,3 +100,28 @@ def test_the_ranks_of_a_replica_sample_alike():
 
     first, second = on_ranks(Script(), TP2, sample)
     assert first == second
+
+
+def test_training_goes_on_after_generating_in_inference_mode():
+    def run(trainer):
+        with torch.inference_mode():
+            text = trainer.model.generate(torch.tensor([[5, 6]], device=DEVICE), max_new_tokens=2).tolist()
+        return text, trainer.train().training_loss
+
+    assert_matches_reference(Script(run=run, args={"max_steps": 1}), STAGE3)
+
+
+def test_generating_on_one_rank_alone_is_an_error():
+    class Samples(transformers.TrainerCallback):
+        def on_train_end(self, args, state, control, model, **kwargs):
+            if state.is_world_process_zero:
+                model.generate(torch.tensor([[5, 6]], device=DEVICE), max_new_tokens=2)
+
+    def train(trainer):
+        with pytest.raises((ValueError, RuntimeError)) as caught:
+            trainer.train()
+        return str(caught.value)
+
+    script = Script(args={"max_steps": 1}, extras={"callbacks": [Samples]})
+    for message in on_ranks(script, STAGE3 | {"absent_rank_timeout": 5}, train):
+        assert "All ranks must call generate" in message

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import utils
 from parity import STAGE2, TP2, Script, on_ranks
 
 pytestmark = pytest.mark.parity
@@ -34,3 +35,17 @@ def test_the_accelerator_and_the_arguments_count_replicas():
         | {"once": {rank == 0}, "last": rank == 3}
         for rank in range(4)
     ]
+
+
+def test_accelerates_own_functions_count_replicas_while_the_trainer_runs():
+    class Gathers:
+        def compute_loss(self, *args, **kwargs):
+            one = torch.ones(1, device=self.args.device)
+            self.seen = len(utils.gather(one)), utils.gather_object(["a"]), utils.reduce(one, "sum").item()
+            return super().compute_loss(*args, **kwargs)
+
+    def train(trainer):
+        trainer.train()
+        return trainer.seen, utils.gather_object(["a"])
+
+    assert on_ranks(Script(mixin=Gathers, args={"max_steps": 1}), TP2, train) == [((1, ["a"], 1), ["a", "a"])] * 2

@@ -6,9 +6,9 @@ import re
 import tempfile
 
 import pytest
-from parity import PP2, SP2, STAGE1, STAGE2, STAGE3, TP2
+from parity import PP2, SP2, STAGE1, STAGE2, STAGE3, TP2, TRAINING
 from ranks import ROOT, run_ranks
-from trl_runs import Run, assert_all_match, compare, local_size, rows_for, save_models
+from trl_runs import Run, assert_all_match, compare, local_size, reward, rows_for, save_models
 
 pytestmark = pytest.mark.parity
 
@@ -108,7 +108,7 @@ def two_teachers(models):
     [
         (Run("DPO", args=PRECOMPUTED), [STAGE2, TP2, PP2]),
         (Run("DPO", args=SYNCED), [STAGE2]),
-        (Run("GRPO", args={"steps_per_generation": 8, "ds3_gather_for_generation": False}), [STAGE3]),
+        (Run("GRPO", args={"num_iterations": 2, "ds3_gather_for_generation": False}), [STAGE3]),
         (Run("KTO", lora=True, args=PRECOMPUTED), [STAGE2, TP2]),
         (Run("KTO", args={"loss_type": "apo_zero_unpaired"}), [PP2]),
         (Run("GRPO", args=SYNCED | {"loss_type": "grpo", "num_iterations": 2}), [STAGE3, TP2]),
@@ -116,12 +116,27 @@ def two_teachers(models):
         (Run("GRPO", mixin=GeneratesAgain, extras=lambda _: {"rollout_func": rollout}), [STAGE2, STAGE3]),
         (Run("GKD", args={"lmbda": 0.5, "seq_kd": True}, samples=True), [TP2, PP2]),
         (Run("GKD", args={"lmbda": 0.0, "seq_kd": True}), [STAGE2, STAGE3]),
+        (Run("GRPO", samples=True, args={"steps_per_generation": 8}), [TP2]),
         (Run("Distillation", extras=two_teachers), [STAGE3]),
     ],
     ids=lambda value: getattr(value, "method", ""),
 )
 def test_other_settings(run, layouts):
     assert_all_match((run, layouts))
+
+
+@pytest.mark.trl_matrix
+def test_the_generation_batch_outlives_the_planners_choice(tmp_path):
+    def sizes():
+        from trainer_ext.trl import GRPOConfig, GRPOTrainer
+
+        with tempfile.TemporaryDirectory() as models:
+            save_models(models)
+            args = GRPOConfig(str(tmp_path), **TRAINING, **TP2, auto_parallel=True, num_generations=2, bf16=False)
+            trainer = GRPOTrainer(f"{models}/policy", reward, args, rows_for("GRPO", 8))
+            return args.generation_batch_size, args.world_size, len(next(iter(trainer.get_train_dataloader())))
+
+    assert run_ranks(2, sizes) == [(4, 1, 4)] * 2
 
 
 def test_what_a_layout_would_change_is_refused_or_warned_of(tmp_path):

@@ -50,7 +50,7 @@ class FrozenModels:
         self._calls.append(calls)
         return True
 
-    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(self, trained: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Inside, the models may be called, and their heads read. What that gathers stays until `release`."""
 
         def gathering(calls: ModelCalls, inner: Callable[[], Any]) -> Any:
@@ -58,10 +58,12 @@ class FrozenModels:
             return inner()
 
         call: Callable[[], Any] = functools.partial(function, *args, **kwargs)
+        is_guarded = bool(self._calls) and self.topology.tensor.size > 1  # a slice looks like a whole weight
         for calls in self._calls:
             inner = functools.partial(gathering, calls, call)
-            call = functools.partial(calls.run, calls.parallel.chunks[0], inner, is_guarded=False)
-        return call()
+            call = functools.partial(calls.run, calls.parallel.chunks[0], inner, is_guarded=is_guarded)
+        with self._unguarded_within(trained) if is_guarded else contextlib.nullcontext():
+            return call()
 
     def release(self) -> None:
         for calls in self._calls:
@@ -73,6 +75,22 @@ class FrozenModels:
             yield
         finally:
             self.release()
+
+    @contextlib.contextmanager
+    def _unguarded_within(self, trained: nn.Module) -> Iterator[None]:
+        """The guards would slow its forward down, and break its compiled graphs."""
+        pauses = contextlib.ExitStack()
+
+        def pause(*_: Any) -> None:
+            for calls in self._calls:  # the innermost guard first
+                pauses.enter_context(calls.unguarded())
+
+        base = getattr(getattr(trained, "get_base_model", lambda: trained)(), "base_model", trained)
+        with (
+            base.register_forward_pre_hook(pause),
+            base.register_forward_hook(lambda *_: pauses.close(), prepend=True, always_call=True),
+        ):
+            yield
 
     def _plan(
         self, model: nn.Module, options: ParallelOptions, styles: Mapping[str, str] | None

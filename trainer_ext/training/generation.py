@@ -69,7 +69,8 @@ class Generation:
     def _outside_steps(self, run: Callable[[], Any]) -> Any:
         parallel, topology = self.parallel, self.topology
         topology.cpu_model.broadcast_object(RngState.capture(topology.device), 0).restore(topology.device)
-        with torch.no_grad(), parallel.released_after():
+        # Weights that were first gathered in inference mode could never be trained.
+        with torch.inference_mode(False), torch.no_grad(), parallel.released_after():
             if topology.pipeline.size == 1:
                 return self.calls.run(parallel.chunks[0], run, is_guarded=False)
             with self._through_pipeline():

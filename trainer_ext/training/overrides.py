@@ -59,6 +59,6 @@ class UserOverrides:
             return getattr(built, "optimizer", built)
         if (given := getattr(trainer, "optimizer_cls_and_kwargs", None)) is not None:
             return given[0]
-        with contextlib.suppress(ImportError, ValueError):  # training reports these itself
+        with contextlib.suppress(Exception):  # training reports it
             return Trainer.get_optimizer_cls_and_kwargs(trainer.args, getattr(trainer, "model", None))[0]
         return None
