@@ -82,7 +82,19 @@ def parse_settings(
     settings_class: type[SettingsT], argv: list[str] | None = None
 ) -> tuple[SettingsT, AutoParallelArguments]:
     """`argv`, by default the command line, is an optional recipe name or YAML file and then flags."""
-    source, flags = split_source(sys.argv[1:] if argv is None else argv)
+    settings, values = read_values(settings_class, sys.argv[1:] if argv is None else argv)
+    args = AutoParallelArguments(**values)
+
+    transformers.logging.disable_progress_bar()  # training has the only bar
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        transformers.logging.set_verbosity_error()
+    transformers.set_seed(args.seed)
+    return settings, args
+
+
+def read_values(settings_class: type[SettingsT], argv: list[str]) -> tuple[SettingsT, dict[str, Any]]:
+    """The script's settings, and the fields of its arguments. Building those would join the other ranks."""
+    source, flags = split_source(argv)
     parser = _Parser(settings_class, AutoParallelArguments)
     given = parser.values_of_flags(flags)
     values: dict[str, Any] = {"eval_on_start": True}
@@ -98,13 +110,7 @@ def parse_settings(
         values["resume_from_checkpoint"] = resume.lower() == "true" or None
     own = {field.name for field in dataclasses.fields(settings_class)}
     settings = settings_class(**{name: value for name, value in values.items() if name in own})
-    args = AutoParallelArguments(**{name: value for name, value in values.items() if name not in own})
-
-    transformers.logging.disable_progress_bar()  # training has the only bar
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        transformers.logging.set_verbosity_error()
-    transformers.set_seed(args.seed)
-    return settings, args
+    return settings, {name: value for name, value in values.items() if name not in own}
 
 
 class _Parser(transformers.HfArgumentParser):

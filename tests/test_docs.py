@@ -1,0 +1,206 @@
+"""The examples in the README and in docs/, found afresh on each run, so that a new one is tested too.
+
+Python and diff blocks run on real ranks, with a tiny model under each model's name. They may use the public names
+of trainer_ext and transformers without an import, and those in `given_names`. A block that needs any other name, that
+has `...` for a function's body, or that opens with "```python fragment" is only compiled, and its imports are checked.
+
+Of the `trainer-ext` commands, the quick ones run, and must print what a console block shows. For the others, which
+their own tests run, the flags are parsed and the layout is checked against the number of ranks.
+"""
+
+import ast
+import builtins
+import functools
+import importlib
+import inspect
+import math
+import os
+import re
+import shlex
+import symtable
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+import transformers
+from ranks import ROOT, run_ranks
+from recipe_models import save_tiny_model
+
+import trainer_ext
+from recipes.__main__ import find_script
+from recipes.common import settings as settings_module
+from recipes.common.images import ImageSettings
+from recipes.lora import LoraSettings
+from trainer_ext import cli
+from trainer_ext.config.options import ParallelOptions
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MAX_RANKS = 4
+
+
+class Block(NamedTuple):
+    place: str
+    language: str
+    text: str
+
+
+def blocks(*languages):
+    found = []
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        for match in re.finditer(r"^```(.*?)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+            if match[1] in languages:
+                found.append(Block(f"{page.name}:{text.count(chr(10), 0, match.start()) + 1}", match[1], match[2]))
+    return pytest.mark.parametrize("block", found, ids=lambda block: block.place)
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"), num_hidden_layers=4)
+
+
+def given_names(folder):
+    """What an example may take for granted, each as a function that makes it."""
+    ids = torch.randint(2, 258, (4, 6), generator=torch.Generator().manual_seed(0))
+    resnet = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    return {
+        "torch": lambda: torch,
+        "trainer_ext": lambda: trainer_ext,
+        "model": lambda: transformers.AutoModelForCausalLM.from_pretrained(folder),
+        "tokenizer": lambda: transformers.AutoTokenizer.from_pretrained(folder),
+        "data": lambda: [{"input_ids": row, "labels": row.clone()} for row in ids],
+        "images": lambda: [{"pixel_values": torch.linspace(0, 1, 3072).view(3, 8, 128), "labels": 1}] * 2,
+        "AutoModelForImageClassification": lambda: type(
+            "Tiny", (), {"from_pretrained": lambda _: transformers.ResNetForImageClassification(resnet)}
+        ),
+    }
+
+
+def free_names(source):
+    module = symtable.symtable(source, "example", "exec")
+    defined = {each.get_name() for each in module.get_symbols() if each.is_assigned() or each.is_imported()}
+    tables, used = [module], set()
+    for table in tables:
+        tables += table.get_children()
+        used |= {each.get_name() for each in table.get_symbols() if each.is_referenced() and each.is_global()}
+    return used - defined - set(dir(builtins))
+
+
+def run_example(source, place, names, folder, model_folder):
+    os.chdir(folder)
+    # These are the ranks that `launch` would start.
+    trainer_ext.launch = lambda function, *args, nproc, **kwargs: [function(*args, **kwargs)]
+    given = given_names(model_folder)
+    library = {name: trainer_ext if name in trainer_ext.__all__ else transformers for name in names}
+    scope = {name: given[name]() if name in given else getattr(library[name], name) for name in names}
+    exec(compile(source, place, "exec"), scope | {"__name__": "__main__"})
+
+
+@blocks("python", "python fragment", "diff")
+def test_python(block, tiny_model, tmp_path):
+    source = block.text
+    if block.language == "diff":
+        source = "\n".join(line[1:] for line in source.splitlines() if not line.startswith("-"))
+    nodes = list(ast.walk(ast.parse(source, block.place)))
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in ("trainer_ext", "recipes"):
+            assert all(hasattr(importlib.import_module(node.module), each.name) for each in node.names)
+
+    names = free_names(source)
+    known = {*given_names(tiny_model), *trainer_ext.__all__, *dir(transformers)}
+    degrees = dict(re.findall(r"(\w+_parallel_degree)=(\d+)", source))
+    num_ranks = max(2, math.prod(map(int, degrees.values())))
+    has_gap = any(isinstance(node, ast.FunctionDef) and ast.unparse(node.body[-1]) == "..." for node in nodes)
+    if block.language == "python fragment" or has_gap or names - known or num_ranks > MAX_RANKS:
+        return
+    # A folder takes precedence over the hub.
+    for name in set(re.findall(r'(?:from_pretrained|load_lazily|plan)\(\s*"([^"]+)"', source)):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).symlink_to(tiny_model)
+    if "Arguments(" not in source:
+        num_ranks = 1
+    elif "sharding=" in source and "sharding_parallel_degree" not in degrees and degrees:
+        num_ranks *= 2
+    run_ranks(num_ranks, run_example, source, block.place, names, tmp_path, tiny_model)
+
+
+def check_recipe(words, num_ranks):
+    """As `parse_settings` does, short of starting the ranks."""
+    script = find_script(words[0] if words and not words[0].startswith("-") else None).name
+    settings_class = {"lora.py": LoraSettings, "classify_images.py": ImageSettings}.get(
+        script, settings_module.Settings
+    )
+    _, values = settings_module.read_values(settings_class, words)
+    options = ParallelOptions(**{name: value for name, value in values.items() if name in vars(ParallelOptions())})
+    if num_ranks:
+        assert options.resolve(num_ranks).world_size == num_ranks
+
+
+def take_count(words, *flags):
+    for flag in set(flags) & set(words):
+        count = words.pop(words.index(flag) + 1)
+        words.remove(flag)
+        return int(count)
+    return None
+
+
+def run_command(words, monkeypatch):
+    """Says whether it ran in full."""
+    if "-m" in words and words[words.index("-m") + 1] == "recipes":
+        check_recipe(words[words.index("-m") + 2 :], None)
+    elif words[:2] in (["trainer-ext", "train"], ["trainer-ext", "check"]) and not any("--help" in w for w in words):
+        num_ranks = take_count(words, "--nproc", "--world-size")
+        check_recipe([word for word in words[2:] if word != "--dry-run"], num_ranks)
+    elif words[0] == "trainer-ext":
+        slow = {"plan": "planner.planning.plan", "export": "checkpoints.export.export_checkpoint"}.get(words[1])
+        if slow:
+            module, _, name = f"trainer_ext.{slow}".rpartition(".")
+            function = getattr(importlib.import_module(module), name)
+            monkeypatch.setattr(f"{module}.{name}", functools.partial(bind_and_stop, function))
+        try:
+            cli.main(words[1:])
+        except SystemExit as stop:
+            assert not stop.code
+        return not slow
+    return False
+
+
+def bind_and_stop(function, *args, **kwargs):
+    inspect.signature(function).bind(*args, **kwargs)
+    raise SystemExit
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")  # this file imports what the command then starts
+@blocks("sh", "bash", "console")
+def test_commands(block, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["trainer-ext"])
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    text = block.text.replace("\\\n", " ")
+    steps = re.split(r"^\$ ", text, flags=re.MULTILINE)[1:] if block.language == "console" else text.splitlines()
+    for step in steps:
+        command, _, shown = step.partition("\n")
+        if not re.search(r"^cat |^trainer-ext | -m recipes", command):
+            continue
+        words = shlex.split(re.split(r" [>|] ", command)[0], comments=True)
+        if words[0] == "cat":
+            Path(words[1]).write_text(shown, encoding="utf-8")
+        elif run_command(words, monkeypatch) and shown:
+            assert "".join(capfd.readouterr()) == shown
+
+
+@blocks("yaml")
+def test_settings(block, tmp_path):
+    (tmp_path / "my.yaml").write_text(block.text, encoding="utf-8")
+    check_recipe([str(tmp_path / "my.yaml")], None)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings]
