@@ -44,6 +44,7 @@ def test_a_printed_recipe_is_its_settings_file():
         (["train", "missing.yaml", "--nproc", "2"], "missing.yaml doesn't exist"),
         (["train", "gpt2", "--nproc", "0"], "Pass 1 or more"),
         (["train", "gpt2", "--nproc", "8000000"], "up to 256"),
+        (["schedule", "1F1B", "--stages", "8000000", "--micro-batches", "4"], "Lower them"),
         (["trian"], "invalid choice"),
     ],
 )

@@ -10,11 +10,13 @@ import peft
 import pytest
 import torch
 from ranks import free_port, run_ranks
-from recipe_models import save_tiny_model
+from recipe_models import save_tiny_model, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
+from transformers.utils import logging
 
 from recipes.common import report
 from recipes.common.files.settings_files import shipped_recipes
+from trainer_ext import AutoParallelArguments, AutoParallelTrainer
 
 # The ranks that each is written for, and flags that shrink what would not fit a test.
 CLUSTERS = {
@@ -150,6 +152,19 @@ def test_the_share_of_peak_arithmetic_is_logged_where_the_peak_is_known(monkeypa
     callback.on_step_end(args, state, None)
     callback.on_log(args, state, None, logs=logs, model=torch.nn.Linear(1, 1))
     assert logs.get("mfu") == (0.5 if tflops else None)
+
+
+def test_one_save_shows_one_progress_bar(tmp_path):
+    def bars_of_a_save():
+        titles, tqdm = [], logging.tqdm
+        logging.tqdm = lambda *args, **kwargs: titles.append(kwargs.get("desc")) or tqdm(*args, **kwargs)
+        args = AutoParallelArguments(str(tmp_path), use_cpu=True, sharding="stage3")
+        AutoParallelTrainer(model=tiny_model(), args=args).save_model()
+        return titles
+
+    first, second = run_ranks(2, bars_of_a_save)
+    assert len(first) <= 1 and not second
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).config.hidden_size == 32
 
 
 def test_lora_on_chat_saves_an_adapter_that_peft_loads(models, tmp_path):

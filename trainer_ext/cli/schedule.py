@@ -9,6 +9,8 @@ from pathlib import Path
 from strategies.pipeline.jobs import ScheduleError
 from strategies.pipeline.timeline import simulate_schedule
 
+_MAX_FORWARDS = 2**20  # the proof takes time and memory for each
+
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
@@ -24,6 +26,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as JSON, in place of the drawing")
     options = parser.parse_args(argv)
     chunks = options.chunks if options.chunks is not None else 2 if options.name.upper() == "ZBV" else 1
+    if max(options.stages, 1) * max(options.micro_batches, 1) * max(chunks, 1) > _MAX_FORWARDS:
+        parser.error(f"--stages x --micro-batches x --chunks is over {_MAX_FORWARDS:,}. Lower them.")
     report = {"name": options.name, "stages": options.stages, "micro_batches": options.micro_batches, "chunks": chunks}
     try:
         if options.plug_in:

@@ -68,22 +68,16 @@ def _records(path: Path, settings: ReadingSettings, tally: Tally) -> Iterator[Pl
 
 
 def _text_records(file: TextFile, sample_by: str) -> Iterator[Placed]:
-    lines: list[str] = []
-    place, size = "", 0
-    for line, text in file.lines():
-        text = text.rstrip()
-        if text and not lines:
-            place, size = file.place(line), -1
-        if text or lines:
-            lines.append(text)
-            size += len(text) + 1
-        if size > MAX_ROW_CHARACTERS and text:
-            raise too_long(place)
-        if lines and (sample_by == "line" or (sample_by == "paragraph" and not text)):
-            yield place, {"text": "\n".join(lines).rstrip()}
-            lines = []
-    if lines:
-        yield place, {"text": "\n".join(lines).rstrip()}
+    lines = ((line, text.rstrip()) for line, text in file.lines())
+    same_row = {"line": lambda each: each[0], "paragraph": lambda each: not each[1], "document": lambda _: 0}
+    for _, run in itertools.groupby(lines, same_row[sample_by]):
+        row, size = [], 0
+        for line, text in itertools.dropwhile(lambda each: not each[1], run):
+            row.append((line, text))
+            if (size := size + len(text) + 1) > 2 * MAX_ROW_CHARACTERS:
+                raise too_long(file.place(row[0][0]))
+        if row:
+            yield file.place(row[0][0]), {"text": "\n".join(text for _, text in row).rstrip()}
 
 
 def _parquet_records(path: Path, columns: Columns) -> Iterator[Placed]:

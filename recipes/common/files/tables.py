@@ -103,8 +103,9 @@ def _split(file: TextFile, lines: Iterator[_Line], header: _Header, tally: Tally
             return
         place, texts = file.place(taken[0][0]), [text for _, text in taken if text.strip()]
         are_rows = width > 1 and all(text.count("\t") == width - 1 and text[0] != "\t" for text in texts)
-        is_text = cells is None or (are_rows and (len(texts) > 1 or len(cells) < width))
-        if (separator == "\t" and is_text) or (separator == _ONE_COLUMN and cells is None and _is_paired(texts)):
+        is_stray = cells is None or (are_rows and (len(texts) > 1 or len(cells) < width))
+        is_speech = cells is None and len(texts) == 1 and texts[0].count('"') % 2 == 0  # as in: "Hi," she said
+        if (separator == "\t" and is_stray) or (separator == _ONE_COLUMN and is_speech):
             tally.add("read with its quotes as text", place)
             put_back += reversed(taken[1:])
             yield place, [cell.strip() for cell in texts[0].split(separator)]
@@ -119,10 +120,6 @@ def _split(file: TextFile, lines: Iterator[_Line], header: _Header, tally: Tally
             if width == 1 and len(texts) > 1:
                 tally.add("joined from several lines between quotes", place)
             yield place, list(_trimmed(cells, "".join(text for _, text in taken)))
-
-
-def _is_paired(texts: list[str]) -> bool:
-    return len(texts) == 1 and texts[0].count('"') % 2 == 0
 
 
 def _trimmed(cells: list[str], raw: str) -> Iterator[str]:
