@@ -1,7 +1,7 @@
 """The examples in the README and in docs/, found afresh on each run, so that a new one is tested too.
 
-Python and diff blocks run on real ranks, with a tiny model under each model's name. They may use the public names
-of trainer_ext and transformers without an import, and those in `given_names`. A block that needs any other name, that
+Python and diff blocks run on real ranks, with a tiny model under each model's name. They may use trainer_ext's names
+and transformers' classes without an import, and those in `given_names`. A block that needs any other name, that
 has `...` for a function's body, or that opens with "```python fragment" is only compiled, and its imports are checked.
 
 Of the `trainer-ext` commands, the quick ones run, and must print what a console block shows. For the others, which
@@ -108,7 +108,7 @@ def test_python(block, tiny_model, tmp_path):
             assert all(hasattr(importlib.import_module(node.module), each.name) for each in node.names)
 
     names = free_names(source)
-    known = {*given_names(tiny_model), *trainer_ext.__all__, *dir(transformers)}
+    known = {*given_names(tiny_model), *trainer_ext.__all__, *filter(lambda name: name[0].isupper(), dir(transformers))}
     degrees = dict(re.findall(r"(\w+_parallel_degree)=(\d+)", source))
     num_ranks = max(2, math.prod(map(int, degrees.values())))
     has_gap = any(isinstance(node, ast.FunctionDef) and ast.unparse(node.body[-1]) == "..." for node in nodes)
