@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 from transformers import PreTrainedConfig, TrainingArguments
+from transformers.trainer_utils import has_length
 
 from trainer_ext.checkpoints.manifest import Manifest
 
@@ -23,6 +24,7 @@ _ARGUMENTS += ["data_seed", "max_grad_norm", "label_smoothing_factor", "train_sa
 _BOOKKEEPING = re.compile(
     r"_.*|.*_version|architectures|auto_map.*|use_cache|output_(attentions|hidden_states)|return_dict|id2label|label2id"
     r"|problem_type|inference_mode|initializer_\w+|init_\w+|(torch_)?dtype|(bos|eos)_token_id"
+    r"|gradient_checkpointing|chunk_size_feed_forward"
 )
 _TUNABLE = re.compile(r".*(drop|_coef|_weight$|jitter|name_or_path|revision).*|pad_token_id|output_router_logits")
 _NUM_SAMPLED_ROWS = 16
@@ -31,14 +33,14 @@ _NUM_SAMPLED_ROWS = 16
 def model_settings(model: Any) -> Settings:
     """Its configuration and its adapters', flat."""
     settings = _of_config(config) if isinstance(config := getattr(model, "config", None), PreTrainedConfig) else {}
-    for name, adapter in getattr(model, "peft_config", {}).items():
+    for name, adapter in (getattr(model, "peft_config", None) or {}).items():
         settings |= _flat(dataclasses.asdict(adapter), f"adapter.{name}.")
     return settings
 
 
 def run_settings(args: TrainingArguments, dataset: Any) -> Settings:
     settings = _flat({name: getattr(args, name, None) for name in _ARGUMENTS})
-    if hasattr(dataset, "__len__"):
+    if has_length(dataset):
         settings["the training data's number of rows"] = count = len(dataset)
         rows = [_stored_row(dataset, at) for at in range(0, count, max(count // _NUM_SAMPLED_ROWS, 1))]
         if all(row is not None for row in rows):
@@ -65,7 +67,7 @@ def is_tunable(key: str) -> bool:
 
 
 def checksum(value: Any) -> str:
-    return f"{zlib.crc32(json.dumps(value, default=_plain).encode()):08x}"
+    return f"{zlib.crc32(json.dumps(value, default=_plain, skipkeys=True).encode()):08x}"
 
 
 def _stored_row(dataset: Any, at: int) -> Any:
@@ -91,7 +93,7 @@ def _flat(settings: Mapping[Any, Any], prefix: str = "") -> Settings:
         if isinstance(value, Mapping) and value:
             flat |= _flat(value, f"{prefix}{key}.")
         else:
-            flat[f"{prefix}{key}"] = json.loads(json.dumps(value, default=_plain), parse_constant=str)
+            flat[f"{prefix}{key}"] = json.loads(json.dumps(value, default=_plain, skipkeys=True), parse_constant=str)
     return flat
 
 

@@ -39,6 +39,10 @@ def newest_first(output_dir: Path) -> list[Saved]:
     return sorted(found, reverse=True)
 
 
+def is_newest(folder: Path) -> bool:
+    return folder.exists() and folder in [each.folder for each in newest_first(folder.parent)[:1]]
+
+
 def present_run(output_dir: Path, saved: list[Saved]) -> str | None:
     marked = [mark.name.removeprefix(_PRESENT_RUN) for mark in output_dir.glob(f"{_PRESENT_RUN}*")]
     runs = [each.run for each in saved if each.run in marked or not marked]
@@ -55,12 +59,14 @@ def mark_present_run(output_dir: Path, run: str, saved: list[Saved]) -> None:
 
 def rotate(output_dir: Path, limit: int | None, best: str | None) -> None:
     """Keeps the newest and the best. Upstream's goes by the folders' times or numbers, and so may delete the newest."""
+    is_limited = limit is not None and limit > 0
+    if not (is_limited or any(output_dir.glob(f"{_PRESENT_RUN}*"))):
+        return
     saved = newest_first(output_dir)
     run = saved[0].run
-    if limit is not None and limit > 0:
-        kept = [each for each in saved if each is saved[0] or (best and each.folder == Path(best))]
-        others = sorted((each for each in saved if each not in kept), key=lambda each: each.run != run)
-        for each in others[max(limit - len(kept), 0) :]:
-            shutil.rmtree(each.folder, ignore_errors=True)
-            saved.remove(each)
+    kept = [each for each in saved if each is saved[0] or (best and each.folder == Path(best))]
+    others = sorted((each for each in saved if each not in kept), key=lambda each: each.run != run)
+    for each in others[max(limit - len(kept), 0) :] if limit and is_limited else ():
+        shutil.rmtree(each.folder, ignore_errors=True)
+        saved.remove(each)
     mark_present_run(output_dir, run, saved)

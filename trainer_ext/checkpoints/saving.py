@@ -40,6 +40,7 @@ class Saver:
         self._claim: Claim | None = None  # rank 0's
         self._probed: Path | None = None
         self._can_rename = True
+        self._latest = 0  # the time of the folder's newest checkpoint
         if in_background:
             self._writers = topology.along(topology.layout.axes, CPU, thread="saving")
 
@@ -47,11 +48,12 @@ class Saver:
         """Make sure that the folder is this run's alone, that it will do, and that no save is half done in it."""
         self.wait()
         with together(self.cpu_group, saving=output_dir):
-            if self.cpu_group.rank == 0:
-                if not (self._claim and self._claim.folder == output_dir and self._claim.is_held()):
-                    self.close()
-                    self._claim = Claim(output_dir)
+            claim = self._claim
+            if self.cpu_group.rank == 0 and not (claim and claim.folder == output_dir and claim.is_held()):
+                self.close()
+                self._claim = Claim(output_dir)
                 folders.recover(output_dir)
+                self._latest = max((each.saved_at for each in history.newest_first(output_dir)), default=0)
         if not self.cpu_group.broadcast_object(self._probed == output_dir, 0):
             self._can_rename, self._probed = folders.probe_file_system(output_dir, self.cpu_group), output_dir
 
@@ -68,11 +70,10 @@ class Saver:
         self.open(folder.parent)
         staging = folders.staging_for(folder)
         with together(self.cpu_group, saving=folder):
-            if self.cpu_group.rank > 0:
-                pass
-            elif self._can_rename or folder in [each.folder for each in history.newest_first(folder.parent)[:1]]:
-                staging.mkdir()  # the newest checkpoint must outlive the writing of the next, even if that takes a copy
-            else:
+            # The newest checkpoint must outlive the writing of the next, even if that takes a copy.
+            if self.cpu_group.rank == 0 and (self._can_rename or history.is_newest(folder)):
+                staging.mkdir()
+            elif self.cpu_group.rank == 0:
                 folders.begin_in_place(staging := folder)
         return self.cpu_group.broadcast_object(staging, 0)
 
@@ -110,7 +111,8 @@ class Saver:
             files = {name: record for each in cpu_group.all_gather_object(own) for name, record in each.items()}
             with together(cpu_group, saving=folder):
                 if cpu_group.rank == 0:
-                    _finish(staging, contents.manifest, files)
+                    self._latest = max(time.time_ns() // 1000, self._latest + 1)  # the machines' clocks may differ
+                    _finish(staging, contents.manifest | {"saved_at": self._latest}, files)
         except OSError:
             self.discard(staging)
             raise
@@ -132,7 +134,5 @@ def _finish(staging: Path, manifest: Manifest, files: Records) -> None:
     """Each rank has flushed and summed its own files. What the trainer and its subclasses wrote is left."""
     others = [name for name in files_in(staging) if name not in files and name != folders.UNFINISHED]
     flush([*(staging / name for name in others), staging / SHARDS, staging])
-    latest = max((each.saved_at for each in history.newest_first(staging.parent)), default=0)
-    saved_at = max(time.time_ns() // 1000, latest + 1)  # the machines' clocks may differ
-    write_manifest(staging, manifest | {"saved_at": saved_at}, files | {n: record_of(staging / n) for n in others})
+    write_manifest(staging, manifest, files | {name: record_of(staging / name) for name in others})
     flush([staging])

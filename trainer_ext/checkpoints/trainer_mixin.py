@@ -75,7 +75,7 @@ class Checkpointing(ModelSaving):
         self._resumed_folder: Path | None = None
         self._resumed: Manifest | None = None  # None also for the upstream Trainer's
         self._run = ""  # names the run in its checkpoints, through all its resumptions
-        self._settings: changes.Settings = {}
+        self._described: Manifest = {}  # as training began, which is when a resume compares it
         self._divergence: Divergence | None = None
         self._has_diverged = False
         self._loader: TrainingLoader | None = None
@@ -127,8 +127,9 @@ class Checkpointing(ModelSaving):
         if args.enable_jit_checkpoint:
             shield_workers(loader._source)
         if self._cpu_group.rank == 0 and (self._may_save or self._resumed):
-            self._settings = changes.run_settings(args, getattr(dataloader, "dataset", None))
-            self._say_changes(changes.differences((self._resumed or {}).get("settings", {}), self._settings))
+            settings = changes.run_settings(args, getattr(dataloader, "dataset", None))
+            self._described = {"model": changes.model_settings(self.model), "settings": settings}
+            self._say_changes(changes.differences((self._resumed or {}).get("settings", {}), settings))
         return num_epochs, steps_per_epoch, num_examples, num_samples, batch_size, num_batches, max_steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -323,8 +324,7 @@ class Checkpointing(ModelSaving):
             "layout": dataclasses.asdict(layout),
             "run": self._run,
             "launch": self._launch_marks,
-            "model": changes.model_settings(model),
-            "settings": self._settings,
+            **self._described,
             "has_adapters": has_adapters(model),
             "ties": {name: placement.name for placement in saved for name in placement.names[1:]},
         }
