@@ -67,7 +67,7 @@ def test_an_even_split_covers_everything_once():
         ({"sharding": "stage4"}, "Known: .*stage3"),
         ({"sharding_parallel_degree": 2}, "needs sharding"),
         ({"tensor_parallel_degree": 0}, "not a degree"),
-        ({"pipeline_parallel_degree": 8_000_000}, "multiple of 8000000"),
+        ({"pipeline_parallel_degree": 8_000_000}, "^tensor_parallel_degree=1 and .* multiple of 8000000"),
         ({"pipeline_parallel_degree": 2, "virtual_pp_degree": 10**7}, "virtual_pp_degree=10000000 make"),
         ({"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 10**9}, "accumulation_steps=1000000000 with"),
         ({"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 0}, "^gradient_accumulation_steps=0 is imp"),

@@ -51,7 +51,11 @@ class ModelFiles:
         if isinstance(model, PreTrainedModel):
             groups = _conversion_groups(model, _names_to_save(model, meta_state_dict))
         saved = _as_saved(model, {name: meta_state_dict[name] for group in groups for name in group})
-        sources = {key: group for group in groups for key in _as_saved(model, {n: meta_state_dict[n] for n in group})}
+        sources = {}
+        for group in groups:
+            likes = {name: meta_state_dict[name] for name in group}
+            is_unchanged = all(saved.get(name) is like for name, like in likes.items())  # which spares a slow call
+            sources |= dict.fromkeys(likes if is_unchanged else _as_saved(model, likes), group)
         if unmade := saved.keys() - sources.keys():
             raise ValueError(f"converting the weights one by one left out {min(unmade)}")
         split = split_state_dict_into_shards_factory(

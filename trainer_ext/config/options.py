@@ -98,7 +98,9 @@ class ParallelOptions:
         if not isinstance(self.absent_rank_timeout, int | float) or not 0 < self.absent_rank_timeout <= 10**6:
             problems.append(f"absent_rank_timeout={self.absent_rank_timeout!r} must be above 0 and at most 10**6 s.")
         self.sequence_parallel = bool(self.sequence_parallel)
-        problems += self._fit(world_size) + self._unused_settings() + self._schedule_problems(num_micro_batches)
+        problems += (
+            self._fit(world_size) + self._unused_settings() + self._schedule_problems(num_micro_batches, world_size)
+        )
         refuse(problems)
         return self.layout_for(world_size)
 
@@ -209,13 +211,13 @@ class ParallelOptions:
             )
         return problems
 
-    def _schedule_problems(self, num_micro_batches: int) -> list[str]:
+    def _schedule_problems(self, num_micro_batches: int, world_size: int) -> list[str]:
         stages, chunks = self.pipeline_parallel_degree, self.virtual_pp_degree
         if stages == 1:
             return []
         num_micro_batches = max(num_micro_batches, 1) if isinstance(num_micro_batches, int) else 1  # refused by name
         if too_large := schedule_size_problems(stages, chunks, num_micro_batches):
-            return too_large
+            return too_large if stages <= world_size else []  # `_fit` has said what is wrong
         problems, counts = [], self.pipeline_layers
         if counts is not None and not (
             isinstance(counts, list | tuple)
