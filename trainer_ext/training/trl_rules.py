@@ -60,12 +60,13 @@ class TrlRules:
         warnings = []
         if self.name is not None and self.name not in _TESTED and layout.world_size > 1:
             warnings.append(f"{self.name} has not been compared with one process. Try a short run on both first.")
-        if "GRPOTrainer" not in self.names:
+        if not self.is_online:
             return warnings
         depends_on_rows = {
             "loss_type='bnpo'": self._setting("loss_type") == "bnpo",
-            "top_entropy_quantile": self._setting("top_entropy_quantile") < 1,
+            "top_entropy_quantile": self._setting("top_entropy_quantile") not in (None, 1),
             "entropy_coef": self._setting("entropy_coef") or self._setting("use_adaptive_entropy"),
+            "a router's auxiliary loss": getattr(self.trainer, "aux_loss_enabled", False),
         }
         warnings += [
             f"With {name}, the loss depends on which completions share a micro-batch. Each replica sorts its own, so "
