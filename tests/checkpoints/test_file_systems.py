@@ -71,6 +71,7 @@ def test_a_finished_save_outlives_a_commit_that_fails(tmp_path):
 def test_a_save_that_was_killed_under_its_own_name_is_no_checkpoint(tmp_path):
     folders.begin_in_place(tmp_path / "checkpoint-1")
     files.write_file(tmp_path / "checkpoint-1/checkpoint.json", [b'{"format": "tra'])
+    (tmp_path / "checkpoint-2").mkdir()  # and this was killed at the end of its deletion
     folders.recover(tmp_path)
     assert os.listdir(tmp_path) == []
 

@@ -32,7 +32,7 @@ def begin_in_place(folder: Path) -> None:
 
 
 def is_unfinished(folder: Path) -> bool:
-    """Whether a save is still writing it, or was killed before its manifest."""
+    """Whether a save is still writing it, was killed before its manifest, or a killed deletion has left it empty."""
     if not (folder.name.startswith(PARTIAL) or (folder / UNFINISHED).exists()):
         return not any(folder.iterdir())
     try:
@@ -62,7 +62,8 @@ def commit(staging: Path, folder: Path) -> None:
 
 def recover(output_dir: Path) -> None:
     """After a kill or a failure, commit the saves that were finished, and delete the others."""
-    in_place = [folder for folder in output_dir.glob("checkpoint-*") if (folder / UNFINISHED).exists()]
+    named = filter(Path.is_dir, output_dir.glob("checkpoint-[0-9]*"))
+    in_place = [folder for folder in named if (folder / UNFINISHED).exists() or is_unfinished(folder)]
     for staging in [*in_place, *output_dir.glob(f"{PARTIAL}checkpoint-*")]:
         if is_unfinished(staging):
             shutil.rmtree(staging)
