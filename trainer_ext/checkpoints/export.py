@@ -51,7 +51,7 @@ class ModelFiles:
         if isinstance(model, PreTrainedModel):
             groups = _conversion_groups(model, _names_to_save(model, meta_state_dict))
         saved = _as_saved(model, {name: meta_state_dict[name] for group in groups for name in group})
-        sources = {}
+        sources: dict[str, list[str]] = {}
         for group in groups:
             likes = {name: meta_state_dict[name] for name in group}
             is_unchanged = all(saved.get(name) is like for name, like in likes.items())  # which spares a slow call
