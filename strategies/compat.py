@@ -4,8 +4,11 @@ What a call does can change without its name. So `check_gradient_path` tries the
 start-up, and `make test-versions` runs the tests on the oldest and the newest version.
 """
 
+import contextlib
+import inspect
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch.nn.attention.varlen import varlen_attn
 from torch.overrides import _get_current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
@@ -29,6 +33,8 @@ GradientHooks = tuple[dict[Any, Callable[..., Any]] | None, dict[Any, Callable[.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+_VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+
 current_function_mode = _get_current_function_mode
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
@@ -38,6 +44,46 @@ will_backward_run = torch._C._will_engine_execute_node
 is_full_backward = torch.autograd._is_checkpoint_valid  # False inside `autograd.grad` and `backward(inputs=...)`
 multiply_all_ = torch._foreach_mul_
 unscale_and_find_overflow_ = torch._amp_foreach_non_finite_check_and_unscale_
+
+
+def reshape_as_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A view that autograd takes for a new tensor, so that an autograd function's caller may change it in place."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def compile_settings() -> AbstractContextManager[Any]:
+    """For a compiled layer's calls."""
+    return torch._dynamo.config.patch(
+        recompile_limit=64,  # all kinds of layers and of batches share one function
+        skip_fsdp_guards=False,  # our layers read flags that change between steps
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # siblings hand each other their outputs
+    )
+
+
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """A custom operator's body runs with autograd switched off below Python."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+        yield
+
+
+def inductor_options(mode: str | None) -> dict[str, Any]:
+    """What `mode` stands for, since torch.compile takes it or options, and not both."""
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(mode or "default"))
+
+
+def varlen_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`varlen_attn`, with fewer key-value heads than query heads where need be."""
+    if _VARLEN_GROUPS_HEADS:
+        return varlen_attn(query, key, value, *args, **kwargs, enable_gqa=query.shape[1] != key.shape[1])
+    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    return varlen_attn(query, key, value, *args, **kwargs)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -82,7 +128,7 @@ def called_name(func: Any) -> str:
 
 def name_of(operator: Any) -> str:
     """Of an operator that a dispatch mode sees, such as `addmm_`."""
-    return operator._opname
+    return getattr(operator, "_opname", "")
 
 
 def writes_in_place(operator: Any) -> bool:

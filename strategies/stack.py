@@ -1,10 +1,12 @@
 """Finds the stack of repeated layers that pipelines cut, sequence parallelism enters and sharding gathers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor, nn
 
+_LIBRARIES = {"strategies", "trainer_ext", "torch", "transformers", "peft", "accelerate"}
 _TOWERS = ("image", "audio")
 
 
@@ -83,6 +85,12 @@ def _find_tower(model: Any, modality: str) -> nn.Module | None:
     except TypeError:  # an override that knows of text alone
         return None
     return tower if isinstance(tower, nn.Module) and tower is not model else None
+
+
+def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
+    tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    hooks = (hook for module in modules for table in tables for hook in vars(module)[table].values())
+    return any(str(getattr(hook, "__module__", "")).partition(".")[0] not in _LIBRARIES for hook in hooks)
 
 
 def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -4,8 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+from torch import nn
+
+from strategies.ops.dropouts import Dropouts
 from strategies.ops.head import Head
 from strategies.ops.products import LayerState
 from strategies.placements import Placement, Placements
@@ -22,6 +26,11 @@ class Chunk:
     run_in_window: Callable[..., Any] | None = None  # runs the model's forward on these layers alone
 
 
+class Autocast(NamedTuple):
+    dtype: torch.dtype
+    modules: set[nn.Module]  # whose weights it casts at every use
+
+
 @dataclass
 class SplitModel:
     """What the strategies have made of a model so far."""
@@ -30,7 +39,9 @@ class SplitModel:
     placements: Placements
     state: LayerState  # of layers that no axis splits
     chunks: list[Chunk]  # of all stages
+    dropouts: Dropouts  # of the layers
     head: Head | None = None
+    autocast: Autocast | None = None
     call_contexts: list[Callable[[], AbstractContextManager[None]]] = field(default_factory=list)  # of each step
 
 

@@ -40,6 +40,8 @@ class AutoParallelArguments(ParallelOptions, TrainingArguments):
         problems = refused_fields(self, world_size) + shared_gpu_problems(self)
         self.resolve(world_size, self.gradient_accumulation_steps, problems)
         self.use_cpu = self.use_cpu or not has_accelerator(world_size)
+        if self.recompute:  # a kind of checkpointing, which the loop would replace by its own
+            self.activation_checkpointing = self.gradient_checkpointing = False
         is_open = self.activation_checkpointing is None and self.gradient_checkpointing is None
         with joining(self):
             super().__post_init__()

@@ -69,7 +69,9 @@ class AutoParallelTrainer(Checkpointing):
         if self.optimizer is not None:
             fit_optimizer(self.optimizer, parallel.placements)
         self.accelerator.rng_tracker.start()
-        self._callback_sync = CallbackSync(self.callback_handler, self._get_parallel, self._before_event)
+        self._callback_sync = CallbackSync(
+            self.callback_handler, self._get_parallel, self.accelerator.step_state, self._before_event
+        )
         self.callback_handler.call_event = self._callback_sync  # type: ignore[method-assign]
         # On the instance, so that they wrap a subclass's override whether or not it calls super().
         self._wrap(
@@ -210,7 +212,7 @@ class AutoParallelTrainer(Checkpointing):
             plan = plan_model(
                 model, self._options, topology.layout, self._tensor_plan, problems, self.args, overrides.may_refuse
             )
-            check_gradient_path(plan, topology)
+            check_gradient_path(plan, topology, self.args.torch_compile)
             counts = hasattr(model, "num_parameters")
             self._num_multiplied_parameters = model.num_parameters(exclude_embeddings=True) if counts else 0
             self._steps = Steps(self, self.accelerator, parallelize(plan, self.args, topology), overrides)
@@ -269,10 +271,11 @@ class AutoParallelTrainer(Checkpointing):
         steps, state = self._get_steps(), self.state
         if event == "on_train_begin":
             self.accelerator.rng_tracker.start()
+            steps.parallel.shortcuts.begin_training()
             if steps.overrides.has_own_loss:
                 steps.calls.warn_of_hooks()
             if self.is_world_process_zero():
-                report(describe(steps.parallel, self.args))
+                report(describe(steps.parallel, self.args, steps.overrides.has_own_loss))
                 for warning in self._trl.warnings(steps.topology.layout):
                     logger.warning(warning)
         elif event == "on_pre_optimizer_step":

@@ -1,40 +1,79 @@
 """The head and its cross-entropy as one operation, over a vocabulary that may be split.
 
-Only labelled tokens are multiplied. A rank sees its own columns of the logits, and the group exchanges
-two numbers a token. Past `CHUNK_ELEMENTS` even those columns are built a chunk at a time, and built
-again in backward.
+Logits are multiplied once, a chunk of tokens at a time, and become their own gradient in place. A rank sees its
+own columns, and the group exchanges two numbers a token. A single chunk is kept for backward. With several, each is
+multiplied on into dX and dW at once, and backward only scales those.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from strategies.ops.matmul import matmul
+from strategies.ops.kernel_trials import kernel_trial
+from strategies.ops.logits import Transform
+from strategies.ops.matmul import add_matmul, has_wide_products, matmul, wide_matmul
 from strategies.ops.products import LayerState
+from strategies.ops.weight_gradients import WeightGradients
 
-CHUNK_ELEMENTS = 2**26
+CHUNK_ELEMENTS = 2**26  # of fp32 logits
+GPU_CHUNK_FACTOR = 4  # 16-bit logits on a GPU have no copy in fp32, and dW needs long products to hide its traffic
+_FP16_SCALE = 2.0**10  # fp16 would flush small probabilities to zero before the loss scale reaches them
 
 
 @dataclass(frozen=True)
 class VocabularyShard:
-    """This rank's part of the logits."""
+    """This rank's columns of the logits."""
 
     state: LayerState
-    ids: range
-    transforms: Sequence[Callable[[Tensor], Tensor]]  # element by element: scaling, soft-capping
+    ranges: list[range]  # of all ranks
+    transform: Transform
 
-    def finish(self, logits: Tensor) -> Tensor:
-        for transform in self.transforms:
-            logits = transform(logits)
-        return logits.float()
+    def loss_and_gradient(self, logits: Tensor, targets: Tensor, scale: float, is_fused: bool) -> tuple[Tensor, Tensor]:
+        """The summed loss, and `scale` times its gradient, which takes the place of `logits`."""
+        ids, group = self.ranges[self.state.group.rank], self.state.group
+        columns = (targets - ids.start)[:, None]
+        index, is_here = columns.clamp(0, len(ids) - 1), (columns >= 0) & (columns < len(ids))
+        picked = self._transformed(logits.gather(1, index))[0].where(is_here, 0)
+        if is_fused:
+            from strategies.ops import softmax_kernels
 
-    def locate(self, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each target's local column, and whether this rank has it. Both (tokens, 1)."""
-        local = (targets - self.ids.start)[:, None]
-        return local.clamp(0, len(self.ids) - 1), (local >= 0) & (local < len(self.ids))
+            normalizers = softmax_kernels.log_sum_exp(logits, self.transform)
+        else:
+            values, slopes = self._transformed(logits)
+            peaks = values.amax(1, keepdim=True)
+            normalizers = values.sub_(peaks).exp_().sum(1, keepdim=True).log() + peaks
+        if group.size > 1:
+            gathered = group.all_gather(torch.cat([normalizers, picked], 1)[None]).wait()
+            normalizers, picked = gathered[..., :1].logsumexp(0), gathered[..., 1:].sum(0)
+        loss = (normalizers - picked).sum()
+        if is_fused:
+            return loss, softmax_kernels.to_gradient_(logits, normalizers, columns, self.transform, scale)
+        factor = scale * self.transform.inner
+        values.mul_((peaks - normalizers).exp() * factor).scatter_add_(1, index, is_here * -float(factor))
+        return loss, (values if slopes is None else values.mul_(slopes)).to(logits.dtype)
+
+    def _transformed(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """In fp32, and in place if they are. Also the slopes of a cap."""
+        (inner, outer), values = self.transform, logits.float()
+        values = values if inner == 1 else values.mul_(inner)
+        if outer is None:
+            return values, None
+        slopes = values.tanh_().square().sub_(1).mul_(-outer)
+        return values.mul_(outer), slopes
+
+
+@kernel_trial("the fused cross-entropy", tolerance=5e-3)
+def has_fused_loss(random: Callable[..., Tensor]) -> list[tuple[Tensor, Tensor]]:
+    logits, state = 3 * random(4, 8208), LayerState(WeightGradients(is_fused=False))
+    targets = torch.tensor([0, 5, 8192, 8207], device=logits.device)
+    shards = [VocabularyShard(state, [range(8208)], transform) for transform in (Transform(), Transform(0.5, 2.0))]
+    results = [
+        [each.loss_and_gradient(logits.clone(), targets, 2.0, fuses) for fuses in (True, False)] for each in shards
+    ]
+    return [pair for fused, plain in results for pair in zip(fused, plain, strict=True)]
 
 
 class SummedCrossEntropy(torch.autograd.Function):
@@ -42,68 +81,66 @@ class SummedCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, shard: VocabularyShard, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
     ) -> Tensor:
-        size = max(1, CHUNK_ELEMENTS // len(shard.ids))
-        ctx.chunks = [slice(start, start + size) for start in range(0, max(len(hidden), 1), size)]
-        ctx.shard, ctx.weight = shard, weight
-        index, is_here = shard.locate(targets)
-        matrix = weight.to(hidden.dtype)
+        is_fused = len(hidden) > 0 and has_fused_loss(hidden.device, hidden.dtype)
+        # Alike on all ranks, whatever their columns and kernels.
+        factor = GPU_CHUNK_FACTOR if hidden.is_cuda and hidden.dtype.itemsize == 2 else 1
+        num_chunks = -(-len(hidden) // max(1, factor * CHUNK_ELEMENTS // len(shard.ranges[0])))
+        ctx.state, ctx.weight, ctx.is_one_chunk = shard.state, weight, num_chunks <= 1
+        ctx.scale = _FP16_SCALE if hidden.dtype == torch.float16 else 1.0
+        matrix = shard.state.casts.weight(weight, hidden.dtype)
+        if ctx.is_one_chunk:
+            loss, grad_logits = shard.loss_and_gradient(matmul(hidden, matrix.T, bias), targets, ctx.scale, is_fused)
+            ctx.save_for_backward(hidden, weight, grad_logits)
+            return loss
 
-        local = hidden.new_empty(1, len(hidden), 2, dtype=torch.float32)  # log-sum-exp, and the target's logit
-        for rows in ctx.chunks:
-            logits = shard.finish(matmul(hidden[rows], matrix.T, bias))
-            local[0, rows, 1:] = logits.gather(1, index[rows]).where(is_here[rows], 0)
-            peak = logits.amax(1, keepdim=True)
-            local[0, rows, :1] = logits.sub_(peak).exp_().sum(1, keepdim=True).log() + peak
-        gathered = shard.state.group.all_gather(local).wait()
-        normalizer = gathered[..., :1].logsumexp(0)
-
-        # fp16 would flush small probabilities to zero before the loss scale reaches them.
-        grad_logits = None
-        if len(ctx.chunks) == 1 and not shard.transforms and hidden.dtype != torch.float16:
-            probabilities = logits.mul_((peak - normalizer).exp())
-            grad_logits = probabilities.scatter_add_(1, index, -is_here.float()).to(hidden.dtype)
-        ctx.save_for_backward(hidden, weight, bias, targets, normalizer, grad_logits)
-        return (normalizer - gathered[..., 1:].sum(0)).sum()
+        _, needs_hidden, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        grad_hidden, grad_weight, grad_bias, losses = torch.empty_like(hidden) if needs_hidden else None, None, None, []
+        size = -(-len(hidden) // num_chunks)
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            logits = matmul(hidden[rows], matrix.T, bias)
+            loss, logits = shard.loss_and_gradient(logits, targets[rows], ctx.scale, is_fused)
+            losses.append(loss)
+            if grad_hidden is not None:
+                matmul(logits, matrix, out=grad_hidden[rows])
+            if needs_weight:
+                grad_weight = _add_in_fp32(grad_weight, logits.T, hidden[rows])
+            if needs_bias:
+                grad_bias = logits.sum(0, dtype=torch.float32).add_(0 if grad_bias is None else grad_bias)
+            del logits  # before the next chunk is made
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        return torch.stack(losses).sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, normalizer, kept = ctx.saved_tensors
-        shard, (_, needs_hidden, needs_weight, needs_bias, _) = ctx.shard, ctx.needs_input_grad
-        state, matrix = shard.state, weight.to(hidden.dtype)
-        grad_hidden, grad_weight, grad_bias, reducing = torch.empty_like(hidden), None, None, None
-        scale: Tensor | float
-        for rows in ctx.chunks:
-            if kept is None:
-                logits = matmul(hidden[rows], matrix.T, bias)
-                grad_logits, scale = (
-                    _logits_gradient(shard, logits, targets[rows], normalizer[rows], grad),
-                    1.0,
-                )
-            else:
-                grad_logits, scale = kept, grad  # scaling the small factor saves a pass over the large one
-            if needs_hidden:
-                matmul(grad_logits, matrix, out=grad_hidden[rows]).mul_(scale)
-                if rows is ctx.chunks[-1]:
-                    reducing = state.start(state.group.all_reduce(grad_hidden))
-            if needs_weight:
-                # Deferring several chunks would keep all their logits.
-                term = state.gradients.add_product(ctx.weight, grad_logits, hidden[rows] * scale, len(ctx.chunks) == 1)
-                grad_weight = _add(grad_weight, term)
-            if needs_bias:
-                grad_bias = _add(grad_bias, grad_logits.sum(0) * scale)
-        return None, reducing.wait() if reducing else None, grad_weight, grad_bias, None
+        state, scale, (_, needs_hidden, needs_weight, needs_bias, _) = ctx.state, grad / ctx.scale, ctx.needs_input_grad
+        if ctx.is_one_chunk:
+            hidden, weight, grad_logits = ctx.saved_tensors
+            grad_hidden = matmul(grad_logits, state.casts.weight(weight, hidden.dtype)) if needs_hidden else None
+            grad_bias = grad_logits.sum(0, dtype=torch.float32) if needs_bias else None
+        else:
+            grad_hidden, summed, grad_bias = ctx.saved_tensors
+        reducing = None if grad_hidden is None else state.start(state.group.all_reduce(_scaled(grad_hidden, scale)))
+        grad_weight = None
+        if needs_weight and ctx.is_one_chunk:  # scaling the small factor saves a pass over the large one
+            grad_weight = state.gradients.add_product(ctx.weight, grad_logits, _scaled(hidden, scale))
+        elif needs_weight:
+            grad_weight = state.gradients.add_scaled(ctx.weight, summed, scale)
+        return None, reducing and reducing.wait(), grad_weight, None if grad_bias is None else grad_bias * scale, None
 
 
-def _logits_gradient(shard: VocabularyShard, raw: Tensor, targets: Tensor, normalizer: Tensor, grad: Tensor) -> Tensor:
-    with torch.enable_grad():
-        logits = shard.finish(raw.requires_grad_())
-    index, is_here = shard.locate(targets)
-    grad_logits = (logits - normalizer).exp_().scatter_add_(1, index, -is_here.float()).mul_(grad)
-    return torch.autograd.grad(logits, raw, grad_logits)[0]
+def _scaled(tensor: Tensor, scale: Tensor) -> Tensor:
+    """A plain product may first round the scale to 16 bits, which would shift all gradients alike."""
+    return torch.mul(tensor, scale[None], out=torch.empty_like(tensor))
 
 
-def _add(total: Tensor | None, term: Tensor | None) -> Tensor | None:
-    if term is None:
-        return total
-    return term.float() if total is None else total.add_(term)
+def _add_in_fp32(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Rounding each chunk's product to 16 bits would bias the sum."""
+    dtype = torch.promote_types(left.dtype, torch.float32)
+    if not has_wide_products(left.device, left.dtype):
+        left, right = left.to(dtype), right.to(dtype)
+    with torch.autocast(left.device.type, enabled=False):
+        if total is None:
+            return wide_matmul(left, right, dtype)
+        add_matmul(total, left, right)
+    return total

@@ -1,6 +1,5 @@
 """Layers that take the place of one module's `forward`, and those of them that leave the module unsplit."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,14 +8,12 @@ from torch import Tensor, nn
 
 from strategies import compat, registry
 from strategies.collectives import Group
-from strategies.ops.products import ColumnProducts, LayerState, LookUp, Route, compute_dtype
+from strategies.ops.casts import compute_dtype
+from strategies.ops.functions import LookUp
+from strategies.ops.multiply import multiply
+from strategies.ops.products import LayerState, Products, is_transposed
 from strategies.placements import is_plain_parameter
 from strategies.registry import register
-
-
-def is_transposed(module: nn.Module) -> bool:
-    """GPT-2's Conv1D is a linear layer that stores its weight as (in, out)."""
-    return type(module).__name__ == "Conv1D"
 
 
 def is_plain_linear(module: nn.Module) -> bool:
@@ -52,31 +49,24 @@ class SplitLayer:
         self.module, self.state = module, state
         self.context = state  # the name by which released plug-ins know it
 
-    def route(self, modules: Sequence[nn.Module], group: Group, splits_tokens: bool = False) -> Route:
-        num_tokens = self.state.tokens.num_tokens if splits_tokens else None
-        return Route(self.state, group, tuple(map(is_transposed, modules)), num_tokens)
-
-
-def as_rows(inputs: Tensor) -> Tensor:
-    return inputs.flatten(0, -2).to(compute_dtype(inputs)) if inputs.ndim > 1 else as_rows(inputs[None])
-
 
 @register("layer", "local")
 class LocalLinear(SplitLayer):
     """An unsplit linear layer, for its weight gradient: added in place, or deferred."""
 
+    def __init__(self, module: nn.Module, state: LayerState) -> None:
+        super().__init__(module, state)
+        self.products = Products(state, [module], Group())
+
     def __call__(self, inputs: Tensor) -> Tensor:
         weight, bias = parameters_of(self.module)
-        # Writing `.grad` in backward would break a compiled graph, so only deferral is worth that.
-        is_worth_it = self.state.gradients.may_defer or not torch.compiler.is_compiling()
-        if torch.is_grad_enabled() and is_worth_it and compat.is_plain_tensor(inputs):
-            return self._multiply(inputs, weight, bias)
-        return F.linear(inputs, weight.T if is_transposed(self.module) else weight, bias)
-
-    @torch.compiler.disable
-    def _multiply(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        (output,) = ColumnProducts.apply(self.route([self.module], Group()), as_rows(inputs), weight, bias)
-        return output.view(*inputs.shape[:-1], output.shape[-1])
+        if torch.is_grad_enabled() and (torch.compiler.is_compiling() or compat.is_plain_tensor(inputs)):
+            inputs = self.state.casts.input(inputs)
+            if weight.requires_grad or weight.dtype != inputs.dtype:
+                return multiply(self.products, inputs, [weight], [bias])[0]
+        if weight.dtype.itemsize < compute_dtype(inputs).itemsize:  # gathered for autocast, and called without it
+            weight, bias = weight.to(inputs.dtype), None if bias is None else bias.to(inputs.dtype)
+        return F.linear(inputs, weight.T if self.products.is_transposed[0] else weight, bias)
 
 
 @register("layer", "local_embedding")
@@ -97,8 +87,14 @@ def use_local_layers(model: nn.Module, state: LayerState) -> None:
             module.forward = registry.lookup("layer", name)(module, state)
 
 
+def split_layer_of(module: nn.Module) -> SplitLayer | None:
+    forward = vars(module).get("forward")
+    layer = getattr(forward, "__self__", forward)
+    return layer if isinstance(layer, SplitLayer) else None
+
+
 def drop_local_layers(model: nn.Module) -> None:
     """Undo `use_local_layers` and the like, on a model that was never split."""
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), SplitLayer):
+        if split_layer_of(module):
             del module.forward

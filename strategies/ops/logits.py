@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +13,29 @@ from strategies import compat
 from strategies.compat import tree_map_only
 from strategies.placements import placeholder
 
-# What models do to logits on the way to the loss. Each works element by element.
-_DEFERRED = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float"}
 _METADATA = {"shape", "dtype", "device", "ndim", "requires_grad", "size", "dim", "is_floating_point"}
+
+
+class Transform(NamedTuple):
+    """What models do to logits on the way to the loss: `x * inner`, and then `tanh(x) * outer` if they cap them."""
+
+    inner: float = 1.0
+    outer: float | None = None
+
+    def then(self, name: str, numbers: Sequence[float]) -> "Transform | None":
+        """None where that call doesn't fit this form."""
+        match name.strip("_") if name.endswith("__") else name, numbers:
+            case "mul" | "rmul", [factor] if self.outer is None:
+                return Transform(self.inner * factor)
+            case "mul" | "rmul", [factor] if self.outer is not None:
+                return Transform(self.inner, self.outer * factor)
+            case "div" | "truediv", [divisor] if divisor:
+                return self.then("mul", [1 / divisor])
+            case "tanh", [] if self.outer is None:
+                return Transform(self.inner, 1.0)
+            case "float", []:
+                return self
+        return None
 
 
 @dataclasses.dataclass
@@ -27,6 +47,7 @@ class LogitsSpec:
     bias: Tensor | None
     multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # gives the head's full output
     transforms: tuple[Callable[[Tensor], Tensor], ...] = ()
+    summary: Transform = dataclasses.field(default_factory=Transform)  # of `transforms`
     result: Tensor | None = None
 
     def compute(self) -> Tensor:
@@ -76,14 +97,15 @@ class LazyLogits(Tensor):
                 return func(*args, **kwargs or {})
         first, rest = (args[0], args[1:]) if args else (None, ())
         if (
-            name in _DEFERRED
-            and isinstance(first, cls)
+            isinstance(first, cls)
             and first.spec.result is None
             and torch.is_grad_enabled()
             and not kwargs
             and all(isinstance(argument, int | float) for argument in rest)
+            and (summary := first.spec.summary.then(name, rest))
         ):
-            spec = dataclasses.replace(first.spec, transforms=(*first.spec.transforms, lambda x: func(x, *rest)))
+            transforms = (*first.spec.transforms, lambda x: func(x, *rest))
+            spec = dataclasses.replace(first.spec, transforms=transforms, summary=summary)
             return cls.of(spec, first.shape, torch.float32 if name == "float" else first.dtype)
         args, kwargs = tree_map_only(cls, lambda logits: logits.spec.compute(), (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -10,15 +10,17 @@
 Tokens are padded with zero rows to a multiple of the group's size; the padding gets no gradient.
 """
 
+import itertools
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from strategies import compat
 from strategies.collectives import Group, Pending
+from strategies.ops.casts import Casts
 from strategies.ops.matmul import add_matmul, matmul
 from strategies.ops.token_map import TokenMap
 from strategies.ops.weight_gradients import WeightGradients
@@ -30,10 +32,12 @@ class LayerState:
 
     gradients: WeightGradients
     tokens: TokenMap = field(default_factory=TokenMap)
+    casts: Casts = field(default_factory=Casts)
     group: Group = field(default_factory=Group)
     overlaps: bool = True
     splits_tokens: bool = False
     splits_forward: bool = False
+    uses_operators: bool = False  # also where nothing is compiled, for selective recomputation to see
     last_column: Any = None  # the autograd node of a column product on split tokens, until its row product runs
 
     def start(self, pending: Pending) -> Pending:
@@ -43,205 +47,117 @@ class LayerState:
         return pending
 
 
-@dataclass(frozen=True)
-class Route:
-    """How one call of a product communicates."""
-
-    state: LayerState
-    group: Group
-    is_transposed: tuple[bool, ...]  # for each weight: stored as (in, out), like GPT-2's Conv1D
-    num_tokens: int | None = None  # of the full micro-batch, where tokens are split
-
-    def matrices(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-        """As (out, in). Cast at each use: a saved copy would undo sharding's saving."""
-        return [(w.T if flip else w).to(dtype) for w, flip in zip(weights, self.is_transposed, strict=True)]
-
-    def weight_gradient(self, index: int, weight: Tensor, grad_output: Tensor, inputs: Tensor) -> Tensor | None:
-        factors = (inputs, grad_output) if self.is_transposed[index] else (grad_output, inputs)
-        return self.state.gradients.add_product(weight, *factors)
-
-    def blocks(self, size: int) -> list[slice]:
-        """The real rows among each rank's `size`."""
-        assert self.num_tokens is not None
-        edges = [min(rank * size, self.num_tokens) for rank in range(self.group.size + 1)]
-        return [slice(edges[rank], edges[rank + 1]) for rank in range(self.group.size)]
+def is_transposed(module: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer that stores its weight as (in, out)."""
+    return type(module).__name__ == "Conv1D"
 
 
-def compute_dtype(inputs: Tensor) -> torch.dtype:
-    kind = inputs.device.type
-    is_cast = torch.is_autocast_enabled(kind) and inputs.dtype != torch.float64
-    return torch.get_autocast_dtype(kind) if is_cast else inputs.dtype
+class Products:
+    """One input times the weights of `modules`, such as q, k and v, which share one gather and one reduction.
 
+    `num_tokens` is that of the full micro-batch where tokens are split, and otherwise None.
+    """
 
-def padded_rows(num_tokens: int, width: int, group: Group, like: Tensor) -> Tensor:
-    """A buffer that the group divides. Its first `num_tokens` rows are for the caller to fill."""
-    buffer = like.new_empty(-(-num_tokens // group.size) * group.size, width)
-    buffer[num_tokens:] = 0
-    return buffer
+    _by_handle: ClassVar[weakref.WeakValueDictionary[int, "Products"]] = weakref.WeakValueDictionary()
+    _numbers = itertools.count()
 
+    def __init__(self, state: LayerState, modules: Sequence[nn.Module], group: Group, is_row: bool = False) -> None:
+        self.state, self.modules, self.group, self.is_row = state, list(modules), group, is_row
+        self.is_transposed = [is_transposed(module) for module in modules]
+        self.__setstate__({})
 
-def _linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    return matmul(inputs, matrix.T, bias, out)
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """A compiled graph takes tensors alone, so it finds this object by a number in one. A copy gets its own."""
+        vars(self).update(attributes)
+        self._by_handle[number := next(self._numbers)] = self
+        self.handle = torch.tensor([number], device="cpu")
 
+    @classmethod
+    def of(cls, handle: Tensor) -> "Products":
+        return cls._by_handle[int(handle)]
 
-def _gather_and_multiply(
-    route: Route, local: Tensor, matrices: Sequence[Tensor], biases: Sequence[Tensor | None]
-) -> tuple[Tensor, list[Tensor]]:
-    """All tokens, and their products with each matrix."""
-    gathering = route.group.all_gather(local)
-    layers = list(zip(matrices, biases, strict=True))
-    if not route.state.splits_forward:
-        full = gathering.wait()[: route.num_tokens]
-        return full, [_linear(full, *layer) for layer in layers]
-    route.state.start(gathering)
-    full, own = gathering.result[: route.num_tokens], route.blocks(len(local))[route.group.rank]
-    outputs = [local.new_empty(len(full), len(matrix)) for matrix in matrices]
-    for layer, output in zip(layers, outputs, strict=True):
-        _linear(local[: own.stop - own.start], *layer, out=output[own])
-    gathering.wait()
-    for rows in (slice(0, own.start), slice(own.stop, len(full))):
+    def forward(
+        self, inputs: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], num_tokens: int | None
+    ) -> list[Tensor]:
+        factors = [matrix.T for matrix in self._matrices(weights, inputs.dtype)]
+        if self.is_row:
+            return [self._multiply_and_reduce(inputs, factors[0], num_tokens)]
+        return self._gather_and_multiply(inputs, factors, biases, num_tokens)[1]
+
+    def gather(self, inputs: Tensor, num_tokens: int | None) -> Pending:
+        """The input of all tokens, for dW."""
+        return Pending(inputs) if self.is_row or num_tokens is None else self.state.start(self.group.all_gather(inputs))
+
+    def input_gradient(
+        self, grads: dict[int, Tensor], weights: Sequence[Tensor], num_tokens: int | None, is_needed: bool
+    ) -> tuple[dict[int, Tensor], Pending | None]:
+        """Starts dX. Also returns the outputs' gradients for all tokens."""
+        (first, grad), *others = grads.items()
+        matrices = self._matrices(weights, grad.dtype) if is_needed else []
+        if self.is_row:
+            grad, products = self._gather_and_multiply(grad, matrices, [None] * len(matrices), num_tokens)
+            return {0: grad}, Pending(products[0]) if is_needed else None
+        if not is_needed:
+            return grads, None
+        if num_tokens is None:
+            buffer = total = matmul(grad, matrices[first])
+        else:
+            buffer = self._padded_rows(len(grad), matrices[first].shape[1], grad)
+            total = matmul(grad, matrices[first], out=buffer[: len(grad)])
+        for index, other in others:
+            add_matmul(total, other, matrices[index])
+        reduce = self.group.all_reduce if num_tokens is None else self.group.reduce_scatter
+        return grads, self.state.start(reduce(buffer))
+
+    def factors_of_weight_gradient(self, index: int, grad: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return (inputs[: len(grad)], grad) if self.is_transposed[index] else (grad, inputs[: len(grad)])
+
+    def _matrices(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """As (out, in)."""
+        matrices = (self.state.casts.weight(weight, dtype) for weight in weights)
+        return [matrix.T if flips else matrix for matrix, flips in zip(matrices, self.is_transposed, strict=True)]
+
+    def _gather_and_multiply(
+        self, local: Tensor, factors: Sequence[Tensor], biases: Sequence[Tensor | None], num_tokens: int | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """All tokens, and their products with each factor."""
+        layers = list(zip(factors, biases, strict=True))
+        if num_tokens is None or not self.state.splits_forward:
+            full = local if num_tokens is None else self.group.all_gather(local).wait()[:num_tokens]
+            return full, [matmul(full, *layer) for layer in layers]
+        gathering = self.state.start(self.group.all_gather(local))
+        full, own = gathering.result[:num_tokens], self._own_rows(len(local), num_tokens)
+        outputs = [local.new_empty(num_tokens, factor.shape[1]) for factor in factors]
         for layer, output in zip(layers, outputs, strict=True):
-            _linear(full[rows], *layer, out=output[rows])
-    return full, outputs
+            matmul(local[: own.stop - own.start], *layer, out=output[own])
+        gathering.wait()
+        for rows in (slice(0, own.start), slice(own.stop, num_tokens)):
+            for layer, output in zip(layers, outputs, strict=True):
+                matmul(full[rows], *layer, out=output[rows])
+        return full, outputs
 
-
-class ColumnProducts(torch.autograd.Function):
-    """One input times several weights, such as q, k and v, which share one gather and one reduction."""
-
-    @staticmethod
-    def forward(ctx: Any, route: Route, inputs: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        weights, biases = parameters[::2], parameters[1::2]
-        ctx.route, ctx.weights, ctx.opened = route, weights, None
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(inputs if any(weight.requires_grad for weight in weights) else None, *weights)
-        matrices = route.matrices(weights, inputs.dtype)
-        if route.num_tokens is not None:
-            route.state.last_column = ctx
-            return tuple(_gather_and_multiply(route, inputs, matrices, biases)[1])
-        return tuple(_linear(inputs, *layer) for layer in zip(matrices, biases, strict=True))
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        route, (full_inputs, weights) = ctx.route, ctx.opened or _open_column(ctx)
-        ctx.opened = None  # the node outlives this call, and would keep the full input
-        used = {index: grad for index, grad in enumerate(grad_outputs) if grad is not None}
-        gradients: list[Tensor | None] = [None] * (2 * len(weights))
-        reducing = None
-        if used and ctx.needs_input_grad[1]:
-            reducing = route.state.start(_reduce_input_gradient(route, used, weights))
-        inputs = None if full_inputs is None else full_inputs.wait()[: route.num_tokens]
-        for index, grad in used.items():
-            if ctx.needs_input_grad[2 + 2 * index]:
-                gradients[2 * index] = route.weight_gradient(index, ctx.weights[index], grad, inputs)
-            if ctx.needs_input_grad[3 + 2 * index]:
-                gradients[2 * index + 1] = grad.sum(0)
-        return None, reducing.wait() if reducing else None, *gradients
-
-
-def _open_column(node: Any) -> tuple[Pending | None, list[Tensor]]:
-    """A column's full input, on its way, and its weights. Checkpointing lets saved tensors be read only once."""
-    route, (inputs, *weights) = node.route, node.saved_tensors
-    if inputs is None:
-        return None, weights
-    return Pending(inputs) if route.num_tokens is None else route.state.start(route.group.all_gather(inputs)), weights
-
-
-def _reduce_input_gradient(route: Route, grads: dict[int, Tensor], weights: Sequence[Tensor]) -> Pending:
-    (first, grad), *others = grads.items()
-    matrices = route.matrices(weights, grad.dtype)
-    if route.num_tokens is None:
-        buffer = total = matmul(grad, matrices[first])
-    else:
-        buffer = padded_rows(len(grad), matrices[first].shape[1], route.group, grad)
-        total = matmul(grad, matrices[first], out=buffer[: len(grad)])
-    for index, other in others:
-        add_matmul(total, other, matrices[index])
-    return route.group.all_reduce(buffer) if route.num_tokens is None else route.group.reduce_scatter(buffer)
-
-
-class RowProduct(torch.autograd.Function):
-    """Each rank multiplies its part of the inner dim, and the group sums the results."""
-
-    @staticmethod
-    def forward(ctx: Any, route: Route, inputs: Tensor, weight: Tensor) -> Tensor:
-        ctx.route, ctx.weight = route, weight
-        ctx.column, route.state.last_column = route.state.last_column, None
-        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
-        group, (matrix,) = route.group, route.matrices([weight], inputs.dtype)
-        if route.num_tokens is None:
-            return group.all_reduce(_linear(inputs, matrix)).wait()
-        terms = padded_rows(len(inputs), len(matrix), group, inputs)
-        if not route.state.splits_forward:
-            _linear(inputs, matrix, out=terms[: len(inputs)])
-            return group.reduce_scatter(terms).wait()
-        blocks = terms.tensor_split(group.size)
-        own = route.blocks(len(blocks[0]))[group.rank]
-        for rows in (slice(0, own.start), slice(own.stop, len(inputs))):
-            _linear(inputs[rows], matrix, out=terms[rows])
-        reducing = route.state.start(group.reduce_scatter_blocks(blocks, torch.empty_like(blocks[0])))
-        _linear(inputs[own], matrix, out=terms[own])
+    def _multiply_and_reduce(self, inputs: Tensor, factor: Tensor, num_tokens: int | None) -> Tensor:
+        """Each rank multiplies its part of the inner dim, and the group sums the results."""
+        if num_tokens is None:
+            return self.group.all_reduce(matmul(inputs, factor)).wait()
+        terms = self._padded_rows(num_tokens, factor.shape[1], inputs)
+        if not self.state.splits_forward:
+            matmul(inputs, factor, out=terms[:num_tokens])
+            return self.group.reduce_scatter(terms).wait()
+        blocks = terms.tensor_split(self.group.size)
+        own = self._own_rows(len(blocks[0]), num_tokens)
+        for rows in (slice(0, own.start), slice(own.stop, num_tokens)):
+            matmul(inputs[rows], factor, out=terms[rows])
+        reducing = self.state.start(self.group.reduce_scatter_blocks(blocks, torch.empty_like(blocks[0])))
+        matmul(inputs[own], factor, out=terms[own])
         return reducing.wait()
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
-        route, (inputs, weight) = ctx.route, ctx.saved_tensors
-        matrices = [matrix.T for matrix in route.matrices([weight], grad.dtype) if ctx.needs_input_grad[1]]
-        if route.num_tokens is None:
-            products = [_linear(grad, matrix) for matrix in matrices]
-        else:
-            grad, products = _gather_and_multiply(route, grad, matrices, [None] * len(matrices))
-        # The link would idle until the column's backward, whose own dX is too short to hide a gather.
-        if products and ctx.column is not None and compat.will_backward_run(ctx.column):
-            ctx.column.opened = _open_column(ctx.column)
-        grad_weight = route.weight_gradient(0, ctx.weight, grad, inputs) if ctx.needs_input_grad[2] else None
-        return None, products[0] if products else None, grad_weight
+    def _own_rows(self, size: int, num_tokens: int) -> slice:
+        """The real rows among this rank's `size`."""
+        return slice(*(min(rank * size, num_tokens) for rank in (self.group.rank, self.group.rank + 1)))
 
-
-class LookUp(torch.autograd.Function):
-    """An embedding whose gradient touches only the rows that were read, where autograd would build a full table."""
-
-    @staticmethod
-    def forward(ctx: Any, state: LayerState, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
-        ctx.state, ctx.weight, ctx.padding_id = state, weight, padding_id
-        ctx.save_for_backward(ids)
-        return torch.nn.functional.embedding(ids, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor | None, None]:
-        ids = ctx.saved_tensors[0].flatten()
-        rows = grad.reshape(len(ids), grad.shape[-1])
-        if ctx.padding_id is not None:
-            rows = rows.masked_fill((ids == ctx.padding_id)[:, None], 0)
-        return None, None, ctx.state.gradients.add_rows(ctx.weight, ids, rows), None
-
-
-class SumOverGroup(torch.autograd.Function):
-    """Sums the ranks' terms. `feeds_split_work`: each rank then uses the sum for a part of the model."""
-
-    @staticmethod
-    def forward(ctx: Any, group: Group, term: Tensor, feeds_split_work: bool) -> Tensor:
-        ctx.group = group if feeds_split_work else Group()
-        return group.all_reduce(term.clone(memory_format=torch.contiguous_format)).wait()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
-        if ctx.group.size > 1:
-            grad = ctx.group.all_reduce(grad.clone(memory_format=torch.contiguous_format)).wait()
-        return None, grad, None
-
-
-class JoinAlong(torch.autograd.Function):
-    """Joins the ranks' uneven parts along `dim`, for work that every rank then repeats."""
-
-    @staticmethod
-    def forward(ctx: Any, group: Group, part: Tensor, dim: int, ranges: Sequence[range]) -> Tensor:
-        ctx.dim, ctx.own = dim, ranges[group.rank]
-        longest = max(map(len, ranges))
-        padded = part.new_zeros(1, *part.shape[:dim], longest, *part.shape[dim + 1 :])
-        padded[0].narrow(dim, 0, len(ctx.own)).copy_(part)
-        gathered = group.all_gather(padded).wait()
-        return torch.cat([block.narrow(dim, 0, len(kept)) for block, kept in zip(gathered, ranges, strict=True)], dim)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
-        return None, grad.narrow(ctx.dim, ctx.own.start, len(ctx.own)).contiguous(), None, None
+    def _padded_rows(self, num_tokens: int, width: int, like: Tensor) -> Tensor:
+        """A buffer that the group divides. Its first `num_tokens` rows are for the caller to fill."""
+        buffer = like.new_empty(-(-num_tokens // self.group.size) * self.group.size, width)
+        buffer[num_tokens:] = 0
+        return buffer

@@ -1,13 +1,14 @@
 """Where a layer's weight gradient goes: to autograd, straight into `.grad`, or into a queue."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from strategies import compat
-from strategies.ops.matmul import add_matmul, matmul
+from strategies.ops.matmul import add_matmul, matmul, wide_matmul
 
 Deferred = list[tuple[Tensor, Callable[[], None]]]
 
@@ -18,6 +19,8 @@ class WeightGradients:
     def __init__(self, is_fused: bool) -> None:
         self.is_fused = is_fused
         self.may_defer = False  # the schedule computes them in jobs of their own
+        # A compiled graph cannot choose in backward whether to return a gradient, so a step says so beforehand.
+        self.stays_out_of_graphs = False
         self._is_accumulating = False
         self._deferred: Deferred | None = None
 
@@ -40,6 +43,20 @@ class WeightGradients:
                 self._accumulate(weight, left, right)
                 return None
         return matmul(left.T, right)
+
+    def add_product_unseen(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
+        """As `add_product`, for a graph that returns no gradient for `weight`, and may reuse the factors' memory."""
+        if self._deferred is not None:
+            self._deferred.append((weight, functools.partial(self._accumulate, weight, left.clone(), right.clone())))
+        elif self._is_accumulating or compat.is_full_backward():
+            self._accumulate(weight, left, right)
+
+    def add_scaled(self, weight: Tensor, term: Tensor, scale: Tensor) -> Tensor | None:
+        """Likewise for a gradient that is `term * scale`."""
+        if not (self._may_write(weight) and self.is_fused) or weight.grad is None:
+            return term * scale
+        weight.grad.addcmul_(term, scale)
+        return None
 
     def add_rows(self, weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor | None:
         """Likewise for an embedding's gradient, which is `rows` at `ids`."""
@@ -64,7 +81,7 @@ class WeightGradients:
     @torch.no_grad()
     def _accumulate(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
         if weight.grad is None:
-            weight.grad = matmul(left.T, right).to(weight.grad_dtype)  # type: ignore[attr-defined]
+            weight.grad = wide_matmul(left.T, right, weight.grad_dtype or weight.dtype)  # type: ignore[attr-defined]
         elif self.is_fused:
             add_matmul(weight.grad, left.T, right)
         else:

@@ -1,7 +1,7 @@
 """What data parallelism wraps, and what it is told. It knows nothing of pipelines."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +35,7 @@ class Part(nn.Module):
     The root weights are registered one by one, since their owner may also own other parts' layers.
     `left_out` are weights within the layers that other parts hold. `stacks` divides the layers by the list that
     they are in, each with the module that loops over it, where that loop runs no other part's layers.
+    `gather_dtypes` has the layers that may be gathered in another dtype than their weights'.
     """
 
     def __init__(
@@ -42,8 +43,10 @@ class Part(nn.Module):
         members: Sequence[nn.Module | Slot],
         left_out: Collection[Slot] = (),
         stacks: Sequence[tuple[nn.Module | None, list[nn.Module]]] = (),
+        gather_dtypes: Mapping[nn.Module, torch.dtype] | None = None,
     ) -> None:
         super().__init__()
+        self.gather_dtypes = gather_dtypes or {}
         self.layers = [member for member in members if isinstance(member, nn.Module)]
         self.root_slots = [member for member in members if isinstance(member, Slot)]
         self.loose = self.root_slots  # its released name

@@ -1,17 +1,21 @@
 """Divides a chunk's weights among parts.
 
 FSDP2 gathers and reduces a unit through flat buffers, so its weights must be of one kind. A layer's unit keeps the
-kind that it has most of. Its other weights join the root weights, which get one part for each kind.
+kind that it has most of. Its other weights join the root weights, which get one part for each kind. A unit that
+is gathered in autocast's dtype likewise gives up the weights that must keep theirs, such as its norms.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
+from typing import Any
 
+import torch
 from torch import nn
 
 from strategies.placements import Placement, Slot, named_slots
 from strategies.sharding.base import Part
 from strategies.stack import ModelStructure
+from strategies.strategy import Autocast
 
 Kind = Callable[[Placement], Hashable]  # None goes with any other
 
@@ -21,13 +25,16 @@ def trainable_dtype(placement: Placement) -> Hashable:
     return placement.tensor.dtype if placement.tensor.requires_grad else None
 
 
-def divide(placements: list[Placement], structure: ModelStructure, kind_of: Kind | None) -> list[Part]:
+def divide(
+    placements: list[Placement], structure: ModelStructure, kind_of: Kind | None, autocast: Autocast | None = None
+) -> list[Part]:
     """The part with the layers is the last. Without `kind_of` it is the only one."""
     layer_of = {slot: layer for layer in structure.layers for _, slot in named_slots(layer)}
     home: dict[Placement, nn.Module | None] = {}  # its layer, or None for a root weight
     for placement in placements:
         layer, *others = {layer_of.get(slot) for slot in placement.slots}
         home[placement] = None if others else layer
+    dtypes = _gather_cast(home, autocast) if kind_of and autocast else {}
     groups = _group(home, structure, kind_of) if kind_of else [placements]
     parts = []
     for group in groups:
@@ -38,8 +45,25 @@ def divide(placements: list[Placement], structure: ModelStructure, kind_of: Kind
         members = list(dict.fromkeys(members))
         held = {slot for placement in group for slot in placement.slots}
         left_out = {slot for slot, layer in layer_of.items() if slot not in held and layer in members}
-        parts.append(Part(members, left_out, _stacks_of(members, structure)))
+        parts.append(Part(members, left_out, _stacks_of(members, structure), dtypes))
     return parts
+
+
+def _gather_cast(home: dict[Placement, nn.Module | None], autocast: Autocast) -> dict[nn.Module, torch.dtype]:
+    """The layers to gather in 16 bits. None, if what they give up would take more memory than one of them saves."""
+    wide = [p for p, layer in home.items() if layer is not None and p.tensor.dtype != autocast.dtype]
+    saved: Counter[Any] = Counter()
+    staying = []
+    for placement in wide:
+        if placement.tensor.dtype == torch.float32 and all(s.module in autocast.modules for s in placement.slots):
+            saved[home[placement]] += 2 * placement.tensor.numel()
+        else:
+            staying.append(placement)
+    staying = [placement for placement in staying if home[placement] in saved]
+    if sum(placement.tensor.nbytes for placement in staying) > max(saved.values(), default=0):
+        return {}
+    home.update(dict.fromkeys(staying))
+    return dict.fromkeys(saved, autocast.dtype)
 
 
 def _group(home: dict[Placement, nn.Module | None], structure: ModelStructure, kind_of: Kind) -> list[list[Placement]]:

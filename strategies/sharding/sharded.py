@@ -43,10 +43,8 @@ class Sharded(DataParallel):
 
     def __init__(self, part: Part, topology: Topology, reduction: Reduction) -> None:
         super().__init__(part, topology, reduction)
-        settings: dict[str, Any] = {
-            "mesh": sharding_mesh(topology),
-            "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduction.dtype),
-        }
+        make_unit = functools.partial(fully_shard, mesh=sharding_mesh(topology))
+        uncast = MixedPrecisionPolicy(reduce_dtype=reduction.dtype)
         self._units: list[Any] = [*part.layers, part]
         self._slots: dict[nn.Module, list[Slot]] = {part: part.root_slots}
         outside_layers = {*part.root_slots, *part.left_out}
@@ -56,8 +54,11 @@ class Sharded(DataParallel):
             slots = [slot for _, slot in named_slots(layer) if isinstance(slot.get(), nn.Parameter)]
             self._slots[layer] = [slot for slot in slots if slot not in outside_layers]
             ignored: Any = {slot.get() for slot in slots if slot in outside_layers}
-            fully_shard(layer, reshard_after_forward=self.gathers_for_each_use, ignored_params=ignored, **settings)
-        fully_shard(part, reshard_after_forward=False, **settings)
+            policy = uncast
+            if dtype := part.gather_dtypes.get(layer):
+                policy = MixedPrecisionPolicy(dtype, reduction.dtype or torch.float32, cast_forward_inputs=False)
+            make_unit(layer, reshard_after_forward=self.gathers_for_each_use, ignored_params=ignored, mp_policy=policy)
+        make_unit(part, reshard_after_forward=False, mp_policy=uncast)
         self._shards = {slot: slot.get() for slots in self._slots.values() for slot in slots}
         for slot, shard in self._shards.items():
             compat.set_gradient_hooks(shard, hooks[slot])
@@ -143,7 +144,7 @@ class Sharded(DataParallel):
             if full.requires_grad and full not in self._unit_of:
                 self._unit_of[full] = unit
                 self._full_tensors[unit].append(full)
-                full.grad_dtype = self.reduction.dtype or full.dtype  # type: ignore[attr-defined]
+                full.grad_dtype = self.reduction.dtype or shard.dtype  # type: ignore[attr-defined]
                 full.register_post_accumulate_grad_hook(functools.partial(self._note_reached, shard))
 
     def _note_reached(self, shard: Tensor, _: Tensor) -> None:
@@ -153,7 +154,7 @@ class Sharded(DataParallel):
         """FSDP2 packs the gradients that exist, so replicas that used different parameters would sum unrelated ones."""
         for full in self._full_tensors[unit] if self._reduces else ():
             if full.requires_grad and full.grad is None:
-                full.grad = torch.zeros(full.shape, dtype=self.reduction.dtype or full.dtype, device=full.device)
+                full.grad = torch.zeros(full.shape, dtype=full.grad_dtype, device=full.device)  # type: ignore[attr-defined]
 
 
 @register("sharding", "stage1")

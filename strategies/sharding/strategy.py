@@ -51,7 +51,7 @@ class ShardedDataParallel(Strategy):
             wrappers.append(Unsharded(Part([slot for p in whole for slot in p.slots]), topology, self.reduction))
         for placement in placements:
             placement.sharded_over = SHARD_AXES if is_sharded else ()
-        parts = divide(placements, split.structure, trainable_dtype if is_sharded else None)
+        parts = divide(placements, split.structure, trainable_dtype if is_sharded else None, split.autocast)
         return wrappers + [self.policy(part, topology, self.reduction) for part in parts]
 
     def describe(self) -> str | None:

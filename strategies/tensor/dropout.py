@@ -1,12 +1,14 @@
 """Dropout masks that differ between tensor ranks where their activations do."""
 
 import zlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from strategies import randomness
 from strategies.collectives import Group
+from strategies.ops.dropouts import Dropouts
 
 
 class OwnDropout:
@@ -16,9 +18,14 @@ class OwnDropout:
     state is a function of the common one, so activation checkpointing replays both.
     """
 
-    def __init__(self, group: Group, device: torch.device) -> None:
-        self.group, self.device = group, device
+    def __init__(self, group: Group, device: torch.device, dropouts: Dropouts) -> None:
+        self.group, self.device, self.dropouts = group, device, dropouts
         self._states: tuple[Tensor, Tensor] | None = None
+
+    def hook(self, action: Callable[[], None]) -> Callable[..., None]:
+        """Runs `action` only while the model has dropout, since it costs host time and breaks a compiled graph."""
+        dropouts, eagerly = self.dropouts, torch.compiler.disable(action)
+        return lambda *_: eagerly() if dropouts.are_on else None
 
     def enter(self) -> None:
         common = randomness.get_state(self.device)

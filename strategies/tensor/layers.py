@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from strategies.ops.linear import LocalEmbedding, SplitLayer, as_rows, is_plain_embedding, parameters_of
-from strategies.ops.products import ColumnProducts, LayerState, RowProduct, SumOverGroup
+from strategies.ops.casts import compute_dtype
+from strategies.ops.functions import SumOverGroup
+from strategies.ops.linear import LocalEmbedding, SplitLayer, is_plain_embedding, parameters_of
+from strategies.ops.multiply import multiply, sum_over_group
+from strategies.ops.products import LayerState, Products
 from strategies.placements import is_placeholder
 from strategies.registry import register
 
@@ -22,22 +25,28 @@ class ColumnLinear(SplitLayer):
 
     def __init__(self, module: nn.Module, state: LayerState) -> None:
         super().__init__(module, state)
-        self.siblings: list[ColumnLinear] = [self]  # those that the model calls with the same input
-        self._ready: tuple[Tensor, Tensor] | None = None  # an input, and this layer's output for it
+        self.products = Products(state, [module], state.group)
+        # Of the siblings, which the model calls with one input: by place, that input and their output for it.
+        self._ready: list[Any] = [None]
+        self._place = 0
 
-    @torch.compiler.disable
+    @staticmethod
+    def make_siblings(layers: "list[ColumnLinear]") -> None:
+        state, ready = layers[0].state, [None] * len(layers)
+        products = Products(state, [layer.module for layer in layers], state.group)
+        for place, layer in enumerate(layers):
+            layer.products, layer._place, layer._ready = products, place, ready
+
     def __call__(self, inputs: Tensor) -> Tensor:
-        if self._ready is None or self._ready[0] is not inputs:
-            modules = [sibling.module for sibling in self.siblings]
-            route = self.route(modules, self.state.group, self.splits_tokens)
-            parameters = [parameter for module in modules for parameter in parameters_of(module)]
-            outputs = ColumnProducts.apply(route, as_rows(inputs), *parameters)
-            for sibling, output in zip(self.siblings, outputs, strict=True):
-                sibling._ready = inputs, output
-        assert self._ready is not None
-        (_, output), self._ready = self._ready, None
-        token_shape = self.state.tokens.shape if self.splits_tokens else inputs.shape[:-1]
-        return output.view(*token_shape, output.shape[-1])
+        ready, tokens = self._ready, self.state.tokens
+        if ready[self._place] is None or ready[self._place][0] is not inputs:
+            weights, biases = zip(*[parameters_of(module) for module in self.products.modules], strict=True)
+            num_tokens = tokens.num_tokens if self.splits_tokens else None
+            outputs = multiply(self.products, inputs.to(compute_dtype(inputs)), weights, biases, num_tokens)
+            for place, output in enumerate(outputs):
+                ready[place] = inputs, output
+        (_, output), ready[self._place] = ready[self._place], None
+        return output.view(*tokens.shape, output.shape[-1]) if self.splits_tokens else output
 
 
 @register("layer", "row")
@@ -46,12 +55,15 @@ class RowLinear(SplitLayer):
 
     splits_tokens = False
 
-    @torch.compiler.disable
+    def __init__(self, module: nn.Module, state: LayerState) -> None:
+        super().__init__(module, state)
+        self.products = Products(state, [module], state.group, is_row=True)
+
     def __call__(self, inputs: Tensor) -> Tensor:
         weight, bias = parameters_of(self.module)
-        route = self.route([self.module], self.state.group, self.splits_tokens)
-        output = RowProduct.apply(route, as_rows(inputs), weight)
-        output = output[None] if self.splits_tokens else output.view(*inputs.shape[:-1], output.shape[-1])
+        num_tokens = self.state.tokens.num_tokens if self.splits_tokens else None
+        (output,) = multiply(self.products, inputs.to(compute_dtype(inputs)), [weight], [None], num_tokens)
+        output = output[None] if self.splits_tokens else output
         return output if bias is None else output + bias.to(output.dtype)
 
 
@@ -94,7 +106,7 @@ class VocabularyEmbedding(SplitLayer):
         rows = self.look_up((ids - self.ids.start).masked_fill(is_foreign, 0))
         if is_placeholder(parameters_of(self.module)[0]):
             return rows
-        return SumOverGroup.apply(group, rows.masked_fill(is_foreign[..., None], 0), False)
+        return SumOverGroup.apply(group, rows.masked_fill(is_foreign[..., None], 0))
 
 
 @register("layer", "norm_across_heads")
@@ -106,9 +118,9 @@ class NormAcrossHeads(SplitLayer):
         super().__init__(module, state)
         self.share = share
         self.epsilon: Any = getattr(module, "variance_epsilon", None) or module.eps
+        self.products = Products(state, [], state.group)
 
-    @torch.compiler.disable
     def __call__(self, inputs: Tensor) -> Tensor:
         wide = inputs.float()
-        mean_square = SumOverGroup.apply(self.state.group, wide.square().sum(-1, keepdim=True) * self.share, True)
+        mean_square = sum_over_group(self.products.handle, wide.square().sum(-1, keepdim=True) * self.share)
         return (parameters_of(self.module)[0] * wide * torch.rsqrt(mean_square + self.epsilon)).to(inputs.dtype)

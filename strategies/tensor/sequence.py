@@ -73,9 +73,10 @@ def split_tokens_in(stack: nn.ModuleList, state: LayerState, dropout: OwnDropout
         full = _JoinTokens.apply(state.group, hidden_output(output), torch.Size(state.tokens.shape))
         return with_hidden_output(output, full)
 
+    state.tokens.are_split = True
     stack[0].register_forward_pre_hook(split, with_kwargs=True)
     for layer in stack:
-        layer.register_forward_pre_hook(lambda *_: dropout.enter())
+        layer.register_forward_pre_hook(dropout.hook(dropout.enter))
         layer.register_forward_hook(after_layer)
     stack[-1].register_forward_hook(join)
 
@@ -85,15 +86,15 @@ def show_full_shape(attention: nn.Module, projections: Sequence[nn.Module], stat
     shape, which its projections swap back for this rank's tokens."""
     local: list[Tensor] = []
 
-    @torch.compiler.disable
     def wrap(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        local[:] = [hidden := hidden_input(args, kwargs)]
+        hidden = hidden_input(args, kwargs)
         full = placeholder((*state.tokens.shape, hidden.shape[-1]), hidden.dtype, hidden.device)
+        local.clear()  # a recomputation may have been broken off
+        local.extend((hidden, full))
         return with_hidden_input(args, kwargs, full)
 
-    @torch.compiler.disable
     def unwrap(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not is_placeholder(args[0]):
+        if args[0] is not local[1] and not is_placeholder(args[0]):
             raise RuntimeError(
                 f"{type(attention).__name__} changes its input before projecting it, which needs all tokens. "
                 "Set sequence_parallel=False."
@@ -101,6 +102,6 @@ def show_full_shape(attention: nn.Module, projections: Sequence[nn.Module], stat
         return local[0], *args[1:]
 
     attention.register_forward_pre_hook(wrap, with_kwargs=True)
-    attention.register_forward_hook(torch.compiler.disable(lambda *_: local.clear()))
+    attention.register_forward_hook(lambda *_: local.clear())
     for projection in projections:
         projection.register_forward_pre_hook(unwrap)

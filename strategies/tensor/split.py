@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 from strategies import registry
-from strategies.ops.linear import is_transposed
-from strategies.ops.products import LayerState
+from strategies.ops.products import LayerState, is_transposed
 from strategies.placements import Placements, Slot, Span
 from strategies.tensor.dropout import OwnDropout
 from strategies.tensor.heads import HeadShare, split_heads
+from strategies.tensor.layers import ColumnLinear
 from strategies.tensor.plan import Block, Planned, TensorPlan
 from strategies.tensor.sequence import show_full_shape, split_tokens_in
 
@@ -61,7 +60,9 @@ class _LocalConfig:
         vars(self).update(counts)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_config"), name)
+        if name == "_config":  # a copy that is being built
+            raise AttributeError(name)
+        return getattr(self._config, name)
 
 
 def _split_block(block: Block, state: LayerState, placements: Placements) -> None:
@@ -88,8 +89,7 @@ def _split_block(block: Block, state: LayerState, placements: Placements) -> Non
             cut_linear(linear, spans_of(runs), placements, by_output=True, is_partial=is_partial)
             linear.forward = _layer_for(column, state)(linear, state)
         siblings.append(column.base.forward)
-    for layer in siblings:
-        layer.siblings = siblings
+    ColumnLinear.make_siblings(siblings)
     for linear in (block.row.base, *getattr(block.row.module, "lora_A", {}).values()):
         cut_linear(linear, spans_of([(False, size)]), placements, by_output=False)
         linear.forward = _layer_for(block.row, state)(linear, state)
@@ -130,9 +130,8 @@ def _set_head_counts(attention: nn.Module, share: HeadShare, head_size: int) -> 
 
 def _use_own_dropout(block: Block, dropout: OwnDropout) -> None:
     """From a column layer's output to the row layer's output, ranks hold different features."""
-    eagerly = torch.compiler.disable
-    block.owner.register_forward_pre_hook(eagerly(lambda *_: dropout.forget()))
+    block.owner.register_forward_pre_hook(dropout.hook(dropout.forget))
     for column in block.columns:
-        column.module.register_forward_pre_hook(eagerly(lambda *_: dropout.leave()))
-        column.module.register_forward_hook(eagerly(lambda *_: dropout.enter()))
-    block.row.module.register_forward_hook(eagerly(lambda *_: dropout.leave()))
+        column.module.register_forward_pre_hook(dropout.hook(dropout.leave))
+        column.module.register_forward_hook(dropout.hook(dropout.enter))
+    block.row.module.register_forward_hook(dropout.hook(dropout.leave))

@@ -49,7 +49,8 @@ class TensorParallel(Strategy):
             splits_tokens=self.splits_tokens,
             splits_forward=self.splits_forward,
         )
-        split_blocks(self.plan, self.stack, state, placements, OwnDropout(topology.tensor, topology.device))
+        dropout = OwnDropout(topology.tensor, topology.device, split.dropouts)
+        split_blocks(self.plan, self.stack, state, placements, dropout)
         split.head, reader = split_vocabulary(*split.structure.embedding_and_head, state, placements)
         split.call_contexts.append(reader.active)
 

@@ -9,9 +9,10 @@ from torch import nn
 
 from strategies import compat, registry
 from strategies.layout import split_evenly
+from strategies.ops.functions import JoinAlong
 from strategies.ops.head import Head
 from strategies.ops.linear import is_plain_embedding, is_plain_linear
-from strategies.ops.products import JoinAlong, LayerState
+from strategies.ops.products import LayerState
 from strategies.placements import Placements, Slot, Span, is_placeholder
 from strategies.tensor.split import cut_linear
 

@@ -15,10 +15,17 @@ from parity import (
     TP2,
     Script,
     assert_matches_reference,
+    collate,
     family,
+    packed,
     text_rows,
 )
 from ranks import run_ranks
+
+from strategies.ops import cross_entropy
+from strategies.ops.attention import has_varlen_attention
+from strategies.ops.cross_entropy import has_fused_loss
+from strategies.ops.matmul import has_wide_products
 
 pytestmark = [pytest.mark.parity, pytest.mark.cuda]
 ZBV = PP2 | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}
@@ -28,6 +35,25 @@ ZBV = PP2 | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}
 def test_mixed_precision_with_fused_adamw_and_clipping(precision, tolerance):
     script = Script(args=ADAMW | {precision: True, "max_grad_norm": 0.5, "adam_epsilon": 0.1})
     assert_matches_reference(script, {}, STAGE1, STAGE2, STAGE3, TP2, SP2, PP2, ZBV, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_gpu_kernels_pass_their_trials(dtype):
+    """Or the tests below would compare the plain path with itself."""
+    trials = has_wide_products, has_fused_loss, has_varlen_attention
+    assert run_ranks(1, lambda: [passes(torch.device("cuda", 0), dtype) for passes in trials]) == [[True] * 3]
+
+
+@pytest.mark.parametrize("layouts", [[{}], [STAGE3, SP2, ZBV]], ids=["one rank", "split"])
+def test_the_fast_paths_keep_the_result(layouts):
+    def in_chunks(trainer):
+        cross_entropy.CHUNK_ELEMENTS = 67
+        trainer.train()
+
+    script = family("gemma2", sliding_window=5).but(args={"bf16": True}, run=in_chunks)
+    for collator in (functools.partial(collate, side="left"), packed):
+        each = script.but(extras={"data_collator": collator})
+        assert_matches_reference(each, *layouts, ranks=2 if layouts[0] else 1, tolerance=1e-2)
 
 
 def test_layers_compiled_by_inductor():

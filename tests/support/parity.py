@@ -1,6 +1,7 @@
 """Tiny models and data, trained on a layout and by their reference run: the upstream `Trainer` in one process."""
 
 import functools
+import itertools
 import tempfile
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -87,6 +88,12 @@ def collate(rows, side="right"):
     ids, is_per_token = padded("input_ids", 0), isinstance(rows[0]["labels"], list)
     labels = padded("labels", -100) if is_per_token else torch.tensor([row["labels"] for row in rows])
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
+
+
+def packed(rows):
+    """One row of documents, told apart by their position ids alone."""
+    batch = {key: torch.tensor([[token for row in rows for token in row[key]]]) for key in ("input_ids", "labels")}
+    return batch | {"position_ids": torch.tensor([[i for row in rows for i in range(len(row["input_ids"]))]])}
 
 
 class Streamed(torch.utils.data.IterableDataset):
@@ -196,6 +203,17 @@ def assert_matches_reference(script, *layouts, ranks=2, tolerance=2e-4):
             except AssertionError as error:
                 error.add_note(f"on {ranks} ranks with {layout}")
                 raise
+
+
+def compare_all(scripts, layouts, folder, ranks):
+    def train_all(layout, side):
+        return {name: script.outcome(layout, folder / name / side) for name, script in scripts.items()}
+
+    (want,) = run_ranks(1, train_all, None, "twin")
+    for outcomes in run_ranks(ranks, lambda: [train_all(layout, str(i)) for i, layout in enumerate(layouts)]):
+        assert_alike(outcomes, [want] * len(layouts))
+    for name, index in itertools.product(scripts, range(len(layouts))):
+        assert_same_updates(folder / name / str(index), folder / name / "twin", 1e-3)
 
 
 def on_ranks(script, layout, function, ranks=2):

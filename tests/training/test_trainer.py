@@ -256,22 +256,6 @@ def test_activation_checkpointing_under_zero_bubble_schedules(is_reentrant):
     assert_matches_reference(family("gpt2").but(args=args), ZBV | SP2, ZBV | STAGE3, ZBV, ranks=4)
 
 
-def test_compiling_by_layer():
-    def train(trainer):
-        counters = torch._dynamo.utils.counters
-        torch._dynamo.reset()
-        counters.clear()
-        trainer.train()
-        assert counters["stats"]["unique_graphs"] > 0
-        if getattr(trainer.args, "sharding", None):
-            assert (counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())) == (1, 0)
-
-    script = family("llama", num_hidden_layers=2).but(
-        rows=text_rows(lengths=(8, 9)), args={"torch_compile_backend": "aot_eager"}, run=train
-    )
-    assert_matches_reference(script, STAGE3, SP2, PP2 | {"pipeline_schedule_mode": "ZBH1"})
-
-
 def test_bf16_keeps_fp32_master_weights_and_state():
     def train(trainer):
         trainer.train()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from strategies.ops.dropouts import Dropouts
 from strategies.placements import local_part
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.model.summary import describe
@@ -51,7 +52,7 @@ def trial_settings(given: Mapping[str, Any], folder: str, nproc: int, num_micro_
     if getattr(optimizer, "value", optimizer).startswith("adamw_torch"):  # it would blow rounding up into whole steps
         settings |= {"optim": "sgd", "optim_args": None, "learning_rate": 0.01}
     if num_micro_batches is not None:
-        settings |= vars(ParallelOptions(fused_grad_accumulation=False))
+        settings |= vars(ParallelOptions(fused_grad_accumulation=False, skip_padding=False))
         settings |= {"gradient_accumulation_steps": num_micro_batches, "torch_compile": False}
         settings |= {"torch_compile_backend": None, "torch_compile_mode": None}
     return settings
@@ -64,10 +65,8 @@ def expose_faults(model: nn.Module) -> None:
         if parameter.is_floating_point() and parameter.numel() and parameter.min() == parameter.max():
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             parameter.add_(torch.randn(parameter.shape, generator=generator).to(parameter), alpha=0.1)
-    for module in model.float().modules():
-        for name, value in vars(module).items():
-            if isinstance(value, float) and ("drop" in name or (name == "p" and "Dropout" in type(module).__name__)):
-                setattr(module, name, 0.0)
+    for module, name in Dropouts([model.float()]).rates:
+        setattr(module, name, 0.0)
 
 
 def record(trainer: AutoParallelTrainer, train: Callable[[], object]) -> Record:

@@ -54,6 +54,12 @@ class ParallelOptions:
         "With sequence_parallel, multiply a rank's own tokens while the others' are in transit. Hides more "
         "communication, and may change rounding.",
     )
+    skip_padding: bool | None = _option(
+        None, "Compute the layers on real tokens alone. None does so where the result is provably the same."
+    )
+    recompute: str | None = _option(
+        None, "selective keeps the results of products and attention for backward, and recomputes the rest."
+    )
     fused_grad_accumulation: bool = _option(True, "Add each weight gradient straight into its buffer.")
     amp_master_grad: bool = _option(True, "Under bf16 or fp16, accumulate and reduce gradients in fp32.")
     hybrid_parallel_topo_order: str = _option(
@@ -204,6 +210,13 @@ class ParallelOptions:
         ):
             if is_set and not is_met:
                 problems.append(f"{name}={getattr(self, name)!r} needs {requirement}. Set that too, or leave it out.")
+        if self.recompute not in (None, "selective"):
+            problems.append(
+                f'recompute={self.recompute!r} is unknown. It can be "selective"; activation_checkpointing=True '
+                "recomputes everything."
+            )
+        if self.skip_padding not in (None, True, False):
+            problems.append(f"skip_padding={self.skip_padding!r} must be True, False or None.")
         if self.hybrid_parallel_topo_order not in RANK_ORDERS:
             problems.append(
                 f"hybrid_parallel_topo_order={self.hybrid_parallel_topo_order!r} is unknown. "

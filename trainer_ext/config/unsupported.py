@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from strategies.layout import Layout
 from trainer_ext.config.numbers import impossible_numbers
 from trainer_ext.config.options import ParallelOptions
@@ -106,7 +108,12 @@ RULES = [
         bool,
         "It would cast the master weights. Use bf16, which evaluates under autocast.",
     ),
-    Rule("use_liger_kernel", SPLIT, bool, "Its kernels replace the forwards of split modules. Leave it out."),
+    Rule(
+        "liger_kernel_config",
+        SPLIT,
+        lambda config: config and config.get("fused_linear_cross_entropy"),
+        "Liger's loss would read a part of the head. Leave that key out, and trainer-ext's fused loss serves.",
+    ),
     Rule(
         "debug",
         SPLIT,
@@ -132,6 +139,21 @@ def refused_fields(args: Any, world_size: int) -> list[str]:
         for rule in RULES
         if applies[rule.scope] and rule.is_refused(getattr(args, rule.field))
     ]
+    if options.recompute:
+        problems += [
+            f'recompute="selective" cannot be combined with {name}, {why}. Leave one of them out.'
+            for name, why in (
+                ("use_liger_kernel", "whose kernels overwrite the results that are kept"),
+                ("activation_checkpointing_kwargs", "which it would replace"),
+                ("gradient_checkpointing_kwargs", "which it would replace"),
+            )
+            if getattr(args, name)
+        ]
+    if applies[SPLIT] and args.torch_compile_mode in ("reduce-overhead", "max-autotune") and torch.cuda.is_available():
+        problems.append(
+            f"torch_compile_mode={args.torch_compile_mode!r} is refused with {SPLIT}, whose weights and collectives "
+            'a CUDA graph cannot replay. Use "max-autotune-no-cudagraphs".'
+        )
     return problems + [
         f"accelerate launch is configured for {name}. {_ONE_OWNER}"
         for name in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")

@@ -9,13 +9,13 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from strategies.refusal import Refusal
+from strategies.stack import has_users_hooks
 from strategies.strategy import Chunk
-from trainer_ext.model.own_code import holders_of_own_code, runs_own_code
+from trainer_ext.model.compiling import CompiledForward
+from trainer_ext.model.own_code import holders_of_own_code
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.weight_guard import WeightGuard
 from trainer_ext.runtime.logs import logger
-
-_LIBRARIES = {"strategies", "trainer_ext", "torch", "transformers", "peft", "accelerate"}
 
 
 class ModelCalls:
@@ -80,10 +80,7 @@ class ModelCalls:
         """A hook may only be watching, so it is not refused. One that feeds the loss would get a part."""
         for stack in self.parallel.plan.structure.stacks if self._partial_outputs else ():
             for name, module in stack.named_modules():
-                homes = {
-                    str(getattr(hook, "__module__", "")).partition(".")[0] for hook in module._forward_hooks.values()
-                }
-                if homes - _LIBRARIES:
+                if has_users_hooks([module]):
                     logger.warning_once(  # type: ignore[attr-defined]
                         f"The forward hook on layer {name} sees this rank's stage, heads or tokens only. If your loss "
                         "uses what it captures, use sharding in place of tensor and pipeline parallelism."
@@ -116,7 +113,7 @@ class ModelCalls:
         while self._layer_hooks:
             self._layer_hooks.pop().remove()
         for layer in self.parallel.split.structure.layers if self._own_code else ():
-            is_compiled = "forward" in vars(layer) and not runs_own_code(layer)  # a guard would break its graph
+            is_compiled = isinstance(vars(layer).get("forward"), CompiledForward)  # a guard would break its graph
             if layer not in self._own_code or is_compiled or not any(p.splits for p in placements.within(layer)):
                 self._layer_hooks += [
                     layer.register_forward_pre_hook(self._pause),

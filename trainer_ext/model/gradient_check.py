@@ -18,14 +18,14 @@ from trainer_ext.model.plan import ParallelPlan
 _WIDTH = 4
 
 
-def check_gradient_path(plan: ParallelPlan, topology: Topology) -> None:
+def check_gradient_path(plan: ParallelPlan, topology: Topology, compiles: bool) -> None:
     """Refuses on all ranks unless the plan's policy gives a tiny model the gradients that autograd does. Collective."""
     policy, reduction = plan.data_parallel.policy, plan.data_parallel.reduction
     dtype = next((p.dtype for p in plan.structure.model.parameters() if p.requires_grad), torch.float32)
     failure = None
     try:
         with torch.enable_grad():
-            is_right = _Trial(policy, topology, reduction, dtype).is_right()
+            is_right = _Trial(policy, topology, reduction, dtype, compiles).is_right()
     except Exception as error:
         is_right, failure = False, error
     if topology.cpu_world.any([not is_right])[0]:
@@ -40,7 +40,9 @@ def check_gradient_path(plan: ParallelPlan, topology: Topology) -> None:
 class _Trial:
     """All values are small whole numbers and at most two replicas add to a sum, so it is exact in any dtype."""
 
-    def __init__(self, policy: type[DataParallel], topology: Topology, reduction: Reduction, dtype: torch.dtype):
+    def __init__(
+        self, policy: type[DataParallel], topology: Topology, reduction: Reduction, dtype: torch.dtype, compiles: bool
+    ):
         self.topology = topology
         with torch.device("meta"):  # draws no random number
             model = nn.Sequential(nn.Embedding(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH))
@@ -50,6 +52,9 @@ class _Trial:
         self.reference = copy.deepcopy(model)
         self.gradients = WeightGradients(is_fused=True)
         use_local_layers(model, LayerState(self.gradients))
+        self.gradients.stays_out_of_graphs = compiles
+        if compiles:  # a graph that returns no gradient must still set off the weight's hooks
+            model[2].forward = torch.compile(model[2].forward, backend="aot_eager")
         self.wrapper = policy(Part([Slot(model[0], "weight"), model[1], model[2]]), topology, reduction)
 
     def is_right(self) -> bool:

@@ -15,10 +15,12 @@ from strategies.placements import Placement
 from strategies.sharding.base import DataParallel
 from strategies.strategy import Chunk, SplitModel
 from trainer_ext.model.plan import ParallelPlan
+from trainer_ext.model.shortcuts import Shortcuts
 
 
 class ParallelModel:
-    def __init__(self, plan: ParallelPlan, split: SplitModel) -> None:
+    def __init__(self, plan: ParallelPlan, split: SplitModel, shortcuts: Shortcuts) -> None:
+        self.shortcuts = shortcuts
         self.plan, self.split, self.placements = plan, split, split.placements
         self.model, self.core, self.topology = split.structure.model, split.structure.core, split.placements.topology
         self.wrappers = plan.data_parallel.wrappers
@@ -77,6 +79,7 @@ class ParallelModel:
 
     def finish_step(self, flags: Sequence[bool]) -> list[bool]:
         """Complete every gradient. `flags` ride on the step's one all-reduce of flags; returns which any rank set."""
+        self.shortcuts.finish_step()
         reached = set().union(*(each.finish_step() for each in self._all_wrappers))
         self._hooks.finish_step()
         parameters = self.placements.parameters

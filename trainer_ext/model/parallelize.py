@@ -5,37 +5,53 @@ import zlib
 import torch
 from transformers import TrainingArguments
 
+from strategies.ops.dropouts import Dropouts
+from strategies.ops.fused_modules import use_fused_modules
 from strategies.ops.head import local_head
-from strategies.ops.linear import use_local_layers
+from strategies.ops.linear import split_layer_of, use_local_layers
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.placements import Placements
-from strategies.strategy import Chunk, SplitModel
+from strategies.strategy import Autocast, Chunk, SplitModel
 from strategies.topology import Topology
 from trainer_ext.model import patches
+from trainer_ext.model.cast_trial import always_cast
+from trainer_ext.model.compiling import compile_layers
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.plan import ParallelPlan
+from trainer_ext.model.recomputation import recompute_selectively
+from trainer_ext.model.shortcuts import Shortcuts, autocast_dtype, judge_tokens
 from trainer_ext.weights.lazy import UnreadWeights
 
 
 def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology) -> ParallelModel:
     """Cut into stages, split within layers, compile, then shard. Collective, and it changes the model in place."""
-    structure, model = plan.structure, plan.structure.model
+    structure, model, options = plan.structure, plan.structure.model, plan.options
     patches.drop_hub_kernels(model)  # while no weight is a meta tensor, which transformers would trip over
+    verdict = judge_tokens(structure, options.skip_padding, args)
+    dtype = autocast_dtype(args) if plan.data_parallel.is_sharded else None
+    castable = always_cast(structure) if dtype else set()
     placements = Placements(model, topology)
     unread = UnreadWeights(placements)
     _broadcast_weights(placements)
 
-    state = LayerState(WeightGradients(plan.options.fused_grad_accumulation))
-    split = SplitModel(structure, placements, state, [Chunk(range(len(structure.layers)), list(placements))])
+    state = LayerState(WeightGradients(options.fused_grad_accumulation), uses_operators=bool(options.recompute))
+    chunks = [Chunk(range(len(structure.layers)), list(placements))]
+    split = SplitModel(structure, placements, state, chunks, Dropouts(structure.layers or [model]))
     for strategy in plan.model_parallel:
         strategy.apply(split)
 
     split.head = split.head or local_head(structure.embedding_and_head[1], state)
     if state.gradients.is_fused or state.gradients.may_defer:
         use_local_layers(model, state)
+    if dtype:  # our layers cast back for a call outside autocast
+        split.autocast = Autocast(dtype, set(filter(split_layer_of, castable)))
+    if options.recompute:
+        recompute_selectively(split)
     if args.torch_compile:
-        patches.compile_layers(structure, args)
+        compile_layers(split, args)
+    elif not args.use_liger_kernel:
+        use_fused_modules(model, state)
 
     unread.allocate()
     _move_to_device(split, plan.data_parallel.is_sharded)
@@ -44,7 +60,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
 
     if topology.layout.splits_model:
         patches.mark_as_split(model, placements)
-    return ParallelModel(plan, split)
+    return ParallelModel(plan, split, Shortcuts(split, verdict, plan, args))
 
 
 def _move_to_device(split: SplitModel, is_sharded: bool) -> None:

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import PreTrainedModel
 
 from strategies import compat
 from strategies.placements import Placements, named_slots
 from strategies.refusal import Refusal
-from strategies.stack import ModelStructure
 
 _MERGES = ("merge_and_unload", "merge_adapter", "unload", "add_weighted_adapter")
 
@@ -25,14 +24,6 @@ def drop_hub_kernels(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.use_kernels = False
-
-
-def compile_layers(structure: ModelStructure, args: TrainingArguments) -> None:
-    """Layer by layer, inside the hooks that gather weights. Alike layers share one graph."""
-    for module in structure.layers or [structure.model]:
-        module.forward = torch.compile(
-            module.forward, backend=str(args.torch_compile_backend), mode=args.torch_compile_mode
-        )
 
 
 def mark_as_split(model: nn.Module, placements: Placements) -> None:

@@ -5,7 +5,7 @@ from transformers import TrainingArguments
 from trainer_ext.model.parallel_model import ParallelModel
 
 
-def describe(parallel: ParallelModel, args: TrainingArguments) -> str:
+def describe(parallel: ParallelModel, args: TrainingArguments, has_own_loss: bool = False) -> str:
     layout, structure = parallel.topology.layout, parallel.plan.structure
     notes = {strategy.axis: strategy.describe() for strategy in parallel.plan.strategies}
     degrees = [
@@ -17,6 +17,8 @@ def describe(parallel: ParallelModel, args: TrainingArguments) -> str:
         f"ranks         {layout.world_size} = {' x '.join(degrees)}",
         f"global batch  {rows * steps * replicas} = rows {rows} x micro-batches {steps} x replicas {replicas}",
     ]
+    if (reason := parallel.shortcuts.why_padding_stays(has_own_loss)) and not parallel.shortcuts.verdict.attention:
+        lines.append(f"padding       computed, as {reason}")
     table = [("stage", "layers", "parameters")]
     for stage in range(layout.pipeline):
         chunks = [chunk for chunk in parallel.split.chunks if chunk.stage == stage]

@@ -15,8 +15,8 @@ from trainer_ext.weights.lazy import stand_in_weights
 
 @contextlib.contextmanager
 def trial_forward(structure: ModelStructure) -> Iterator[Callable[[], Any]]:
-    with stand_in_weights(structure.model), _portable_attention(structure.model):
-        yield _cast_where_mixed(structure.model)(_tiny_forward(structure.model, structure.core))
+    with stand_in_weights(structure.model), portable_attention(structure.model):
+        yield _cast_where_mixed(structure.model)(tiny_forward(structure.model, structure.core))
 
 
 def _cast_where_mixed(model: nn.Module) -> torch.autocast:
@@ -29,7 +29,7 @@ def _cast_where_mixed(model: nn.Module) -> torch.autocast:
 
 
 @contextlib.contextmanager
-def _portable_attention(model: nn.Module) -> Iterator[None]:
+def portable_attention(model: nn.Module) -> Iterator[None]:
     """The trial run is on the CPU, where flash attention is not."""
     configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
     chosen = [config._attn_implementation for config in configs]
@@ -42,7 +42,7 @@ def _portable_attention(model: nn.Module) -> Iterator[None]:
             config._attn_implementation_internal = name
 
 
-def _tiny_forward(model: nn.Module, core: nn.Module) -> Callable[[], Any]:
+def tiny_forward(model: nn.Module, core: nn.Module) -> Callable[[], Any]:
     name, config = getattr(core, "main_input_name", "input_ids"), getattr(core, "config", None)
     weight = next(model.parameters())
     if name == "input_ids":

@@ -53,7 +53,7 @@ def least_memory(model: ChunkUsage, choice: Choice, setting: Setting) -> float:
     shard = held / choice.layout.sharding
     state = shard.total + shard.trained * setting.num_optimizer_states
     if choice.layout.sharding > 1 and choice.sharding != "stage3":
-        state += held.total
+        state += held.gathered
     in_flight = (min(count, num_stages) + 1) / 2
     activations = model.saved_in_layers(choice.recomputes) * in_flight / num_stages
     return state + activations + shard.gradients * (count > num_stages)
@@ -101,7 +101,7 @@ class _Rank:
         choice, stage, shard = self.choice, self.stage, self.shard
         layer = max((usage for usage, _ in chunk.layers), key=lambda usage: usage.saved, default=Usage(Weights()))
         optimizer = shard.trained * self.setting.num_optimizer_states
-        gathered = {None: 0, "stage3": chunk.root.total}.get(stage, self.held.total)
+        gathered = {None: self.held.cast, "stage3": chunk.root.total}.get(stage, self.held.gathered)
         weights, summed = shard.total + gathered, shard.gradients if self.reduces else self.held.gradients
         # Data parallelism allocates its buckets as the step begins. Otherwise the first backward does.
         gradients = summed if has_gradients or (stage is None and choice.layout.data > 1) else 0
@@ -109,7 +109,7 @@ class _Rank:
         if choice.layout.pipeline > 1:
             buffers += chunk.hidden * min(MAX_UNCONFIRMED, choice.num_micro_batches * choice.num_chunks)
         if stage == "stage3":  # FSDP2 keeps each chunk's last all-gather, and fetches a layer ahead
-            buffers += layer.weights.total * len(self.chunks)
+            buffers += layer.weights.gathered * len(self.chunks)
 
         head = 0.0  # its full gradient, where that is not among `gradients`
         if chunk.last is not None:
@@ -119,7 +119,7 @@ class _Rank:
 
         own = layer.weights.gradients
         working = Memory(
-            weights + layer.weights.total * (stage == "stage3"),
+            weights + layer.weights.gathered * (stage == "stage3"),
             gradients + head + own * (self.reduces or not gradients),
             optimizer,
             activations + layer.saved * choice.recomputes,
@@ -129,7 +129,7 @@ class _Rank:
         # By the chunk's first layer, all gradients exist and the others' activations are gone.
         activations -= chunk.saved_in_layers(choice.recomputes)
         if choice.num_micro_batches == 1 and stage in ("stage1", "stage2"):
-            weights -= chunk.in_layers.total
+            weights -= chunk.in_layers.gathered
         if choice.summary.defers:
             activations += chunk.deferred
             yield working._replace(activations=activations + layer.saved)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from strategies.costs import Work, weights_cost
-from strategies.ops.cross_entropy import CHUNK_ELEMENTS
+from strategies.ops.cross_entropy import CHUNK_ELEMENTS, GPU_CHUNK_FACTOR
 from strategies.ops.linear import is_plain_embedding
 from strategies.pipeline.balance import balance, layer_ranges
 from strategies.placements import Slot, named_slots
@@ -229,24 +229,27 @@ class Profile:
         norm = num_tokens * width * 8  # keeps its input and its scaled input, in fp32
         num_logits = num_tokens * num_weights / width if width and has_vocabulary else 0
         cast = num_weights * size * (compute != self.dtype)
+        is_fused = self.setting.is_gpu and size == 2
+        chunk = CHUNK_ELEMENTS * (GPU_CHUNK_FACTOR if is_fused else 1)
+        traffic, is_chunked = 3 * size if is_fused else 8 * 4, False  # bytes for each logit, beside the products'
         if self.setting.has_own_loss or not type(self.core).__name__.endswith(("ForCausalLM", "LMHeadModel")):
             # Full logits, their log-softmax in fp32, and a gradient for each.
-            num_logits, num_repeats = num_logits * tensor, 0
+            num_logits, traffic = num_logits * tensor, 8 * 4
             kept, scratch = 4 * num_logits, (8 + size) * num_logits
-        elif num_logits <= CHUNK_ELEMENTS and compute != torch.float16:
-            num_repeats, kept, scratch = 0, size * num_logits, 4 * num_logits * (size < 4)
+        elif is_chunked := num_logits > chunk:  # dX and dW are made in forward
+            kept, scratch = 4 * num_weights * is_trained, chunk * (size if is_fused or size == 4 else 8)
         else:
-            num_repeats, kept, scratch = 1, 0, (8 + size) * min(num_logits, CHUNK_ELEMENTS)
-        passes = Work(0, 8 * 4 * num_logits + 2 * norm)  # the loss reads or writes each logit eight times
+            kept, scratch = size * num_logits, 4 * num_logits * (size < 4 and not is_fused)
+        late = product * (not is_chunked)
         return Usage(
             Weights(),
-            forward=product + passes,
-            backward_input=product + (product + passes) * num_repeats + Work(0, 4 * norm),
-            backward_weight=product * is_trained,
-            transfers=(Transfer("all_reduce", rows, True, 0, product.flops * is_trained),),
+            forward=product * (1 + is_chunked * (1 + is_trained)) + Work(0, traffic * num_logits + 2 * norm),
+            backward_input=late + Work(0, 4 * norm + 3 * kept * is_chunked),
+            backward_weight=late * is_trained,
+            transfers=(Transfer("all_reduce", rows, True, 0, late.flops * is_trained),),
             saved=norm + rows + kept,
-            deferred=(rows + kept) * is_trained,
-            scratch=scratch + cast * (1 + is_trained) + 2 * rows,
+            deferred=(rows + kept) * (is_trained and not is_chunked),
+            scratch=scratch + cast + 2 * rows,
         )
 
 

@@ -153,7 +153,7 @@ class Clock:
 
     def _sharded(self, kind: Collective, weights: Weights) -> tuple[float, float]:
         """The seconds that FSDP2 sends for one unit, and those that it copies."""
-        size = weights.total if kind == "all_gather" else weights.gradients
+        size = weights.gathered if kind == "all_gather" else weights.gradients
         copies = Work(0, 2 * size + 3 * size / self.choice.layout.sharding, _CALLS_PER_TENSOR * weights.num_tensors)
         return self._collective("sharding", kind, size), self.device.seconds(copies)
 

@@ -20,6 +20,7 @@ from strategies.collectives import Group, Pending
 from strategies.compat import FakeTensorMode, TorchDispatchMode, tree_leaves, tree_map_only
 from strategies.costs import Collective, Work
 from strategies.layout import Layout
+from strategies.ops.dropouts import Dropouts
 from strategies.ops.linear import use_local_layers
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
@@ -148,11 +149,6 @@ class _TracedGradients(WeightGradients):
         return result
 
 
-class _NoDropout(OwnDropout):
-    def enter(self) -> None:
-        """Fake tensors draw nothing."""
-
-
 class _GpuKernels(TorchFunctionMode):
     """On a CPU, dropout keeps a float mask, and makes attention build all its scores. On a GPU it does neither."""
 
@@ -188,9 +184,10 @@ def trace_layer(
     if tensor > 1:
         inner = nn.ModuleList([nn.Identity(), layer, nn.Identity()])  # tokens are split and joined at the ends
         placements = Placements(layer, Topology(Layout(), _CPU))
-        split_blocks(TensorPlan(blocks, [], []), inner, state, placements, _NoDropout(group, _CPU))
+        split_blocks(TensorPlan(blocks, [], []), inner, state, placements, OwnDropout(group, _CPU, Dropouts([])))
     use_local_layers(layer, LayerState(gradients))
-    group.trace = gradients.trace = trace = Trace(num_rows, Weights.of(layer.parameters()), setting.is_gpu)
+    weights = Weights.of(layer.parameters(), is_cast=setting.autocast is not None)
+    group.trace = gradients.trace = trace = Trace(num_rows, weights, setting.is_gpu)
 
     with _CPU, FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         _make_fake(model)

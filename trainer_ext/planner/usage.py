@@ -33,12 +33,20 @@ class Weights:
     trained: float = 0.0
     gradients: float = 0.0  # accumulated in fp32
     num_tensors: int = 0
+    cast: float = 0.0  # of the matrices' copies in autocast's dtype
 
     @classmethod
-    def of(cls, tensors: Iterable[Tensor]) -> "Weights":
-        return sum(
-            (cls(t.nbytes, t.nbytes * t.requires_grad, 4 * t.numel() * t.requires_grad, 1) for t in tensors), cls()
-        )
+    def of(cls, tensors: Iterable[Tensor], is_cast: bool = False) -> "Weights":
+        def one(t: Tensor) -> "Weights":
+            cast = 2 * t.numel() * (is_cast and t.ndim == 2 and t.dtype == torch.float32)
+            return cls(t.nbytes, t.nbytes * t.requires_grad, 4 * t.numel() * t.requires_grad, 1, cast)
+
+        return sum(map(one, tensors), cls())
+
+    @property
+    def gathered(self) -> float:
+        """Sharding gathers the cast copies in place of their matrices."""
+        return self.total - self.cast
 
     def __add__(self, other: "Weights") -> "Weights":
         return Weights(
@@ -46,10 +54,12 @@ class Weights:
             self.trained + other.trained,
             self.gradients + other.gradients,
             self.num_tensors + other.num_tensors,
+            self.cast + other.cast,
         )
 
     def __truediv__(self, degree: int) -> "Weights":
-        return Weights(self.total / degree, self.trained / degree, self.gradients / degree, self.num_tensors)
+        total, trained, gradients = (size / degree for size in (self.total, self.trained, self.gradients))
+        return Weights(total, trained, gradients, self.num_tensors, self.cast / degree)
 
 
 class Transfer(NamedTuple):

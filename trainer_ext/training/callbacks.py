@@ -3,28 +3,56 @@
 from collections.abc import Callable
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler
 
 from trainer_ext.model.parallel_model import ParallelModel
+from trainer_ext.training.state import StepState
 
 _FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 # Events that all ranks reach together. A subclass may log on one rank alone, so on_log is not among them.
 _COLLECTIVE = ("on_train_begin", "on_epoch_begin", "on_step_end", "on_epoch_end", "on_evaluate", "on_save")
 _WITHIN_STEP = ("on_step_begin", "on_substep_end")
+_AROUND_UPDATE = ("on_pre_optimizer_step", "on_optimizer_step", "on_step_end")
+
+
+def runs_within_steps(handler: CallbackHandler) -> bool:
+    return _listens(handler.callbacks, _WITHIN_STEP)
+
+
+def may_decide(trainer: Trainer) -> bool:
+    """Whether this rank could end the step with other flags than the rest. transformers' own flow is alike on all."""
+    others = [
+        each for each in trainer.callback_handler.callbacks if type(each).__module__ != TrainerCallback.__module__
+    ]
+    return _listens(others, _AROUND_UPDATE) or any(getattr(trainer.control, name) for name in _FLAGS)
+
+
+def _listens(callbacks: list[Any], events: tuple[str, ...]) -> bool:
+    return any(
+        getattr(getattr(callback, event, None), "__func__", None) is not getattr(TrainerCallback, event)
+        for callback in callbacks
+        for event in events
+    )
 
 
 class CallbackSync:
     """Stands in for the callback handler's `call_event`. `before_event` is the trainer's own part in an event."""
 
     def __init__(
-        self, handler: CallbackHandler, get_parallel: Callable[[], ParallelModel], before_event: Callable[[str], None]
+        self,
+        handler: CallbackHandler,
+        get_parallel: Callable[[], ParallelModel],
+        step_state: StepState,
+        before_event: Callable[[str], None],
     ) -> None:
         self.handler, self.call_event = handler, handler.call_event
         self.get_parallel, self.before_event = get_parallel, before_event
         self.expects_report = False  # all ranks are about to log the upstream loop's loss or metrics
         self.is_in_epoch = False
         self._watches_substeps = False
+        self._step_state = step_state
+        self._late_flags: set[str] = set()
 
     def __call__(
         self, event: str, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -37,19 +65,29 @@ class CallbackSync:
         elif event in ("on_epoch_begin", "on_epoch_end"):
             self.is_in_epoch = event == "on_epoch_begin"
         self.before_event(event)
+        is_quiet = event == "on_step_end" and self._hold_late_flags(control)
         control = self.call_event(event, args, state, control, **kwargs)
-        if is_report or event in _COLLECTIVE or (event == "on_substep_end" and self._watches_substeps):
+        if (
+            is_report
+            or (event in _COLLECTIVE and not is_quiet)
+            or (event == "on_substep_end" and self._watches_substeps)
+        ):
             self._agree(control)
         return control
 
+    def _hold_late_flags(self, control: TrainerControl) -> bool:
+        """Whether the step needs no agreement. A flag that a signal handler has set since then waits for the next."""
+        is_quiet = not self._step_state.needs_agreement and self.get_parallel().topology.world.size > 1
+        flags = self._late_flags | {name for name in _FLAGS if getattr(control, name)}
+        for name in flags:
+            setattr(control, name, not is_quiet)
+        self._late_flags = flags if is_quiet else set()
+        self._step_state.has_late_flags = bool(self._late_flags)
+        return is_quiet
+
     def _agree(self, control: TrainerControl) -> None:
         """Agreeing after each micro-batch holds replicas in lockstep, so that waits until a callback needs it."""
-        watches_substeps = any(
-            getattr(type(callback), event, None) is not getattr(TrainerCallback, event)
-            for callback in self.handler.callbacks
-            for event in _WITHIN_STEP
-        )
-        own = [watches_substeps, *(bool(getattr(control, flag)) for flag in _FLAGS)]
+        own = [runs_within_steps(self.handler), *(bool(getattr(control, flag)) for flag in _FLAGS)]
         self._watches_substeps, *flags = self.get_parallel().topology.cpu_world.any(own)
         for name, is_set in zip(_FLAGS, flags, strict=True):
             setattr(control, name, is_set)

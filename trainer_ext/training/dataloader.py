@@ -7,8 +7,10 @@ without one get a padding batch, which takes part in every collective and has no
 import copy
 import functools
 import itertools
+import pickle
+import zlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -93,8 +95,10 @@ class ReplicaLoader(DataLoaderStateMixin):
         batch_size, num_read = getattr(self.loader, "batch_size", None), self.num_skipped
         ahead = list(itertools.islice(remaining, 1))
         while ahead:
-            batches_in_turn = ahead + list(itertools.islice(remaining, self.replicas.size - 1))
-            ahead, num_read = list(itertools.islice(remaining, 1)), num_read + len(batches_in_turn)
+            with self.rng_tracker.common.active():  # once, where each item would swap the generators again
+                following = list(itertools.islice(remaining, self.replicas.size))
+            batches_in_turn, ahead = ahead + following[: self.replicas.size - 1], following[self.replicas.size - 1 :]
+            num_read += len(batches_in_turn)
             is_padding = self.replicas.rank >= len(batches_in_turn)
             item = batches_in_turn[0 if is_padding else self.replicas.rank]
             rows = count_rows(item) if batch_size else None
@@ -152,6 +156,7 @@ class LoaderIterator:
         self.loader = loader
         self._batches = self._pass()
         self.info: BatchInfo | None = None
+        self.read_ahead = 1  # batches that a replica's ranks compare at a time
 
     def __iter__(self) -> "LoaderIterator":
         return self
@@ -167,10 +172,7 @@ class LoaderIterator:
         accelerator, state = self.loader.accelerator, self.loader.step_state
         self.loader.begin()
         try:
-            for batch, info in self.loader.batches():
-                if state.shares_batches:
-                    # Seeds alone would miss a collator that has a generator of its own.
-                    batch = self.loader.rng_tracker.topology.cpu_model.broadcast_object(batch, 0)
+            for batch, info in self._alike_in_replica():
                 if self.info is None and state.shares_batches:
                     check_same_data(getattr(self.loader, "dataset", None), info, self.loader.rng_tracker.topology)
                 state.batch = self.info = info
@@ -179,6 +181,27 @@ class LoaderIterator:
         finally:
             state.batch = None
             self.loader.end()
+
+    def _alike_in_replica(self) -> Iterator[tuple[Any, BatchInfo]]:
+        """Seeds alone would miss a collator that has a generator of its own. Checksums spare the others a transfer."""
+        group, batches = self.loader.rng_tracker.topology.cpu_model, self.loader.batches()
+        while read := list(itertools.islice(batches, self.read_ahead if group.size > 1 else 1)):
+            if group.size > 1 and self.loader.step_state.shares_batches:
+                checksums = group.all_gather(torch.tensor([_checksum([batch for batch, _ in read])], device="cpu"))
+                if len(checksums.wait().unique()) > 1:
+                    read = [(group.broadcast_object(batch, 0), info) for batch, info in read]
+            yield from read
+
+
+def _checksum(value: Any, total: int = 0) -> int:
+    if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided:
+        data = value.detach().contiguous().view(-1).view(torch.uint8).numpy().data
+        return zlib.crc32(data, zlib.crc32(f"{value.shape}{value.dtype}".encode(), total))
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            total = _checksum(item, total)
+        return zlib.crc32(b";", total)
+    return zlib.crc32(value.encode(errors="surrogatepass") if isinstance(value, str) else pickle.dumps(value), total)
 
 
 class _OwnIndices:

@@ -14,18 +14,28 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
+from strategies import compat
 from strategies.pipeline.executor import Executor
 from strategies.refusal import Refusal, refuse
 from trainer_ext.model.calls import ModelCalls
-from trainer_ext.model.fused_loss import fused_loss
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.training.accelerator import ReplicaAccelerator
+from trainer_ext.training.callbacks import may_decide, runs_within_steps
 from trainer_ext.training.dataloader import LoaderIterator
 from trainer_ext.training.overrides import UserOverrides
 from trainer_ext.training.pipeline_steps import ChunkRunner, TrainingWork, fresh_copy, run_forward_only
 from trainer_ext.training.state import BatchInfo
 
 Logs = list[dict[str, float]]
+
+
+class _NoLossYet(Tensor):
+    """A zero that answers the upstream loop's NaN filter without waiting for the device."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with compat.without_subclass_dispatch():
+            return False if func in (torch.isnan, torch.isinf) else func(*args, **kwargs or {})
 
 
 class Steps:
@@ -65,6 +75,8 @@ class Steps:
                 else:
                     yield batch
 
+        # An override may take fewer, and those read ahead would count as trained on.
+        iterator.read_ahead = count if getattr(get_batch_samples, "__func__", None) is Trainer.get_batch_samples else 1
         with self.state.restored():
             self.state.shares_batches, self.state.is_local, self.state.batch = True, True, None
             batches, num_items = get_batch_samples(real_batches(), count, device)
@@ -92,6 +104,10 @@ class Steps:
                 self.overrides.has_own_loss and getattr(self.parallel.core, "is_activation_checkpointing", False)
             )
             self.parallel.begin_step(len(self.batch_infos), reduces_early=is_plain)
+            has_own_loss = self.overrides.has_own_loss
+            self.parallel.shortcuts.begin_step(
+                has_own_loss, has_own_loss or runs_within_steps(self.trainer.callback_handler)
+            )
             self._is_open = True
         has_pipeline = self.topology.pipeline.size > 1
         self._queue.append(
@@ -99,13 +115,15 @@ class Steps:
         )
         is_last = self._num_started == len(self.batch_infos)
         report: tuple[str | None, Logs] = None, []
-        with self.as_one_process(), fused_loss(self.parallel, self.overrides.has_own_loss):
+        with self.as_one_process(), self.parallel.shortcuts.active():
             if not has_pipeline:
                 self._run_unpipelined(index)
             elif is_last:
                 report = self._run_pipeline()
         self.state.batch = self.batch_infos[index]  # the upstream loop goes on to count this batch's tokens
-        return self._finish(*report) if is_last else torch.zeros((), device=self.topology.device)
+        return (
+            self._finish(*report) if is_last else torch.zeros((), device=self.topology.device).as_subclass(_NoLossYet)
+        )
 
     def predict(
         self, prediction_step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
@@ -225,7 +243,9 @@ class Steps:
         topology = self.topology
         is_reporter = topology.cpu_model.rank == self.parallel.reporter
         self._is_open = False
-        is_refused, has_logs = self.parallel.finish_step([refusal is not None, is_reporter and bool(logs)])
+        has_news = self.overrides.has_own_loss or self.state.has_late_flags or may_decide(self.trainer)
+        flags = self.parallel.finish_step([refusal is not None, is_reporter and bool(logs), has_news])
+        is_refused, has_logs, self.state.needs_agreement = flags
         if is_refused:
             refuse(filter(None, topology.cpu_world.all_gather_object(refusal)))
         if has_logs:

@@ -13,10 +13,11 @@ from parity import (
     Script,
     assert_alike,
     assert_matches_reference,
-    assert_same_updates,
     collate,
+    compare_all,
     family,
     on_ranks,
+    packed,
     text_rows,
     tiny_model,
 )
@@ -25,7 +26,7 @@ from ranks import run_ranks
 import trainer_ext
 from strategies.layout import Layout
 from strategies.ops import cross_entropy
-from strategies.ops.products import JoinAlong
+from strategies.ops.functions import JoinAlong
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.model.plan import plan_model
 
@@ -50,17 +51,6 @@ FAMILIES = {
 }
 
 
-def compare_all(scripts, layouts, folder, ranks):
-    def train_all(layout, side):
-        return {name: script.outcome(layout, folder / name / side) for name, script in scripts.items()}
-
-    (want,) = run_ranks(1, train_all, None, "twin")
-    for outcomes in run_ranks(ranks, lambda: [train_all(layout, str(i)) for i, layout in enumerate(layouts)]):
-        assert_alike(outcomes, [want] * len(layouts))
-    for name, index in itertools.product(scripts, range(len(layouts))):
-        assert_same_updates(folder / name / str(index), folder / name / "twin", 1e-3)
-
-
 def test_families_with_and_without_sequence_parallelism(tmp_path):
     scripts = {name: family(name, num_hidden_layers=2, **config) for name, config in FAMILIES.items()}
     scripts["bert-classifier"] = family("bert", task="SequenceClassification")
@@ -78,12 +68,6 @@ def test_fewer_key_value_heads_than_ranks(tmp_path):
 def test_a_shared_key_value_head_under_sharding():
     script = family("phi3", num_attention_heads=3, num_key_value_heads=1, hidden_size=24)
     assert_matches_reference(script.but(args={"max_grad_norm": 0.5}), SP2 | STAGE2, ranks=4)
-
-
-def packed(rows):
-    """One row of documents, told apart by their position ids alone."""
-    batch = {key: torch.tensor([[token for row in rows for token in row[key]]]) for key in ("input_ids", "labels")}
-    return batch | {"position_ids": torch.tensor([[i for row in rows for i in range(len(row["input_ids"]))]])}
 
 
 def test_any_length_padding_and_packing(tmp_path):

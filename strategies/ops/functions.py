@@ -1,0 +1,57 @@
+"""Autograd functions for embeddings, and for tensors that a group sums or joins."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from strategies.collectives import Group
+from strategies.ops.products import LayerState
+
+
+class LookUp(torch.autograd.Function):
+    """An embedding whose gradient touches only the rows that were read, where autograd would build a full table."""
+
+    @staticmethod
+    def forward(ctx: Any, state: LayerState, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
+        ctx.state, ctx.weight, ctx.padding_id = state, weight, padding_id
+        ctx.save_for_backward(ids)
+        return torch.nn.functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor | None, None]:
+        ids = ctx.saved_tensors[0].flatten()
+        rows = grad.reshape(len(ids), grad.shape[-1])
+        if ctx.padding_id is not None:
+            rows = rows.masked_fill((ids == ctx.padding_id)[:, None], 0)
+        return None, None, ctx.state.gradients.add_rows(ctx.weight, ids, rows), None
+
+
+class SumOverGroup(torch.autograd.Function):
+    """Sums the ranks' terms, for work that every rank then repeats."""
+
+    @staticmethod
+    def forward(ctx: Any, group: Group, term: Tensor) -> Tensor:
+        return group.all_reduce(term.clone(memory_format=torch.contiguous_format)).wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
+class JoinAlong(torch.autograd.Function):
+    """Joins the ranks' uneven parts along `dim`, for work that every rank then repeats."""
+
+    @staticmethod
+    def forward(ctx: Any, group: Group, part: Tensor, dim: int, ranges: Sequence[range]) -> Tensor:
+        ctx.dim, ctx.own = dim, ranges[group.rank]
+        longest = max(map(len, ranges))
+        padded = part.new_zeros(1, *part.shape[:dim], longest, *part.shape[dim + 1 :])
+        padded[0].narrow(dim, 0, len(ctx.own)).copy_(part)
+        gathered = group.all_gather(padded).wait()
+        return torch.cat([block.narrow(dim, 0, len(kept)) for block, kept in zip(gathered, ranges, strict=True)], dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
+        return None, grad.narrow(ctx.dim, ctx.own.start, len(ctx.own)).contiguous(), None, None

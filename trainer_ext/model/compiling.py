@@ -1,0 +1,51 @@
+"""`torch_compile`, layer by layer and inside the hooks that gather weights. Alike layers share one graph."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import TrainingArguments
+
+from strategies import compat
+from strategies.ops.linear import SplitLayer, split_layer_of
+from strategies.strategy import SplitModel
+
+
+def compile_layers(split: SplitModel, args: TrainingArguments) -> None:
+    settings: dict[str, Any] = {"backend": str(args.torch_compile_backend), "mode": args.torch_compile_mode}
+    if settings["backend"] == "inductor" and any(placement.splits for placement in split.placements):
+        # Ranks with uneven shares would order their collectives differently.
+        settings["options"] = compat.inductor_options(settings.pop("mode")) | {"reorder_for_peak_memory": False}
+    for module in split.structure.model.modules():
+        if layer := split_layer_of(module):  # the compiler ties a graph to a callable object, and to a method's code
+            module.forward = layer.__call__  # type: ignore[operator]
+    for module in split.structure.layers or [split.structure.model]:
+        module.forward = CompiledForward(module, split, settings)  # type: ignore[assignment]
+
+
+class CompiledForward(SplitLayer):
+    """An object and no closure, so that a copy of the model computes with its own weights."""
+
+    def __init__(self, module: nn.Module, split: SplitModel, settings: dict[str, Any]) -> None:
+        super().__init__(module, split.state)
+        self.own_forward, self.settings = vars(module).get("forward"), settings
+        self.__signature__ = inspect.signature(module.forward)  # Trainer chooses a batch's columns by it
+        self._compiled: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_compiled": None}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._compiled = self._compiled or torch.compile(_forward, **self.settings)
+        tokens = self.state.tokens
+        with compat.compile_settings():
+            return self._compiled(self, tuple(tokens.shape) if tokens.are_split else (), args, kwargs)
+
+
+def _forward(layer: CompiledForward, token_shape: tuple[int, ...], args: Any, kwargs: dict[str, Any]) -> Any:
+    if token_shape:  # the compiler takes a number for a constant unless it is an argument
+        layer.state.tokens.shape = token_shape
+    if layer.own_forward is not None:
+        return layer.own_forward(*args, **kwargs)
+    return type(layer.module).forward(layer.module, *args, **kwargs)  # sharding changes the class

@@ -1,0 +1,194 @@
+"""Connects the token map to a transformers model, through its registries of masks and of attention functions.
+
+The model's own forward sees full rows. Where it asks for a causal mask, it gets a description in place of a tensor.
+Hooks on the layers turn that into `Documents`, and may also drop the padding from all that a layer is given.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, Cache
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from strategies.compat import tree_map_only
+from strategies.ops.attention import attend, has_varlen_attention
+from strategies.ops.casts import compute_dtype
+from strategies.ops.token_map import Documents, TokenMap, find_documents
+from strategies.stack import ModelStructure, hidden_input, hidden_output, with_hidden_input, with_hidden_output
+
+_NAME = "trainer_ext"
+_PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+_MIN_GPU_LENGTH = 1024  # of rows, below which a call for each document costs a GPU more than a mask does
+_mappers: dict[int, "TokenMapper"] = {}  # by the id of their model's configuration, while they are active
+
+
+@dataclasses.dataclass
+class _Mask:
+    """What the model hands its layers."""
+
+    in_rows: Documents
+    kept: Documents | None  # of the tokens that are attended to or scored, if the others may be dropped
+    token_shape: tuple[int, int]
+    picked: dict[int, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+
+    def pick(self, tensor: Tensor) -> Tensor:
+        """The kept tokens of whatever has one entry a token, such as a rotary table."""
+        rows, length = self.token_shape
+        if tensor.ndim < 2 or tensor.shape[0] not in (1, rows) or tensor.shape[1] != length:
+            return tensor
+        assert self.kept is not None and self.kept.order is not None
+        if id(tensor) not in self.picked:
+            order = self.kept.order if len(tensor) == rows else self.kept.order % length
+            self.picked[id(tensor)] = tensor, tensor.flatten(0, 1).index_select(0, order)[None]
+        return self.picked[id(tensor)][1]
+
+
+class TokenMapper:
+    def __init__(self, structure: ModelStructure, tokens: TokenMap, insists: bool = False) -> None:
+        self.structure, self.tokens, self.insists = structure, tokens, insists
+        self._layers = structure.layers  # now, since a pipeline shows stand-ins while the model runs
+        self.num_described = self.num_skipped = 0  # masks, and passes through the last layer
+        self._get_targets: Callable[[], Tensor | None] | None = None
+        self._needs_rows = False
+        self._unpick: tuple[Tensor, tuple[int, int]] | None = None
+
+    @contextlib.contextmanager
+    def active(self, get_targets: Callable[[], Tensor | None] | None = None) -> Iterator[None]:
+        """With `get_targets`, padding is skipped. It gives the label of each position, on the CPU, if there are any."""
+        config, layers = self.structure.config, self._layers
+        before, self._get_targets = config._attn_implementation, get_targets
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(self.structure.base.register_forward_pre_hook(self._before_model, with_kwargs=True))
+            for layer in layers:  # outside the hooks of sequence parallelism
+                hooks.enter_context(layer.register_forward_pre_hook(self._before_layer, with_kwargs=True, prepend=True))
+            hooks.enter_context(layers[-1].register_forward_hook(self._after_layers))
+            config._attn_implementation_internal, _mappers[id(config)] = _NAME, self
+            try:
+                yield
+            finally:
+                config._attn_implementation_internal = before
+                _mappers.pop(id(config))
+
+    def make_mask(self, request: dict[str, Any]) -> Any:
+        rule, (rows, length) = _read_rule(request["mask_function"]), (request["batch_size"], request["q_length"])
+        is_plain = torch.is_grad_enabled() and request["kv_length"] == length > 1 and not request["kv_offset"]
+        if rule is None or "is_causal" not in rule or not is_plain or not self._is_worth_it(request):
+            return self._own_mask(request)
+        window, ids, padding = rule.get("window"), rule.get("document_ids"), request["attention_mask"]
+        window = window if window and window < length else None
+        is_real = torch.ones(rows, length, dtype=torch.bool, device="cpu") if padding is None else padding.cpu()
+        if window is None and ids is None and is_real.all():
+            return None if request["allow_is_causal_skip"] else self._own_mask(request)
+        if is_real.shape != (rows, length):
+            return self._own_mask(request)
+
+        def documents(is_kept: Tensor) -> Documents | None:
+            found = find_documents(is_real, None if ids is None else ids.cpu(), is_kept, request["device"])
+            return found and dataclasses.replace(found, window=window, has_kernel=_has_kernel(request))
+
+        if (in_rows := documents(torch.ones_like(is_real))) is None:
+            return self._own_mask(request)
+        self.num_described += 1
+        is_kept = self._kept_tokens(is_real)
+        return _Mask(in_rows, None if is_kept is None or is_kept.all() else documents(is_kept), (rows, length))
+
+    def _is_worth_it(self, request: dict[str, Any]) -> bool:
+        is_long = request["q_length"] >= _MIN_GPU_LENGTH
+        return self.insists or request["device"].type == "cpu" or is_long or _has_kernel(request)
+
+    def _own_mask(self, request: dict[str, Any]) -> Any:
+        mask = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"](**request)
+        self._needs_rows |= mask is not None
+        return mask
+
+    def _kept_tokens(self, is_real: Tensor) -> Tensor | None:
+        if self._get_targets is None:
+            return None
+        targets = self._get_targets()
+        if targets is not None and targets.shape == is_real.shape:
+            return is_real | (targets != -100)
+        # Under left padding, the last pad predicts the first real token.
+        return is_real | F.pad(is_real[:, 1:], (0, 1)) if self.insists else None
+
+    def _before_model(self, _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+        config = self.structure.config
+        self._needs_rows = any(kwargs.get(name) or getattr(config, name, False) for name in _PER_TOKEN_OUTPUTS)
+
+    def _before_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given, self._unpick = (*args, *kwargs.values()), None
+        mask = next((each for each in given if isinstance(each, _Mask)), None)
+        if mask is None:
+            return None
+        documents, hidden = mask.in_rows, hidden_input(args, kwargs)
+        if mask.kept and not self._needs_rows and not any(isinstance(each, Cache) for each in given):
+            assert mask.kept.order is not None
+            documents, self._unpick = mask.kept.in_order(), (mask.kept.order, mask.token_shape)
+            self.tokens.shape = 1, len(mask.kept.order)
+            hidden = mask.pick(hidden) if layer is self._layers[0] else hidden
+            others = tree_map_only(Tensor, mask.pick, with_hidden_input(args, kwargs, None))  # type: ignore[arg-type]
+            args, kwargs = with_hidden_input(others[0], others[1], hidden)
+        return (
+            tuple(documents if each is mask else each for each in args),
+            {name: documents if each is mask else each for name, each in kwargs.items()},
+        )
+
+    def _after_layers(self, _: nn.Module, __: Any, output: Any) -> Any:
+        if self._unpick is None:
+            return None
+        (order, (rows, length)), hidden = self._unpick, hidden_output(output)[0]
+        self.num_skipped += 1
+        full = hidden.new_zeros(rows, length, hidden.shape[-1])
+        return with_hidden_output(output, full.index_put((order // length, order % length), hidden))
+
+
+def _has_kernel(request: dict[str, Any]) -> bool:
+    device = request["device"]
+    return has_varlen_attention(device, compute_dtype(torch.empty(0, dtype=request["dtype"], device=device)))
+
+
+def _read_rule(function: Callable[..., Any]) -> dict[str, Any] | None:
+    """transformers composes a mask from closures. None where one of them is not known to be plain."""
+    if function is causal_mask_function:
+        return {"is_causal": True}
+    if getattr(function, "__module__", None) != causal_mask_function.__module__:
+        return None
+    match function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals:
+        case "sliding_window_overlay", {"sliding_window": int(window)}:
+            return {"window": window}
+        case "packed_sequence_mask_function", {"packed_sequence_mask": ids}:
+            return {"document_ids": ids}
+        case "remap_positions_for_packed_sequence", {"mask_function": inner}:  # keeps distances within a document
+            return _read_rule(inner)
+        case "and_masks", {"mask_functions": parts}:
+            return functools.reduce(_both, map(_read_rule, parts), {})  # type: ignore[arg-type,return-value]
+    return None
+
+
+def _both(one: dict[str, Any] | None, other: dict[str, Any] | None) -> dict[str, Any] | None:
+    return None if one is None or other is None or one.keys() & other.keys() else one | other
+
+
+def _make_mask(**request: Any) -> Any:
+    mapper = _mappers.get(id(request.get("config")))
+    return mapper.make_mask(request) if mapper else ALL_MASK_ATTENTION_FUNCTIONS["sdpa"](**request)
+
+
+def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
+    documents = attention_mask.in_rows if isinstance(attention_mask, _Mask) else attention_mask
+    if not isinstance(documents, Documents):
+        return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **kwargs)
+    if kwargs.get("position_bias") is not None or kwargs.get("softcap") is not None:
+        raise NotImplementedError("its attention changes the scores")
+    return attend(query, key, value, documents, kwargs.get("scaling"), kwargs.get("dropout", 0.0)), None
+
+
+AttentionMaskInterface.register(_NAME, _make_mask)
+AttentionInterface.register(_NAME, _attention)
