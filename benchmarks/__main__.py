@@ -1,4 +1,4 @@
-"""Runs benchmarks, and writes each one's tables into its page of the docs. Use an idle machine."""
+"""Runs benchmarks, and writes each one's tables into docs/benchmarks.md. Use an idle machine."""
 
 import argparse
 import json
@@ -8,21 +8,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from benchmarks import chart
 
 DOCS = Path(__file__).parent.parent / "docs"
-PAGES = {
-    "throughput": "benchmarks.md",
-    "memory": "benchmarks.md",
-    "growth": "benchmarks.md",
-    "checkpoints": "benchmarks.md",
-    "overlap": "benchmarks.md",
-    "conv": "benchmarks.md",
-}
+NAMES = ["gpu", "throughput", "ragged", "counts", "memory", "growth", "checkpoints", "overlap", "conv"]
 
 
 def run(name: str, *arguments: str) -> str:
-    """What the benchmark prints. A failure leaves its page as it was."""
+    """What the benchmark prints. A failure leaves the page as it was."""
     command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
     lines = []
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -30,12 +25,12 @@ def run(name: str, *arguments: str) -> str:
             print(line, end="", flush=True)
             lines.append(line)
     if process.returncode:
-        sys.exit(f"The benchmark {name} failed, so its page is unchanged.")
+        sys.exit(f"The benchmark {name} failed, so the page is unchanged.")
     return "".join(lines)
 
 
 def publish(name: str, tables: str) -> None:
-    page, opening, closing = DOCS / PAGES[name], f"<!-- {name} -->", f"<!-- /{name} -->"
+    page, opening, closing = DOCS / "benchmarks.md", f"<!-- {name} -->", f"<!-- /{name} -->"
     marked = f"{opening}\n{tables.strip()}\n{closing}"
     text, count = re.subn(f"{opening}.*?{closing}", lambda _: marked, page.read_text(), flags=re.DOTALL)
     if count != 1:
@@ -45,10 +40,10 @@ def publish(name: str, tables: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PAGES, default=list(PAGES))
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES[not torch.cuda.is_available() :])
     for name in parser.parse_args().only:
-        if name != "throughput":
-            publish(name, run(name))
+        if name != "gpu":
+            publish(name, run("throughput", "--ragged") if name == "ragged" else run(name))
             continue
         with tempfile.TemporaryDirectory() as folder:
             measurements = Path(folder, "rows.json")

@@ -7,8 +7,10 @@ of the peak is activations, communication buffers and temporaries.
 """
 
 import os
+from functools import partial
 
 from benchmarks.layouts import LAYOUTS
+from benchmarks.meter import Meter
 from benchmarks.report import Report, build_parser, mebibytes
 from benchmarks.run import Run
 from benchmarks.workload import Workload
@@ -55,7 +57,10 @@ def measure(row: str, workload: Workload, report: Report) -> None:
     for contender in (LAYOUTS[row].ours[0], LAYOUTS[row].peers[0]):
         split = SPLIT_BYTES[row]
         formula = workload.count_parameters() * (16 - split + split / contender.num_ranks)
-        with report.surviving_failure(row), Run(contender, workload, 2, "exact", take_census=True) as run:
+        with (
+            report.surviving_failure(row),
+            Run(contender, workload, 2, "exact", partial(Meter, take_census=True)) as run,
+        ):
             step = run.advance(2)[-1]
             runs.append(run)
             state = sum(step.model_state)

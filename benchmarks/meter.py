@@ -10,6 +10,8 @@ import torch
 from benchmarks import device
 from benchmarks.census import Census, ModelState
 
+MAKE_ROOM = "make room"  # on the GPU, for another run's turn
+
 
 @dataclass(frozen=True)
 class Step:
@@ -20,12 +22,13 @@ class Step:
     resting_bytes: int  # likewise, once the step is over
     sent_bytes: int
     model_state: ModelState
+    counts: dict[str, int]
 
 
 class Meter:
     """A training loop calls `begin` when it is set up, and `end_step` after each optimizer step."""
 
-    def __init__(self, parent: Connection, take_census: bool) -> None:
+    def __init__(self, parent: Connection, take_census: bool = False) -> None:
         self._parent = parent
         self._take_census = take_census
         self._census: Census | None = None
@@ -55,12 +58,18 @@ class Meter:
             resting_bytes=device.current_memory() - self._baseline,
             sent_bytes=device.bytes_sent() - self._sent,
             model_state=self._census.largest if self._census else ModelState(),
+            counts=self.take_counts(),
         )
         if self._take_census and not self._census:
             self._census = Census()
         self._parent.send(step)
-        self._parent.recv()
+        while self._parent.recv() == MAKE_ROOM:
+            torch.cuda.empty_cache()
+            self._parent.send(None)
         self._start_step()
+
+    def take_counts(self) -> dict[str, int]:
+        return {}
 
     def _start_step(self) -> None:
         device.synchronize()

@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self
-from unittest.mock import patch
 
 import torch
 
@@ -25,9 +24,10 @@ class BenchmarkError(Exception):
 
 
 def _context() -> Any:
-    if torch.cuda.is_available():
-        return multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", DS_ACCELERATOR="cpu")
+    # CUDA does not survive a fork, so the server must not start it by asking for it.
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", PYTORCH_NVML_BASED_CUDA_CHECK="1")
+    if not torch.cuda.is_available():
+        os.environ["DS_ACCELERATOR"] = "cpu"
     context = multiprocessing.get_context("forkserver")
     # Imports would cost each rank seconds and count as its memory. A missing module is passed over.
     context.set_forkserver_preload(["benchmarks.layouts", "trainer_ext.trainer", "deepspeed"])
@@ -91,20 +91,19 @@ class Ranks:
         self._processes = []
         for environment in _torchrun_environments(num_ranks):
             ours, theirs = context.Pipe()
-            environment["BENCHMARK_SCRATCH"] = self._scratch.name
+            environment |= _visible_gpus(num_ranks) | {"BENCHMARK_SCRATCH": self._scratch.name}
             process = context.Process(target=_rank_main, args=(task, theirs, environment))
-            with patch.dict(os.environ, _visible_gpus(num_ranks)):
-                process.start()
+            process.start()
             theirs.close()
             self._connections.append(ours)
             self._processes.append(process)
 
-    def ask(self) -> list[Any]:
+    def ask(self, request: str | None = None) -> list[Any]:
         """Gives the ranks one turn, and returns each one's answer."""
         answers: dict[Any, Any] = {}
         try:
             for connection in self._connections:
-                connection.send(None)
+                connection.send(request)
             while waiting := [connection for connection in self._connections if connection not in answers]:
                 ready: list[Any] = wait(waiting, ANSWER_LIMIT_S)
                 if not ready:

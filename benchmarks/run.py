@@ -13,6 +13,7 @@ from benchmarks.workload import Workload
 
 # Relative. AdamW and clipping hide a wrong gradient scale from the loss, so the norm is compared too.
 TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-2}
+BF16_TOLERANCES = {"loss": 1e-2, "grad_norm": 1e-1}
 NUM_COMPARED_STEPS = 10  # later on, rounding alone can drive two correct runs apart
 
 
@@ -28,11 +29,11 @@ def _train(
     workload: Workload,
     num_steps: int,
     allocator: str,
-    take_census: bool,
+    meter: Callable[[Connection], Meter],
     parent: Connection,
 ) -> None:
     set_allocator(allocator)
-    contender.train(workload, num_steps, Meter(parent, take_census))
+    contender.train(workload, num_steps, meter(parent))
 
 
 class Run(Ranks):
@@ -42,11 +43,11 @@ class Run(Ranks):
         workload: Workload,
         num_steps: int,
         allocator: str,
-        take_census: bool = False,
+        meter: Callable[[Connection], Meter] = Meter,
     ) -> None:
-        self.contender, self.name = contender, contender.name
+        self.contender, self.name, self.workload = contender, contender.name, workload
         self.steps: list[Step] = []
-        task = partial(_train, contender, workload, num_steps, allocator, take_census)
+        task = partial(_train, contender, workload, num_steps, allocator, meter)
         super().__init__(contender.num_ranks, task)
 
     def advance(self, num_steps: int) -> list[Step]:
@@ -69,7 +70,7 @@ class Run(Ranks):
     def check_agrees_with(self, other: "Run") -> None:
         pairs = zip(self.steps[:NUM_COMPARED_STEPS], other.steps, strict=False)
         for number, steps in enumerate(pairs, start=1):
-            for quantity, tolerance in TOLERANCES.items():
+            for quantity, tolerance in (BF16_TOLERANCES if self.workload.bf16 else TOLERANCES).items():
                 ours, theirs = (getattr(step, quantity) for step in steps)
                 if not math.isclose(ours, theirs, rel_tol=tolerance):
                     raise BenchmarkError(

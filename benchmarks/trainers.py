@@ -1,13 +1,15 @@
-"""Training through `AutoParallelTrainer` or the upstream `Trainer`: the same code under two pairs of names."""
+"""Training through `AutoParallelTrainer`, the upstream `Trainer` or TRL's: the same code under other names."""
 
 import os
 from typing import Any
 
+import tokenizers
 import torch
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from datasets import Dataset
+from transformers import TokenizersBackend, Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.meter import Meter
-from benchmarks.workload import LEARNING_RATE, MAX_GRAD_NORM, Workload
+from benchmarks.workload import LEARNING_RATE, MAX_GRAD_NORM, PADDING, Workload
 
 
 class MeterCallback(TrainerCallback):
@@ -32,6 +34,7 @@ def _train(
     workload: Workload,
     num_steps: int,
     meter: Meter,
+    **extras: Any,
 ) -> None:
     ranks_per_replica = settings.get("tensor_parallel_degree", 1) * settings.get("pipeline_parallel_degree", 1)
     num_replicas = int(os.environ.get("WORLD_SIZE", 1)) // ranks_per_replica
@@ -44,18 +47,24 @@ def _train(
         lr_scheduler_type="constant",
         max_grad_norm=MAX_GRAD_NORM,
         train_sampling_strategy="sequential",
+        remove_unused_columns=False,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        bf16=workload.bf16,
         **settings,
     )
     tokens = workload.build_tokens(num_steps).view(-1, workload.sequence_length)
-    labels = tokens.clone()
-    labels[:, 0] = -100  # never predicted, so it must not count in the mean
-    dataset = torch.utils.data.StackDataset(input_ids=tokens, labels=labels)
+    columns = {"input_ids": tokens.clamp(min=0), "attention_mask": (tokens != PADDING).long(), "labels": tokens.clone()}
+    columns["labels"][:, 0] = -100  # never predicted, so it must not count in the mean
     trainer = trainer_class(
-        model=workload.build_model(), args=arguments, train_dataset=dataset, callbacks=[MeterCallback(meter)]
+        model=workload.build_model(),
+        args=arguments,
+        train_dataset=Dataset.from_dict({name: each.numpy() for name, each in columns.items()}).with_format("torch"),
+        data_collator=torch.utils.data.default_collate,
+        callbacks=[MeterCallback(meter)],
+        **extras,
     )
     trainer.train()
 
@@ -66,11 +75,26 @@ def train_ours(workload: Workload, num_steps: int, meter: Meter, **layout: Any) 
     _train(AutoParallelTrainer, AutoParallelArguments, layout, workload, num_steps, meter)
 
 
-def train_upstream(workload: Workload, num_steps: int, meter: Meter) -> None:
-    settings = {
+def _upstream_settings() -> dict[str, Any]:
+    return {
         "use_cpu": not torch.cuda.is_available(),  # or each rank would train a copy of its own
         "optim": "adamw_torch_fused",
         "ddp_find_unused_parameters": False,
         "ddp_broadcast_buffers": False,
     }
-    _train(Trainer, TrainingArguments, settings, workload, num_steps, meter)
+
+
+def train_upstream(workload: Workload, num_steps: int, meter: Meter, **settings: Any) -> None:
+    _train(Trainer, TrainingArguments, _upstream_settings() | settings, workload, num_steps, meter)
+
+
+def train_trl(workload: Workload, num_steps: int, meter: Meter) -> None:
+    """On the same batches, and without the recomputation that it turns on by default."""
+    from trl import SFTConfig, SFTTrainer
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
+    tokenizer = TokenizersBackend(tokenizer_object=words, pad_token="end", eos_token="end")
+    settings = {"activation_checkpointing": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    _train(
+        SFTTrainer, SFTConfig, _upstream_settings() | settings, workload, num_steps, meter, processing_class=tokenizer
+    )

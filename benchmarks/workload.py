@@ -1,18 +1,21 @@
 """What is trained. Weights and batches follow from seeds, so every contender gets the same ones."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
+from benchmarks.device import local_device
+
 LEARNING_RATE = 1e-4
 MAX_GRAD_NORM = 1.0
+PADDING = -100
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A random model in fp32 and the shape of its steps. The defaults are workload W."""
+    """A random model and the shape of its steps. The defaults are workload W."""
 
     family: Literal["llama", "gpt2"] = "llama"
     hidden_size: int = 512
@@ -24,9 +27,24 @@ class Workload:
     sequence_length: int = 256
     micro_batch_size: int = 2
     num_micro_batches: int = 8  # in one step, over all replicas
+    is_tied: bool = False  # a Llama's embedding and head
+    is_ragged: bool = False
+    bf16: bool = False  # autocast
+    lora_rank: int = 0  # on all linear layers of a base in bf16
 
-    def build_model(self) -> PreTrainedModel:
+    def build_model(self) -> Any:
+        """On a GPU where there is one, which draws billions of numbers in a second."""
         torch.manual_seed(0)
+        with local_device():
+            model = self._build_base()
+        if not self.lora_rank:
+            return model
+        from peft import LoraConfig, get_peft_model
+
+        adapters = LoraConfig(r=self.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        return get_peft_model(model.bfloat16(), adapters)
+
+    def _build_base(self) -> PreTrainedModel:
         if self.family == "gpt2":
             # Dropout is off because its masks, and so the losses, would differ between layouts.
             gpt2 = GPT2Config(
@@ -50,27 +68,38 @@ class Workload:
             num_attention_heads=self.num_heads,
             num_key_value_heads=self.num_kv_heads,
             vocab_size=self.vocab_size,
-            tie_word_embeddings=False,
+            max_position_embeddings=self.sequence_length,
+            tie_word_embeddings=self.is_tied,
             use_cache=False,
         )
         return LlamaForCausalLM(llama)
 
     def build_tokens(self, num_steps: int) -> torch.Tensor:
-        """Token ids of shape (step, micro-batch, sequence, position).
+        """Token ids of shape (step, micro-batch, sequence, position), and `PADDING` where a row has ended.
 
         They follow Zipf's law. With uniform ones the loss would hardly move, whatever the update.
         """
         shape = torch.Size((num_steps, self.num_micro_batches, self.micro_batch_size, self.sequence_length))
         frequencies = 1 / torch.arange(1, self.vocab_size + 1)
         generator = torch.Generator().manual_seed(1)
-        return torch.multinomial(frequencies, shape.numel(), True, generator=generator).view(shape)
+        tokens = torch.multinomial(frequencies, shape.numel(), True, generator=generator).view(shape)
+        if not self.is_ragged:
+            return tokens
+        longest = self.sequence_length
+        lengths = torch.randint(longest // 8, longest + 1, (*shape[:-1], 1), generator=generator.manual_seed(2))
+        lengths[:, :, 0] = longest  # a collator pads to the longest row, and no further
+        return tokens.where(torch.arange(longest) < lengths, PADDING)
+
+    def ragged(self) -> Self:
+        return replace(self, is_ragged=True, micro_batch_size=8)
 
     def count_parameters(self) -> int:
         with torch.device("meta"):
-            return self.build_model().num_parameters()
+            return self._build_base().num_parameters()
 
     @property
     def tokens_per_step(self) -> int:
+        """With any padding."""
         return self.num_micro_batches * self.micro_batch_size * self.sequence_length
 
     @property
@@ -106,3 +135,9 @@ DISTILGPT2 = Workload(
     vocab_size=50257,
     sequence_length=128,
 )
+
+# Llama 3.2 1B's shape, Llama 3.1 8B's, and SmolLM2-135M's.
+G1 = Workload("llama", 2048, 8192, 16, 32, 8, 128256, 2048, 4, 4, is_tied=True, bf16=True)
+G2 = Workload("llama", 4096, 14336, 32, 32, 8, 128256, 4096, 2, 2, bf16=True, lora_rank=16)
+G3 = Workload("llama", 576, 1536, 30, 9, 3, 49152, 512, 4, 4, is_tied=True, bf16=True)
+LLAMA_8B = replace(G2, sequence_length=8192, micro_batch_size=1, num_micro_batches=8, lora_rank=0)

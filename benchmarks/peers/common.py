@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from benchmarks.device import backend, local_device
-from benchmarks.workload import LEARNING_RATE
+from benchmarks.workload import LEARNING_RATE, PADDING
 
 
 def start_mesh() -> DeviceMesh:
@@ -26,10 +26,19 @@ def own_micro_batches(step_tokens: torch.Tensor) -> torch.Tensor:
     return step_tokens[dist.get_rank() :: dist.get_world_size()].to(local_device())
 
 
-def next_token_loss(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+def input_ids(tokens: torch.Tensor) -> torch.Tensor:
+    """Causal attention needs no mask for padding on the right, so these loops are spared it."""
+    return tokens.clamp(min=0)
+
+
+def count_targets(step_tokens: torch.Tensor) -> int:
+    return int((step_tokens[..., 1:] != PADDING).sum())
+
+
+def summed_loss(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     # Shifting the labels spares a copy of the logits.
-    labels = F.pad(tokens[:, 1:], (0, 1), value=-100)
-    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+    labels = F.pad(tokens[:, 1:], (0, 1), value=PADDING)
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
 
 
 def mean_over_ranks(value: torch.Tensor) -> float:

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import (
 
 from benchmarks.device import local_device
 from benchmarks.meter import Meter
-from benchmarks.peers.common import fused_adamw, next_token_loss, start_mesh
+from benchmarks.peers.common import count_targets, fused_adamw, input_ids, start_mesh, summed_loss
 from benchmarks.workload import MAX_GRAD_NORM, Workload
 
 NORMS = ("model.layers.*.input_layernorm", "model.layers.*.post_attention_layernorm", "model.norm")
@@ -69,10 +69,10 @@ def train(workload: Workload, num_steps: int, meter: Meter, sequence_parallel: b
 
     meter.begin()
     for step_tokens in tokens:
-        step_loss = torch.zeros((), device=local_device())
+        step_loss, num_targets = torch.zeros((), device=local_device()), count_targets(step_tokens)
         for batch in step_tokens.to(local_device()):
             with loss_parallel():
-                loss = next_token_loss(model(batch, position_ids=positions).logits, batch) / len(step_tokens)
+                loss = summed_loss(model(input_ids(batch), position_ids=positions).logits, batch) / num_targets
                 loss.backward()
             step_loss += _whole(loss.detach())
         if sequence_parallel:

@@ -6,11 +6,13 @@ from torch.distributed.fsdp import fully_shard
 from benchmarks.device import local_device
 from benchmarks.meter import Meter
 from benchmarks.peers.common import (
+    count_targets,
     fused_adamw,
+    input_ids,
     mean_over_ranks,
-    next_token_loss,
     own_micro_batches,
     start_mesh,
+    summed_loss,
 )
 from benchmarks.workload import MAX_GRAD_NORM, Workload
 
@@ -27,13 +29,13 @@ def train(workload: Workload, num_steps: int, meter: Meter, stage: int) -> None:
 
     meter.begin()
     for step_tokens in tokens:
-        micro_batches = own_micro_batches(step_tokens)
+        micro_batches, share = own_micro_batches(step_tokens), count_targets(step_tokens) / mesh.size()
         step_loss = torch.zeros((), device=local_device())
         for number, batch in enumerate(micro_batches, start=1):
             is_last = number == len(micro_batches)
             model.set_requires_gradient_sync(is_last or stage >= 2)
             model.set_reshard_after_backward(is_last or stage == 3)
-            loss = next_token_loss(model(batch).logits, batch) / len(micro_batches)
+            loss = summed_loss(model(input_ids(batch)).logits, batch) / share
             loss.backward()
             step_loss += loss.detach()
         grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from benchmarks.device import local_device
 from benchmarks.meter import Meter
-from benchmarks.peers.common import fused_adamw, next_token_loss, start_mesh
+from benchmarks.peers.common import count_targets, fused_adamw, input_ids, start_mesh, summed_loss
 from benchmarks.workload import MAX_GRAD_NORM, Workload
 
 # For each schedule, the stages of each of two ranks.
@@ -77,10 +77,11 @@ def _build_stages(workload: Workload, schedule_name: str) -> tuple[list[Pipeline
 def train(workload: Workload, num_steps: int, meter: Meter, schedule_name: str) -> None:
     start_mesh()
     stages, tied = _build_stages(workload, schedule_name)
+    num_targets = 1  # of the step in work
     schedule = get_schedule_class(schedule_name)(
         stages if len(stages) > 1 else stages[0],
         workload.num_micro_batches,
-        loss_fn=lambda logits, batch: next_token_loss(logits, batch) / workload.num_micro_batches,
+        loss_fn=lambda logits, batch: summed_loss(logits, batch) / num_targets,
         scale_grads=False,  # spares a pass over the gradients
     )
     weights = list(nn.ModuleList(stage.submod for stage in stages).parameters())
@@ -90,9 +91,9 @@ def train(workload: Workload, num_steps: int, meter: Meter, schedule_name: str) 
 
     meter.begin()
     for step_tokens in tokens:
-        batch = step_tokens.flatten(0, 1).to(local_device())
+        batch, num_targets = step_tokens.flatten(0, 1).to(local_device()), count_targets(step_tokens)
         losses: list[torch.Tensor] = []
-        inputs = [batch] if stages[0].is_first else []
+        inputs = [input_ids(batch)] if stages[0].is_first else []
         schedule.step(*inputs, target=batch, losses=losses, return_outputs=False)
         if tied is not None:
             dist.all_reduce(tied.grad)

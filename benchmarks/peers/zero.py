@@ -6,7 +6,14 @@ import torch
 
 from benchmarks.device import backend, local_device
 from benchmarks.meter import Meter
-from benchmarks.peers.common import fused_adamw, mean_over_ranks, next_token_loss, own_micro_batches
+from benchmarks.peers.common import (
+    count_targets,
+    fused_adamw,
+    input_ids,
+    mean_over_ranks,
+    own_micro_batches,
+    summed_loss,
+)
 from benchmarks.workload import MAX_GRAD_NORM, Workload
 
 
@@ -32,10 +39,10 @@ def train(workload: Workload, num_steps: int, meter: Meter, stage: int) -> None:
 
     meter.begin()
     for step_tokens in tokens:
-        micro_batches = own_micro_batches(step_tokens)
+        micro_batches, share = own_micro_batches(step_tokens), count_targets(step_tokens) / len(step_tokens)
         step_loss = torch.zeros((), device=local_device())
         for batch in micro_batches:
-            loss = next_token_loss(engine(batch).logits, batch)
+            loss = summed_loss(engine(input_ids(batch)).logits, batch) / share
             engine.backward(loss)
             engine.step()  # updates after the last micro-batch only
             step_loss += loss.detach() / len(micro_batches)
