@@ -119,7 +119,8 @@ def test_each_saving_lowers_the_predicted_memory():
     stages = [memory(Layout(data=4)), *(memory(Layout(sharding=4), sharding=f"stage{n}") for n in (1, 2, 3))]
     assert [each.total for each in stages] == sorted({each.total for each in stages}, reverse=True)
     num_parameters = profile_1b().model.num_parameters()
-    assert stages[0][:3] == (4 * num_parameters, 4 * num_parameters, 8 * num_parameters)
+    num_cast = sum(each.numel() for each in profile_1b().stack.parameters() if each.ndim == 2)
+    assert stages[0][:3] == (4 * num_parameters + 2 * num_cast, 4 * num_parameters, 8 * num_parameters)
     assert stages[1].optimizer == 2 * num_parameters
     assert memory(Layout(data=4), recomputes=True).activations < stages[0].activations / 3
     assert memory(Layout(2, tensor=2), splits_tokens=True).activations < memory(Layout(2, tensor=2)).activations
