@@ -52,12 +52,13 @@ class Race:
 
     def run(self, between_turns: Callable[[], None] = lambda: None) -> None:
         with ExitStack() as stack:
-            self.speeds = {self._start_fastest(side, stack): [] for side in (self.layout.ours, self.layout.peers)}
+            peer = self._start_fastest(self.layout.peers, stack)  # first, since it needs the most room on a GPU
+            ours = self._start_fastest(self.layout.ours, stack)
+            self.speeds = {ours: [], peer: []}
             for repeat in range(self.options.repeats):
                 between_turns()
                 for run in reversed(self.speeds) if repeat % 2 else self.speeds:  # cancels a steady drift
                     self.speeds[run].append(self._take_turn(run))
-        ours, peer = self.speeds
         for run in self.trials if not self.layout.is_simulated else ():
             run.check_agrees_with(ours if run is peer else peer)
 

@@ -9,6 +9,7 @@ from benchmarks.ceiling import Ceiling
 from benchmarks.layouts import LAYOUTS
 from benchmarks.race import Race, add_options, print_losers
 from benchmarks.report import Report, build_parser
+from benchmarks.workload import W
 
 COLUMNS = ["layout", "peer", "tokens/s", "peer's tokens/s", "ratio (min-max)", "of ceiling", "peer's of ceiling"]
 
@@ -24,7 +25,7 @@ def measure(race: Race) -> None:
 def main() -> None:
     parser = build_parser(__doc__, LAYOUTS)
     add_options(parser)
-    parser.add_argument("--ragged", action="store_true", help="train on padded micro-batches of 8 rows")
+    parser.add_argument("--ragged", action="store_true", help="train on ragged W")
     options = parser.parse_args()
 
     report = Report(options)
@@ -37,6 +38,8 @@ def main() -> None:
     races = []
     for row in options.only:
         layout = LAYOUTS[row]
+        if options.ragged and layout.workload is not W:
+            continue
         layout = replace(layout, workload=layout.workload.ragged()) if options.ragged else layout
         races.append(Race(row, layout, options, report))
         with report.surviving_failure(row):

@@ -91,7 +91,7 @@ class Workload:
         return tokens.where(torch.arange(longest) < lengths, PADDING)
 
     def ragged(self) -> Self:
-        return replace(self, is_ragged=True, micro_batch_size=8)
+        return replace(self, is_ragged=True, micro_batch_size=8, num_micro_batches=4)
 
     def count_parameters(self) -> int:
         with torch.device("meta"):
