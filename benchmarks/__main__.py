@@ -13,7 +13,7 @@ import torch
 from benchmarks import chart
 
 DOCS = Path(__file__).parent.parent / "docs"
-NAMES = ["gpu", "throughput", "ragged", "counts", "memory", "growth", "checkpoints", "overlap", "conv"]
+NAMES = ["gpu", "throughput", "ragged", "counts", "memory", "growth", "checkpoints", "overlap", "context", "conv"]
 
 
 def run(name: str, *arguments: str) -> str:

@@ -94,17 +94,18 @@ def count(contender: Contender, workload: Workload) -> list[str]:
         graphs = run.advance(2)[1].counts
     return [
         *(f"{step.counts[name]:,}" for name in ("waits", "operators")),
-        f"{step.counts['multiply-adds'] / 1e9:,.0f}",
-        f"{step.sent_bytes / 2**20:,.0f}",
+        f"{step.counts['multiply-adds'] / 1e9:,.2f}",
+        f"{step.sent_bytes / 2**20:,.1f}",
         *(str(graphs[name]) for name in ("graphs", "breaks")),
     ]
 
 
 def main() -> None:
     options = build_parser(__doc__, ROWS).parse_args()
-    workload, report = replace(W.ragged(), bf16=True), Report(options)
+    workload, report = replace(W.ragged().shrunk(), sequence_length=W.sequence_length, bf16=True), Report(options)
     report.start_table(
-        "The second step of ragged W under bf16, on the fullest rank. Graphs are of two steps with torch_compile.",
+        "The second step of ragged W at an eighth of its width, under bf16, on the fullest rank. "
+        "Graphs are of two steps with torch_compile.",
         ["layout", "device waits", "operator calls", "multiply-adds, G", "MiB sent", "graphs", "graph breaks"],
     )
     for row in options.only:

@@ -24,6 +24,8 @@ class WholeGradientHooks:
         self.placements, self.topology = split.placements, split.placements.topology
         self._num_chunks = Counter(placement for chunk in split.chunks for placement in chunk.placements)
         self._set_aside: dict[Tensor, compat.GradientHooks] = {}
+        layout = self.topology.layout
+        self._sharing = {axis for axis in layout.loss_sharing_axes if layout.size([axis]) > 1}  # each rank has a term
         self._tried: set[tuple[Placement, tuple[object, ...]]] = set()
 
     def begin_step(self) -> None:
@@ -53,7 +55,7 @@ class WholeGradientHooks:
 
     def _axes_of(self, placement: Placement) -> list[str]:
         """Along which ranks have different parts or terms of one micro-batch's gradient."""
-        axes = {*placement.splits, *placement.partial_over, *placement.averaged_over}
+        axes = {*placement.splits, *placement.partial_over, *placement.averaged_over, *self._sharing}
         return [axis for axis in self.topology.axis if axis in axes]
 
     def _run_on_whole(self, placement: Placement, run: Hook, gradient: Tensor | None) -> Tensor | None:
@@ -73,7 +75,7 @@ class WholeGradientHooks:
                 whole /= group.size
         whole, result = run(whole), torch.zeros_like(gradient)
         # Terms are summed again as the step ends, so one of their ranks keeps the result.
-        if all(groups[axis].rank == 0 for axis in placement.partial_over - placement.splits.keys()):
+        if all(groups[axis].rank == 0 for axis in (placement.partial_over | self._sharing) - placement.splits.keys()):
             for piece in pieces:
                 if piece.is_primary or not has_terms:
                     result[piece.local] = whole[piece.full]

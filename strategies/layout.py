@@ -25,9 +25,10 @@ class Layout:
 
     data: int = axis(0, splits_batch=True, sums_gradients=True)
     sharding: int = axis(2, splits_batch=True, sums_gradients=True)
-    tensor: int = axis(3)
+    tensor: int = axis(4)
     pipeline: int = axis(1)
     order: str = "pp_first"
+    context: int = axis(3, sums_gradients=True)
 
     @classmethod
     @functools.cache
@@ -52,6 +53,11 @@ class Layout:
     def model_axes(self) -> list[str]:
         """Their ranks read the same rows, and run one replica between them."""
         return [name for name, each in self.declared_axes().items() if not each.splits_batch]
+
+    @property
+    def loss_sharing_axes(self) -> list[str]:
+        """Their ranks compute the same loss and sum their gradients, so each takes a share of it."""
+        return [name for name in self.model_axes if name in self.gradient_axes]
 
     def size(self, axes: Iterable[str]) -> int:
         return math.prod(getattr(self, name) for name in axes)

@@ -58,6 +58,9 @@ class Strategy(ABC):
     def apply(self, split: SplitModel) -> None:
         """Cut this rank's weights, record that in the placements, and put the layers in place. Collective."""
 
+    def finish(self, split: SplitModel) -> None:  # noqa: B027
+        """Once sharding has set its hooks."""
+
     def describe(self) -> str | None:
         """A few words for the start-up table."""
         return None

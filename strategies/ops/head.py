@@ -11,6 +11,7 @@ from strategies.ops.casts import compute_dtype
 from strategies.ops.cross_entropy import SummedCrossEntropy, VocabularyShard
 from strategies.ops.functions import JoinAlong
 from strategies.ops.host_copy import to_device
+from strategies.ops.lazy_rows import LazyRows
 from strategies.ops.linear import SplitLayer, is_plain_linear, linear_shape, parameters_of
 from strategies.ops.logits import LazyLogits, LogitsSpec
 from strategies.ops.multiply import multiply
@@ -27,11 +28,17 @@ class Head(SplitLayer):
         self.ranges = split_evenly(vocabulary_size, state.group.size)
         self.products = Products(state, [module], state.group)
         self.is_lazy = False
+        self.is_for_loss_only = False  # so it is lazy without gradients too
         self.was_read = False  # lazy logits were, so the head multiplied twice
 
     @torch.compiler.disable
     def __call__(self, hidden: Tensor) -> Tensor:
+        shape, share = (*hidden.shape[:-1], self.vocabulary_size), None
+        if isinstance(hidden, LazyRows) and hidden.joined is None:
+            hidden, share = hidden.own, hidden.share
         hidden, (weight, bias) = hidden.to(compute_dtype(hidden)), parameters_of(self.module)
+        if not torch.is_grad_enabled():
+            weight, bias = weight.detach(), None if bias is None else bias.detach()
         group, version = self.state.group, compat.version_of(weight)
 
         def full_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -40,33 +47,33 @@ class Head(SplitLayer):
                     "The logits were first read after the head's weights had changed or left this rank. "
                     "Read them inside compute_loss; `outputs.logits.detach()` keeps them for later."
                 )
-            rows = hidden.reshape(-1, hidden.shape[-1])
+            rows = (share.join(hidden) if share else hidden).reshape(-1, hidden.shape[-1])
             (logits,) = multiply(self.products, rows, [weight], [bias])
             logits = JoinAlong.apply(group, logits, 1, self.ranges) if group.size > 1 else logits
-            return logits.view(*hidden.shape[:-1], self.vocabulary_size)
+            return logits.view(shape)
 
         def read_late(*inputs: Any) -> Tensor:
             self.was_read = True
             return full_logits(*inputs)
 
-        if self.is_lazy and torch.is_grad_enabled():
-            shape = (*hidden.shape[:-1], self.vocabulary_size)
-            return LazyLogits.of(LogitsSpec(hidden, weight, bias, read_late), shape, hidden.dtype)
+        if self.is_lazy and (torch.is_grad_enabled() or self.is_for_loss_only):
+            return LazyLogits.of(LogitsSpec(hidden, weight, bias, read_late, share=share), shape, hidden.dtype)
         return full_logits(hidden, weight, bias)
 
     def summed_loss(self, logits: LazyLogits, targets: Tensor, ignore_index: int) -> tuple[Tensor, int]:
         """The cross-entropy summed over the labelled tokens, and their number. `targets` are on the CPU."""
         spec = logits.spec
-        hidden, targets = spec.hidden.flatten(0, -2), targets.flatten()
-        if len(targets) != len(hidden):
-            raise ValueError(f"There are {len(targets)} labels for the logits of {len(hidden)} tokens.")
-        rows = (targets != ignore_index).nonzero()[:, 0]
-        targets = targets[rows].long()
-        if len(invalid := targets[(targets < 0) | (targets >= self.vocabulary_size)]):
+        if targets.numel() != (num_tokens := logits.shape[:-1].numel()):
+            raise ValueError(f"There are {targets.numel()} labels for the logits of {num_tokens} tokens.")
+        labels = targets[targets != ignore_index]
+        if len(invalid := labels[(labels < 0) | (labels >= self.vocabulary_size)]):
             raise IndexError(f"The label {invalid[0]} is outside the vocabulary of {self.vocabulary_size}.")
-        rows, targets = to_device(torch.stack([rows, targets]), hidden.device)
+        hidden, targets = spec.hidden.flatten(0, -2), (spec.share.pick(targets) if spec.share else targets).flatten()
+        rows = (targets != ignore_index).nonzero()[:, 0]
+        rows, targets = to_device(torch.stack([rows, targets[rows].long()]), hidden.device)
         shard = VocabularyShard(self.state, self.ranges, spec.summary)
-        return SummedCrossEntropy.apply(shard, hidden.index_select(0, rows), spec.weight, spec.bias, targets), len(rows)
+        total = SummedCrossEntropy.apply(shard, hidden.index_select(0, rows), spec.weight, spec.bias, targets)
+        return spec.share.add_up(total) if spec.share else total, len(labels)
 
 
 def local_head(head: nn.Module | None, state: LayerState) -> Head | None:

@@ -13,7 +13,7 @@ from strategies import compat
 from strategies.compat import tree_map_only
 from strategies.placements import placeholder
 
-_METADATA = {"shape", "dtype", "device", "ndim", "requires_grad", "size", "dim", "is_floating_point"}
+METADATA = {"shape", "dtype", "device", "ndim", "requires_grad", "size", "dim", "is_floating_point"}
 
 
 class Transform(NamedTuple):
@@ -49,6 +49,7 @@ class LogitsSpec:
     transforms: tuple[Callable[[Tensor], Tensor], ...] = ()
     summary: Transform = dataclasses.field(default_factory=Transform)  # of `transforms`
     result: Tensor | None = None
+    share: Any = None  # says which tokens `hidden` has, if it hasn't all
 
     def compute(self) -> Tensor:
         if self.result is None:
@@ -92,14 +93,14 @@ class LazyLogits(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = compat.called_name(func)
-        if name in _METADATA:
+        if name in METADATA:
             with compat.without_subclass_dispatch():
                 return func(*args, **kwargs or {})
         first, rest = (args[0], args[1:]) if args else (None, ())
         if (
             isinstance(first, cls)
             and first.spec.result is None
-            and torch.is_grad_enabled()
+            and (torch.is_grad_enabled() or not first.requires_grad)
             and not kwargs
             and all(isinstance(argument, int | float) for argument in rest)
             and (summary := first.spec.summary.then(name, rest))

@@ -1,7 +1,8 @@
 """Which of a micro-batch's tokens the layers hold, and which of them see each other.
 
 Between the first layer and the last, a rank may hold a subset of the tokens, laid end to end: the documents, then
-any padding after them that is kept, then any before them. Sequence parallelism splits what that leaves.
+any padding after them that is kept, then any before them. Context parallelism splits each row of what that leaves, and
+sequence parallelism what is left then.
 """
 
 from dataclasses import dataclass, replace
@@ -17,8 +18,13 @@ from strategies.ops.host_copy import to_device
 class TokenMap:
     """One for each model."""
 
-    shape: tuple[int, ...] = ()  # (batch, length) of the micro-batch in the layers now
-    are_split = False  # among ranks, so a layer cannot tell that shape from its input
+    whole_shape: tuple[int, ...] = ()  # (batch, length) of the micro-batch in the layers now
+    shape: tuple[int, ...] = ()  # of a context rank's part of it
+    cut_length = 0  # of the whole rows, while a layer runs on such a part
+    are_split = False  # among ranks, so a layer cannot tell these from its input
+
+    def enter(self, shape: tuple[int, ...]) -> None:
+        self.whole_shape = self.shape = tuple(shape)
 
     @property
     def num_tokens(self) -> int:
@@ -52,9 +58,10 @@ class Documents:
     order: Tensor | None  # the place of each token among the rows', or None if they lie in this order already
     window: int | None = None
     has_kernel: bool = False
+    host_order: Tensor | None = None  # `order`, on the CPU
 
     def in_order(self) -> Self:
-        return replace(self, order=None)
+        return replace(self, order=None, host_order=None)
 
 
 def find_documents(
@@ -74,4 +81,6 @@ def find_documents(
     has_text = is_real.any(1)
     texts, tails = (Runs.of(part.sum(1)[has_text], device) for part in (is_real, is_tail))
     order = torch.cat([part.flatten().nonzero()[:, 0] for part in (is_real, is_tail, is_kept & ~is_started)])
-    return Documents(texts, tails, None if is_real.all() else to_device(order, device))
+    if is_real.all():
+        return Documents(texts, tails, None)
+    return Documents(texts, tails, to_device(order, device), host_order=order)

@@ -120,7 +120,7 @@ class PipelineParallel(Strategy):
         if counts is not None and sum(counts) != len(stack):
             raise Refusal(f"pipeline_layers={counts} adds up to {sum(counts)}, and it has {len(stack)} layers")
         if counts is not None and counts[-1] < self.min_last:
-            raise Refusal("with sequence_parallel the last chunk needs a layer, and pipeline_layers gives it none")
+            raise Refusal("where tokens are split, the last chunk needs a layer, and pipeline_layers gives it none")
         memory = {id(alias): id(group[0]) for group in find_aliases(structure.model.parameters()) for alias in group}
         owners = [{id(p) for p in layer.parameters()} for layer in stack]
         in_layers = {slot for _, slot in named_slots(stack)}

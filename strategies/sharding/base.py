@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from strategies.placements import Slot
 from strategies.topology import Topology
 
-SHARD_AXES = ("sharding",)
+SHARD_AXES = ("sharding", "context")
 
 # A weight, and the call that adds one micro-batch's term to its gradient.
 DeferredGradient = tuple[Tensor, Callable[[], None]]

@@ -18,7 +18,8 @@ class ShardedDataParallel(Strategy):
 
     def __init__(self, structure: ModelStructure, layout: Layout, stage: str | None, reduction: Reduction) -> None:
         super().__init__()
-        self.stage, self.reduction, self.is_sharded = stage, reduction, layout.size(SHARD_AXES) > 1
+        self.stage, self.reduction = stage, reduction
+        self.is_sharded = layout.sharding > 1 or (stage is not None and layout.size(SHARD_AXES) > 1)
         self.policy: type[DataParallel] = registry.lookup("sharding", str(stage) if self.is_sharded else "none")
         self.wrappers: dict[Chunk, list[DataParallel]] = {}  # of weights that it shares on this rank, then its own
         self.problems = [

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from strategies.collectives import Group
+from strategies.ops.own_dropout import OwnDropout
 from strategies.ops.products import LayerState
 from strategies.placements import is_placeholder, placeholder
 from strategies.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
-from strategies.tensor.dropout import OwnDropout
 
 
 def _own_tokens(group: Group, full: Tensor) -> Tensor:

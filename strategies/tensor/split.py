@@ -6,10 +6,11 @@ from typing import Any
 from torch import nn
 
 from strategies import registry
+from strategies.ops.heads import HeadShare, split_heads
+from strategies.ops.own_dropout import OwnDropout
 from strategies.ops.products import LayerState, is_transposed
+from strategies.overlay import Overlay
 from strategies.placements import Placements, Slot, Span
-from strategies.tensor.dropout import OwnDropout
-from strategies.tensor.heads import HeadShare, split_heads
 from strategies.tensor.layers import ColumnLinear
 from strategies.tensor.plan import Block, Planned, TensorPlan
 from strategies.tensor.sequence import show_full_shape, split_tokens_in
@@ -50,19 +51,6 @@ def cut_linear(
         placement.split(AXIS, dim, spans)
         if is_partial:
             placement.partial_over.add(AXIS)
-
-
-class _LocalConfig:
-    """A configuration as one attention module must see it: with this rank's head counts."""
-
-    def __init__(self, config: Any, counts: dict[str, int]) -> None:
-        self._config = config
-        vars(self).update(counts)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_config":  # a copy that is being built
-            raise AttributeError(name)
-        return getattr(self._config, name)
 
 
 def _split_block(block: Block, state: LayerState, placements: Placements) -> None:
@@ -125,7 +113,7 @@ def _set_head_counts(attention: nn.Module, share: HeadShare, head_size: int) -> 
         if hasattr(attention, name):
             setattr(attention, name, value)
     if hasattr(attention, "config"):
-        vars(attention)["config"] = _LocalConfig(attention.config, counts)
+        vars(attention)["config"] = Overlay(attention.config, **counts)
 
 
 def _use_own_dropout(block: Block, dropout: OwnDropout) -> None:

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 
+from strategies.ops.own_dropout import OwnDropout
 from strategies.refusal import Refusal
 from strategies.stack import ModelStructure
 from strategies.strategy import SplitModel, Strategy
-from strategies.tensor.dropout import OwnDropout
 from strategies.tensor.plan import find_styles, read_plan, sequence_problems
 from strategies.tensor.split import AXIS, split_blocks
 from strategies.tensor.vocabulary import split_vocabulary

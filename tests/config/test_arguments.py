@@ -39,7 +39,7 @@ def test_spellings_of_a_stage(spelling):
 
 
 def test_rank_orders():
-    assert Layout(2, 2, 2, 2).coordinates(0b0100) == {"data": 0, "pipeline": 1, "sharding": 0, "tensor": 0}
+    assert Layout(2, 2, 2, 2).coordinates(0b0100) == dict.fromkeys(Layout.declared_axes(), 0) | {"pipeline": 1}
     assert Layout(2, 2, 2, 2, "sharding_first").coordinates(0b0100)["sharding"] == 1
     source = random.Random(0)
     for order in list(RANK_ORDERS) * 20:
@@ -73,8 +73,8 @@ def test_an_even_split_covers_everything_once():
         ({"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 0}, "^gradient_accumulation_steps=0 is imp"),
         ({"per_device_train_batch_size": -1}, "per_device_train_batch_size=-1 is impossible"),
         ({"learning_rate": float("nan")}, "learning_rate=nan is impossible"),
-        ({"sep_parallel_degree": 2}, "sep_parallel_degree=2 is not supported"),
-        ({"context_parallel_degree": 2}, "context_parallel_degree=2 is not supported"),
+        ({"sep_parallel_degree": 3}, "context_parallel_degree=3 need a multiple of 3"),
+        ({"context_parallel_degree": 2, "sep_parallel_degree": 4}, "another name for context_parallel_degree"),
         ({"sequence_parallel": True}, "needs tensor_parallel_degree"),
         ({"virtual_pp_degree": 2}, "needs pipeline_parallel_degree"),
         ({"pipeline_parallel_degree": 2, "pipeline_schedule_mode": "2F2B"}, "Known: .*1F1B"),
@@ -86,7 +86,7 @@ def test_an_even_split_covers_everything_once():
         ({"parallelism_config": {"tp_size": 2}}, "parallelism_config=.* is refused"),
         ({"average_tokens_across_devices": False}, "refused with several replicas"),
         ({"sharding": "stage3", "bf16_full_eval": True}, "refused with a split model"),
-        ({"sep_parallel_degree": 2, "auto_find_batch_size": True}, "(?s)2 problems.*auto_find.*sep_parallel"),
+        ({"sep_parallel_degree": 0, "auto_find_batch_size": True}, "(?s)2 problems.*auto_find.*sep_parallel"),
     ],
 )
 def test_mistakes_are_refused_before_any_rendezvous(monkeypatch, settings, message):

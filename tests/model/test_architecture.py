@@ -52,16 +52,16 @@ def test_every_patch_on_a_model_is_listed(tmp_path):
 
 def test_a_new_axis_needs_no_change_to_groups_placements_or_gradients():
     def attempt():
-        context = ("context", int, axis(4, sums_gradients=True))
-        wider = dataclasses.make_dataclass("Wider", [context], bases=(Layout,), frozen=True)
+        expert = ("expert", int, axis(5, sums_gradients=True))
+        wider = dataclasses.make_dataclass("Wider", [expert], bases=(Layout,), frozen=True)
         dist.init_process_group("gloo")
-        topology = Topology(wider(tensor=2, context=2), torch.device("cpu"))
-        sizes = [group.size for group in (topology.batch, topology.gradient, topology.cpu_model, topology.context)]
+        topology = Topology(wider(tensor=2, expert=2), torch.device("cpu"))
+        sizes = [group.size for group in (topology.batch, topology.gradient, topology.cpu_model, topology.expert)]
         model = torch.nn.Linear(4, 6)
         weight, bias = placements = Placements(model, topology)
-        weight.split("context", 0, (Span(3 * topology.context.rank, 3),))
+        weight.split("expert", 0, (Span(3 * topology.expert.rank, 3),))
         weight.split("tensor", 1, (Span(2 * topology.tensor.rank, 2),))
-        bias.partial_over.add("context")
+        bias.partial_over.add("expert")
         for parameter in model.parameters():
             parameter.grad = torch.ones_like(parameter)
         complete_gradients(placements, {weight, bias})

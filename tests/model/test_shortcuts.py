@@ -303,6 +303,7 @@ def train_and_count_graphs(trainer):
         ("olmo2", TP2, {}),
         ("llama", SP2 | {"recompute": "selective"}, {}),
         ("gpt2", ZBH1, {}),
+        ("llama", {"context_parallel_degree": 2}, {}),
     ],
 )
 def test_a_compiled_layer_is_one_graph_at_any_length(name, layout, args):

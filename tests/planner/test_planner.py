@@ -76,7 +76,7 @@ def test_a_traced_layer_saves_what_a_real_one_does(family):
             model(input_ids=torch.full((3, 24), 5), use_cache=False)
         return sum(storage.nbytes() for pointer, storage in storages.items() if pointer not in weights)
 
-    (model,) = Profile(tiny_model(family), Setting(24, is_gpu=False)).chunks(1, False, 3, 1)
+    model = Profile(tiny_model(family), Setting(24, is_gpu=False)).uncut(Choice(Layout(), 3, 1))
     ((layer, count),) = model.layers
     assert count == 4
     assert layer.saved == pytest.approx(saved_bytes(3) - saved_bytes(2))
@@ -85,7 +85,7 @@ def test_a_traced_layer_saves_what_a_real_one_does(family):
 def test_a_traced_layer_multiplies_and_sends_what_the_split_does():
     tokens, width, weights = 2 * 2048, 2048, 2048 * (2 * 2048 + 2 * 256 + 3 * 5632)
     for splits_tokens, kinds in ((False, {"all_reduce": 4}), (True, {"all_gather": 6, "reduce_scatter": 4})):
-        ((layer, _),) = profile_1b().chunks(2, splits_tokens, 2, 1)[0].layers
+        ((layer, _),) = profile_1b().uncut(Choice(Layout(tensor=2), 2, 1, None, splits_tokens)).layers
         assert layer.backward_weight.flops == pytest.approx(2 * tokens * weights / 2)
         assert layer.forward.flops == pytest.approx((2 * tokens * weights + 2 * tokens * 2048 * width) / 2)
         assert sorted(each.kind for each in layer.transfers) == [kind for kind, n in kinds.items() for _ in range(n)]

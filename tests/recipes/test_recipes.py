@@ -23,6 +23,7 @@ CLUSTERS = {
     "llama2-7b": (2, []),
     "llama2-13b": (8, []),
     "llama3-8b": (4, []),
+    "llama3-long": (2, ["--context_parallel_degree", "2"]),
     "llama3-70b": (8, ["--tensor_parallel_degree", "2"]),
 }
 

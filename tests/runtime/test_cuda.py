@@ -7,6 +7,7 @@ import pytest
 import torch
 from parity import (
     ADAMW,
+    CP2,
     PP2,
     SP2,
     STAGE1,
@@ -34,7 +35,7 @@ ZBV = PP2 | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("fp16", 2e-3)])
 def test_mixed_precision_with_fused_adamw_and_clipping(precision, tolerance):
     script = Script(args=ADAMW | {precision: True, "max_grad_norm": 0.5, "adam_epsilon": 0.1})
-    assert_matches_reference(script, {}, STAGE1, STAGE2, STAGE3, TP2, SP2, PP2, ZBV, tolerance=tolerance)
+    assert_matches_reference(script, {}, STAGE1, STAGE2, STAGE3, TP2, SP2, CP2, PP2, ZBV, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -44,7 +45,7 @@ def test_the_gpu_kernels_pass_their_trials(dtype):
     assert run_ranks(1, lambda: [passes(torch.device("cuda", 0), dtype) for passes in trials]) == [[True] * 3]
 
 
-@pytest.mark.parametrize("layouts", [[{}], [STAGE3, SP2, ZBV]], ids=["one rank", "split"])
+@pytest.mark.parametrize("layouts", [[{}], [STAGE3, SP2, CP2, ZBV]], ids=["one rank", "split"])
 def test_the_fast_paths_keep_the_result(layouts):
     def in_chunks(trainer):
         cross_entropy.CHUNK_ELEMENTS = 67

@@ -6,9 +6,9 @@ import torch.distributed as dist
 from ranks import run_ranks
 
 from strategies.collectives import GlooGroup, Group
+from strategies.ops.heads import split_heads
 from strategies.pipeline.balance import balance
 from strategies.placements import Span, Split, cut_pieces
-from strategies.tensor.heads import split_heads
 
 
 def test_pieces_describe_what_spans_and_sharding_leave():

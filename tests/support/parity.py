@@ -44,6 +44,7 @@ TRAINING = {
 }
 ADAMW = {"optim": "adamw_torch_fused", "learning_rate": 0.01, "adam_epsilon": 1e-3, "weight_decay": 0.3}
 TP2, PP2 = {"tensor_parallel_degree": 2}, {"pipeline_parallel_degree": 2}
+CP2 = {"context_parallel_degree": 2}
 SP2 = TP2 | {"sequence_parallel": True}
 STAGE1, STAGE2, STAGE3 = ({"sharding": f"stage{stage}"} for stage in (1, 2, 3))
 

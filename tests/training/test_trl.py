@@ -6,13 +6,19 @@ import re
 import tempfile
 
 import pytest
-from parity import PP2, SP2, STAGE1, STAGE2, STAGE3, TP2, TRAINING
+from parity import CP2, PP2, SP2, STAGE1, STAGE2, STAGE3, TP2, TRAINING
 from ranks import ROOT, run_ranks
 from trl_runs import Run, assert_all_match, compare, local_size, reward, rows_for, save_models
 
 pytestmark = pytest.mark.parity
 
-COLUMNS = {"data": [{}], "sharding": [STAGE1, STAGE2, STAGE3], "tensor": [TP2, SP2], "pipeline": [PP2]}
+COLUMNS = {
+    "data": [{}],
+    "sharding": [STAGE1, STAGE2, STAGE3],
+    "tensor": [TP2, SP2],
+    "context": [CP2],
+    "pipeline": [PP2],
+}
 TABLE = {
     method: dict(zip(COLUMNS, cells.split(" | "), strict=True))
     for method, cells in re.findall(r"^\| `(\w+)Trainer` \| (.*) \|$", (ROOT / "docs/trl.md").read_text(), re.MULTILINE)
@@ -41,12 +47,12 @@ def test_every_cell_of_the_table(method):
 
 
 def test_some_cells_of_each_row():
-    data, sharding, tensor, pipeline = ((layouts[-1], [column]) for column, layouts in COLUMNS.items())
+    data, sharding, tensor, context, pipeline = ((layouts[-1], [column]) for column, layouts in COLUMNS.items())
     assert_as_documented(
         [
             (Run("SFT"), [tensor, pipeline]),
             (Run("DPO", lora=True), [sharding, pipeline]),
-            (Run("KTO"), [data, pipeline]),
+            (Run("KTO"), [data, context, pipeline]),
             (Run("ORPO", lora=True), [tensor]),
             (Run("Reward"), [pipeline]),
             (Run("GKD", args={"lmbda": 1.0}), [sharding]),

@@ -62,6 +62,7 @@ def _start(words: list[str], flags: list[str]) -> None:
 
 def _fewest_ranks(settings: dict) -> int:
     degrees = {axis: settings.get(f"{axis}_parallel_degree", -1) for axis in Layout.declared_axes()}
+    degrees["context"] = max(degrees["context"], settings.get("sep_parallel_degree", -1))
     if degrees["sharding"] == -1 and ParallelOptions(sharding=settings.get("sharding")).shards:
         degrees["sharding"] = 2
     return max(2, math.prod(max(degree, 1) for degree in degrees.values()))

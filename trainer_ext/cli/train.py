@@ -23,6 +23,7 @@ how long, and how fast:
 the layout (`trainer-ext plan` suggests one):
   --sharding STAGE                 stage1, stage2 or stage3
   --tensor_parallel_degree N       ranks that split each layer
+  --context_parallel_degree N      ranks that share each row's tokens
   --pipeline_parallel_degree N     ranks that share out the layers
   --activation_checkpointing true  recompute activations, to save memory"""
 

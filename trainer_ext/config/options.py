@@ -18,7 +18,7 @@ from trainer_ext.config.numbers import schedule_size_problems
 PLANNED = (
     *("tensor_parallel_degree", "sequence_parallel", "sharding", "sharding_parallel_degree"),
     *("pipeline_parallel_degree", "virtual_pp_degree", "pipeline_schedule_mode", "pipeline_layers"),
-    "hybrid_parallel_topo_order",
+    *("context_parallel_degree", "hybrid_parallel_topo_order"),
 )
 
 
@@ -64,8 +64,8 @@ class ParallelOptions:
     amp_master_grad: bool = _option(True, "Under bf16 or fp16, accumulate and reduce gradients in fp32.")
     hybrid_parallel_topo_order: str = _option(
         "pp_first",
-        "Rank order, outermost first: pp_first is (data, pipeline, sharding, tensor) and sharding_first is "
-        "(data, sharding, pipeline, tensor).",
+        "Rank order, outermost first: pp_first is (data, pipeline, sharding, context, tensor) and sharding_first is "
+        "(data, sharding, pipeline, context, tensor).",
     )
     auto_parallel: bool = _option(False, "Let the planner choose whatever is left at -1 or None.")
     async_save: bool = _option(
@@ -74,8 +74,8 @@ class ParallelOptions:
     absent_rank_timeout: float = _option(
         30.0, "Seconds that rank 0 waits for the others to call a method that needs them all, such as save_model."
     )
-    sep_parallel_degree: int = _option(-1, "Not supported: above 1 is refused.")
-    context_parallel_degree: int = _option(-1, "Not supported: above 1 is refused.")
+    sep_parallel_degree: int = _option(-1, "Another name for context_parallel_degree.")
+    context_parallel_degree: int = _option(-1, "Ranks that each hold a run of every row's tokens. -1 means 1.")
 
     @classmethod
     def of(cls, args: object) -> Self:
@@ -98,6 +98,13 @@ class ParallelOptions:
         except ValueError as error:
             problems.append(str(error))
             self.sharding = "stage1"  # so that the degrees are still checked as the user meant them
+        if min(self.sep_parallel_degree, self.context_parallel_degree) > 1 and (
+            self.sep_parallel_degree != self.context_parallel_degree
+        ):
+            problems.append(
+                "sep_parallel_degree is another name for context_parallel_degree, and they differ. Give one."
+            )
+        self.context_parallel_degree = self.degrees(["context"])["context"]
         for name in degrees:
             if name != "sharding_parallel_degree":
                 setattr(self, name, max(getattr(self, name), 1))
@@ -113,6 +120,8 @@ class ParallelOptions:
     def given(self) -> dict[str, Any]:
         """The settings that the planner must keep."""
         values = {name: value for name in PLANNED if (value := getattr(self, name)) not in (-1, None)}
+        if self.sep_parallel_degree > 1:
+            values["context_parallel_degree"] = self.sep_parallel_degree
         if self.tensor_parallel_split_forward:
             values["sequence_parallel"] = True
         return values | ({"sharding": _sharding_policy(self.sharding)} if "sharding" in values else {})
@@ -144,17 +153,22 @@ class ParallelOptions:
     def degrees(self, axes: Iterable[str]) -> dict[str, int]:
         """As far as they are given; any other counts as 1."""
         given = {axis: getattr(self, f"{axis}_parallel_degree") for axis in axes}
+        if given.get("context") in (-1, 1):
+            given["context"] = self.sep_parallel_degree
         return {axis: degree if isinstance(degree, int) and degree > 1 else 1 for axis, degree in given.items()}
 
     @property
     def shards(self) -> bool:
         """Also before `resolve`, which reports a `sharding` that means nothing."""
         with contextlib.suppress(ValueError):
-            return _sharding_policy(self.sharding) is not None and self.sharding_parallel_degree != 1
+            has_ranks = self.sharding_parallel_degree != 1 or self.degrees(["context"])["context"] > 1
+            return _sharding_policy(self.sharding) is not None and has_ranks
         return True
 
     def _fit(self, world_size: int) -> list[str]:
         degrees = self.degrees(Layout().model_axes)
+        if degrees["context"] == 1:  # most runs have none, and the choices read better without it
+            del degrees["context"]
         num_replicas, remainder = divmod(world_size, math.prod(degrees.values()))
         given = " and ".join(f"{axis}_parallel_degree={degree}" for axis, degree in degrees.items())
         if remainder:
@@ -178,12 +192,7 @@ class ParallelOptions:
 
     def _unused_settings(self) -> list[str]:
         """Settings that would have no effect are mistakes worth hearing of."""
-        problems = [
-            f"{name}={getattr(self, name)} is not supported. To split long sequences, use tensor_parallel_degree "
-            "with sequence_parallel=True."
-            for name in ("sep_parallel_degree", "context_parallel_degree")
-            if getattr(self, name) > 1
-        ]
+        problems = []
         has_pipeline, pipeline = self.pipeline_parallel_degree > 1, "pipeline_parallel_degree above 1"
         for name, is_set, is_met, requirement in (
             (

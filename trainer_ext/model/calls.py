@@ -58,7 +58,7 @@ class ModelCalls:
                 return function()
 
         def note_tokens(hidden: Tensor) -> None:
-            parallel.split.state.tokens.shape = hidden.shape[:-1]
+            parallel.split.state.tokens.enter(hidden.shape[:-1])
             if on_entry is not None:
                 on_entry()
 
@@ -78,12 +78,12 @@ class ModelCalls:
 
     def warn_of_hooks(self) -> None:
         """A hook may only be watching, so it is not refused. One that feeds the loss would get a part."""
-        for stack in self.parallel.plan.structure.stacks if self._partial_outputs else ():
+        for stack in self.parallel.plan.structure.stacks if self.parallel.plan.model_parallel else ():
             for name, module in stack.named_modules():
                 if has_users_hooks([module]):
                     logger.warning_once(  # type: ignore[attr-defined]
                         f"The forward hook on layer {name} sees this rank's stage, heads or tokens only. If your loss "
-                        "uses what it captures, use sharding in place of tensor and pipeline parallelism."
+                        "uses what it captures, use sharding in place of tensor, context and pipeline parallelism."
                     )
                     return
 

@@ -14,7 +14,8 @@ from strategies.strategy import SplitModel
 
 def compile_layers(split: SplitModel, args: TrainingArguments) -> None:
     settings: dict[str, Any] = {"backend": str(args.torch_compile_backend), "mode": args.torch_compile_mode}
-    if settings["backend"] == "inductor" and any(placement.splits for placement in split.placements):
+    is_split = split.state.tokens.are_split or any(placement.splits for placement in split.placements)
+    if settings["backend"] == "inductor" and is_split:
         # Ranks with uneven shares would order their collectives differently.
         settings["options"] = compat.inductor_options(settings.pop("mode")) | {"reorder_for_peak_memory": False}
     for module in split.structure.model.modules():
@@ -40,12 +41,12 @@ class CompiledForward(SplitLayer):
         self._compiled = self._compiled or torch.compile(_forward, **self.settings)
         tokens = self.state.tokens
         with compat.compile_settings():
-            return self._compiled(self, tuple(tokens.shape) if tokens.are_split else (), args, kwargs)
+            return self._compiled(self, (tokens.cut_length, *tokens.shape) if tokens.are_split else (), args, kwargs)
 
 
-def _forward(layer: CompiledForward, token_shape: tuple[int, ...], args: Any, kwargs: dict[str, Any]) -> Any:
-    if token_shape:  # the compiler takes a number for a constant unless it is an argument
-        layer.state.tokens.shape = token_shape
+def _forward(layer: CompiledForward, sizes: tuple[int, ...], args: Any, kwargs: dict[str, Any]) -> Any:
+    if sizes:  # the compiler takes a number for a constant unless it is an argument
+        layer.state.tokens.cut_length, layer.state.tokens.shape = sizes[0], sizes[1:]
     if layer.own_forward is not None:
         return layer.own_forward(*args, **kwargs)
     return type(layer.module).forward(layer.module, *args, **kwargs)  # sharding changes the class

@@ -42,6 +42,19 @@ class FusedLoss:
             self._set_lazy(False)
             del self.core._loss_function
 
+    @contextlib.contextmanager
+    def without_logits(self) -> Iterator[None]:
+        """For an evaluation that wants the loss alone."""
+        if self.head is None:
+            yield
+            return
+        self.head.is_for_loss_only = True
+        try:
+            with self.active():
+                yield
+        finally:
+            self.head.is_for_loss_only = False
+
     def targets(self, ignore_index: int = -100) -> Tensor | None:
         """The label that each position of the running forward predicts, on the CPU."""
         if self._labels is None:

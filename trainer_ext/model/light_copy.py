@@ -33,23 +33,36 @@ def light_copy(core: nn.Module, device: torch.device) -> nn.Module:
     light.config._experts_implementation_internal = "eager"
     for module, name in Dropouts([light]).rates:
         setattr(module, name, 0.0)
-    seen = set()
+    seen, relay = set(), _Relay()
     for layer in ModelStructure.of(light).layers:
         vars(layer).pop("forward", None)
         if (kind := kind_of(layer)) in seen:
-            layer.forward = _pass_on
+            layer.forward = relay.pass_on
+        else:
+            layer.register_forward_hook(relay.note)
         seen.add(kind)
     for module in light.modules():
         vars(module).update(
             training=True, **{"gradient_checkpointing": False} if "gradient_checkpointing" in vars(module) else {}
         )
-        if isinstance(module, nn.Linear) or is_transposed(module):
+        # A model's own subclass, such as a router, may do more than multiply.
+        is_models_own = type(module).forward.__module__.startswith("transformers.models.")
+        if (isinstance(module, nn.Linear) and not is_models_own) or is_transposed(module):
             module.forward = _sparse_product(module.nf if is_transposed(module) else module.out_features, noise)
     return light
 
 
-def _pass_on(*args: Any, **kwargs: Any) -> Any:
-    return hidden_input(args, kwargs)
+class _Relay:
+    """Stands in for a layer, and returns its input in the form that the last real one used."""
+
+    length: int | None = None  # of a tuple
+
+    def note(self, _: nn.Module, __: Any, output: Any) -> None:
+        self.length = None if isinstance(output, Tensor) else len(output)
+
+    def pass_on(self, *args: Any, **kwargs: Any) -> Any:
+        hidden = hidden_input(args, kwargs)
+        return hidden if self.length is None else (hidden, *[None] * (self.length - 1))
 
 
 def _sparse_product(width: int, noise: Tensor) -> Callable[[Tensor], Tensor]:

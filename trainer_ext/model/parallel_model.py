@@ -33,6 +33,7 @@ class ParallelModel:
         self._all_wrappers = list(dict.fromkeys(each for wrappers in self.wrappers.values() for each in wrappers))
         self._remaining: Counter[DataParallel] = Counter()
         self._hooks = WholeGradientHooks(split)
+        self._num_loss_shares = self.topology.layout.size(self.topology.layout.loss_sharing_axes)
         self._reduces_early = True
         self._left_over: dict[Placement, Tensor] = {}
 
@@ -64,6 +65,8 @@ class ParallelModel:
         **kwargs: Any,
     ) -> None:
         """With `deferred`, the matrices' weight gradients are left in it for `backward_weights`."""
+        if self._num_loss_shares > 1 and chunk is self.split.chunks[-1]:
+            output = output / self._num_loss_shares
         for each in self.wrappers[chunk]:
             is_complete = deferred is None
             output = each.before_backward(

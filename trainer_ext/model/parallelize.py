@@ -57,6 +57,8 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     _move_to_device(split, plan.data_parallel.is_sharded)
     plan.data_parallel.apply(split)
     unread.read()
+    for strategy in plan.model_parallel:
+        strategy.finish(split)
 
     if topology.layout.splits_model:
         patches.mark_as_split(model, placements)

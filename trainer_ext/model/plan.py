@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from strategies.context.strategy import ContextParallel
 from strategies.conv.layers import is_convolutional
 from strategies.conv.strategy import WidthParallel
 from strategies.layout import Layout
@@ -24,7 +25,9 @@ from strategies.tensor.plan import known_styles
 from strategies.tensor.strategy import TensorParallel
 from trainer_ext.config.options import ParallelOptions, divisors
 from trainer_ext.config.unsupported import refused_fields
-from trainer_ext.model.trial import trial_forward
+from trainer_ext.model.context_access import TransformersAccess
+from trainer_ext.model.light_copy import light_copy
+from trainer_ext.model.trial import portable_attention, trial_forward
 
 
 @dataclass
@@ -116,6 +119,7 @@ def _plan(
     planners: dict[str, Callable[..., Strategy]] = {
         "pipeline": _pipeline,
         "tensor": functools.partial(_tensor, styles=styles),
+        "context": _context,
     }
     plan = ParallelPlan(
         structure,
@@ -160,7 +164,7 @@ def _pipeline(structure: ModelStructure, options: ParallelOptions, layout: Layou
         schedule=options.pipeline_schedule_mode or "1F1B",
         chunks_per_stage=options.virtual_pp_degree,
         layer_counts=options.pipeline_layers,
-        min_last=int(bool(options.sequence_parallel)),
+        min_last=int(bool(options.sequence_parallel) or layout.context > 1),
         num_micro_batches=getattr(args, "gradient_accumulation_steps", 1),
     )
 
@@ -174,6 +178,15 @@ def _tensor(
     return TensorParallel(
         structure, layout.tensor, styles, splits_forward=options.tensor_parallel_split_forward, **shared
     )
+
+
+def _context(structure: ModelStructure, options: ParallelOptions, layout: Layout, args: Any) -> Strategy:
+    def light() -> nn.Module:
+        with portable_attention(structure.core):
+            return light_copy(structure.core, getattr(args, "device", torch.device("cpu")))
+
+    splits_further = bool(options.sequence_parallel)
+    return ContextParallel(structure, layout, light, TransformersAccess, has_sequence_parallel=splits_further)
 
 
 def _reduction(model: nn.Module, options: ParallelOptions, args: Any) -> Reduction:
@@ -196,7 +209,7 @@ def _general_problems(model: nn.Module, config: Any, layout: Layout) -> list[str
     if getattr(model, "is_quantized", False):
         problems.append("Quantized weights cannot be split. To split the model, load it unquantized.")
     settings = vars(config) if config is not None else {}
-    if layout.sharding * layout.pipeline > 1:
+    if layout.sharding * layout.pipeline * layout.context > 1:
         problems += [
             f"With {name}={value}, ranks would skip different layers and wait for each other. Set it to 0."
             for name, value in settings.items()

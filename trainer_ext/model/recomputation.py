@@ -10,7 +10,10 @@ from strategies.refusal import Refusal
 from strategies.strategy import SplitModel
 
 # A recomputed topk could choose other experts.
-_KEPT = ("multiply", "sum_over_group", "mm", "addmm", "_grouped_mm", "topk", "attend_in_turn", "_varlen_attn")
+_KEPT = (
+    *("multiply", "mm", "addmm", "_grouped_mm", "topk", "attend_in_turn", "_varlen_attn"),
+    *("sum_over_group", "to_rows", "to_tokens"),
+)
 
 
 def recompute_selectively(split: SplitModel) -> None:

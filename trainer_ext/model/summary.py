@@ -11,6 +11,7 @@ def describe(parallel: ParallelModel, args: TrainingArguments, has_own_loss: boo
     degrees = [
         f"{axis} {getattr(layout, axis)}" + (f" ({notes[axis]})" if notes.get(axis) else "")
         for axis in layout.declared_axes()
+        if axis != "context" or layout.context > 1
     ]
     rows, steps, replicas = args.per_device_train_batch_size, args.gradient_accumulation_steps, layout.num_replicas
     lines = [

@@ -21,11 +21,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from strategies.compat import tree_map_only
 from strategies.ops.attention import attend, has_varlen_attention
 from strategies.ops.casts import compute_dtype
+from strategies.ops.lazy_rows import LazyRows, Share
 from strategies.ops.token_map import Documents, TokenMap, find_documents
 from strategies.stack import ModelStructure, hidden_input, hidden_output, with_hidden_input, with_hidden_output
 
-_NAME = "trainer_ext"
-_PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+NAME = "trainer_ext"
+PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _MIN_GPU_LENGTH = 1024  # of rows, below which a call for each document costs a GPU more than a mask does
 _mappers: dict[int, "TokenMapper"] = {}  # by the id of their model's configuration, while they are active
 
@@ -50,6 +51,23 @@ class _Mask:
             self.picked[id(tensor)] = tensor, tensor.flatten(0, 1).index_select(0, order)[None]
         return self.picked[id(tensor)][1]
 
+    def unpick(self, hidden: Tensor) -> Tensor:
+        """Whole rows, with zeros for the tokens that were dropped."""
+        assert self.kept is not None and self.kept.order is not None
+        (rows, length), order, host_order = self.token_shape, self.kept.order, self.kept.host_order
+        if not isinstance(hidden, LazyRows):
+            return hidden.new_zeros(rows, length, hidden.shape[-1]).index_put(
+                (order // length, order % length), hidden[0]
+            )
+        inner = hidden.share
+        share = Share(
+            self.token_shape,
+            lambda own: self.unpick(inner.join(own)),
+            lambda labels: inner.pick(labels.flatten()[host_order][None]),
+            inner.add_up,
+        )
+        return LazyRows.of(hidden.own, share)
+
 
 class TokenMapper:
     def __init__(self, structure: ModelStructure, tokens: TokenMap, insists: bool = False) -> None:
@@ -58,7 +76,7 @@ class TokenMapper:
         self.num_described = self.num_skipped = 0  # masks, and passes through the last layer
         self._get_targets: Callable[[], Tensor | None] | None = None
         self._needs_rows = False
-        self._unpick: tuple[Tensor, tuple[int, int]] | None = None
+        self._picked_by: _Mask | None = None
 
     @contextlib.contextmanager
     def active(self, get_targets: Callable[[], Tensor | None] | None = None) -> Iterator[None]:
@@ -70,32 +88,32 @@ class TokenMapper:
             for layer in layers:  # outside the hooks of sequence parallelism
                 hooks.enter_context(layer.register_forward_pre_hook(self._before_layer, with_kwargs=True, prepend=True))
             hooks.enter_context(layers[-1].register_forward_hook(self._after_layers))
-            config._attn_implementation_internal, _mappers[id(config)] = _NAME, self
+            config._attn_implementation_internal, _mappers[id(config)] = NAME, self
             try:
                 yield
             finally:
                 config._attn_implementation_internal = before
                 _mappers.pop(id(config))
 
-    def make_mask(self, request: dict[str, Any]) -> Any:
+    def make_mask(self, request: dict[str, Any], otherwise: Callable[..., Any]) -> Any:
         rule, (rows, length) = _read_rule(request["mask_function"]), (request["batch_size"], request["q_length"])
         is_plain = torch.is_grad_enabled() and request["kv_length"] == length > 1 and not request["kv_offset"]
         if rule is None or "is_causal" not in rule or not is_plain or not self._is_worth_it(request):
-            return self._own_mask(request)
+            return self._own_mask(request, otherwise)
         window, ids, padding = rule.get("window"), rule.get("document_ids"), request["attention_mask"]
         window = window if window and window < length else None
         is_real = torch.ones(rows, length, dtype=torch.bool, device="cpu") if padding is None else padding.cpu()
         if window is None and ids is None and is_real.all():
-            return None if request["allow_is_causal_skip"] else self._own_mask(request)
+            return None if request["allow_is_causal_skip"] else self._own_mask(request, otherwise)
         if is_real.shape != (rows, length):
-            return self._own_mask(request)
+            return self._own_mask(request, otherwise)
 
         def documents(is_kept: Tensor) -> Documents | None:
             found = find_documents(is_real, None if ids is None else ids.cpu(), is_kept, request["device"])
             return found and dataclasses.replace(found, window=window, has_kernel=_has_kernel(request))
 
         if (in_rows := documents(torch.ones_like(is_real))) is None:
-            return self._own_mask(request)
+            return self._own_mask(request, otherwise)
         self.num_described += 1
         is_kept = self._kept_tokens(is_real)
         return _Mask(in_rows, None if is_kept is None or is_kept.all() else documents(is_kept), (rows, length))
@@ -104,8 +122,8 @@ class TokenMapper:
         is_long = request["q_length"] >= _MIN_GPU_LENGTH
         return self.insists or request["device"].type == "cpu" or is_long or _has_kernel(request)
 
-    def _own_mask(self, request: dict[str, Any]) -> Any:
-        mask = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"](**request)
+    def _own_mask(self, request: dict[str, Any], otherwise: Callable[..., Any]) -> Any:
+        mask = otherwise(**request)
         self._needs_rows |= mask is not None
         return mask
 
@@ -120,18 +138,18 @@ class TokenMapper:
 
     def _before_model(self, _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
         config = self.structure.config
-        self._needs_rows = any(kwargs.get(name) or getattr(config, name, False) for name in _PER_TOKEN_OUTPUTS)
+        self._needs_rows = any(kwargs.get(name) or getattr(config, name, False) for name in PER_TOKEN_OUTPUTS)
 
     def _before_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given, self._unpick = (*args, *kwargs.values()), None
+        given, self._picked_by = (*args, *kwargs.values()), None
         mask = next((each for each in given if isinstance(each, _Mask)), None)
         if mask is None:
             return None
         documents, hidden = mask.in_rows, hidden_input(args, kwargs)
         if mask.kept and not self._needs_rows and not any(isinstance(each, Cache) for each in given):
             assert mask.kept.order is not None
-            documents, self._unpick = mask.kept.in_order(), (mask.kept.order, mask.token_shape)
-            self.tokens.shape = 1, len(mask.kept.order)
+            documents, self._picked_by = mask.kept.in_order(), mask
+            self.tokens.enter((1, len(mask.kept.order)))
             hidden = mask.pick(hidden) if layer is self._layers[0] else hidden
             others = tree_map_only(Tensor, mask.pick, with_hidden_input(args, kwargs, None))  # type: ignore[arg-type]
             args, kwargs = with_hidden_input(others[0], others[1], hidden)
@@ -141,12 +159,10 @@ class TokenMapper:
         )
 
     def _after_layers(self, _: nn.Module, __: Any, output: Any) -> Any:
-        if self._unpick is None:
+        if self._picked_by is None:
             return None
-        (order, (rows, length)), hidden = self._unpick, hidden_output(output)[0]
         self.num_skipped += 1
-        full = hidden.new_zeros(rows, length, hidden.shape[-1])
-        return with_hidden_output(output, full.index_put((order // length, order % length), hidden))
+        return with_hidden_output(output, self._picked_by.unpick(hidden_output(output)))
 
 
 def _has_kernel(request: dict[str, Any]) -> bool:
@@ -176,9 +192,10 @@ def _both(one: dict[str, Any] | None, other: dict[str, Any] | None) -> dict[str,
     return None if one is None or other is None or one.keys() & other.keys() else one | other
 
 
-def _make_mask(**request: Any) -> Any:
-    mapper = _mappers.get(id(request.get("config")))
-    return mapper.make_mask(request) if mapper else ALL_MASK_ATTENTION_FUNCTIONS["sdpa"](**request)
+def make_mask(otherwise: Callable[..., Any] | None = None, **request: Any) -> Any:
+    """`otherwise` makes any mask that cannot be described."""
+    mapper, otherwise = _mappers.get(id(request.get("config"))), otherwise or ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+    return mapper.make_mask(request, otherwise) if mapper else otherwise(**request)
 
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
@@ -190,5 +207,5 @@ def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, att
     return attend(query, key, value, documents, kwargs.get("scaling"), kwargs.get("dropout", 0.0)), None
 
 
-AttentionMaskInterface.register(_NAME, _make_mask)
-AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(NAME, make_mask)
+AttentionInterface.register(NAME, _attention)

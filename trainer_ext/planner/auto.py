@@ -19,6 +19,7 @@ from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
+from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.devices import GIB
 from trainer_ext.planner.profile import Profile
 from trainer_ext.planner.report import duration, in_words, limit_notes, why_nothing_fits
@@ -35,6 +36,7 @@ _ASSUMED_LENGTH = 2048
 _TRIALS = {
     "sharding": ("sharding", Layout(sharding=2)),
     "tensor": ("tensor_parallel_degree", Layout(tensor=2)),
+    "context": ("context_parallel_degree", Layout(context=2)),
     "pipeline": ("pipeline_parallel_degree", Layout(pipeline=2)),
 }
 
@@ -116,7 +118,7 @@ class _Chooser:
         """Trying an axis may cost a forward pass, so only those that a favourite uses are tried."""
         while True:
             best = search.best(2)
-            used = [axis for axis in _TRIALS if any(getattr(each.choice.layout, axis) > 1 for each in best)]
+            used = [axis for axis in _TRIALS if any(_uses(each.choice, axis) for each in best)]
             problems = {axis: problem for axis in used if (problem := self._problem_with(axis))}
             refuse(problem for axis, problem in problems.items() if axis in self.profile.limits)  # the user set it
             if not problems:
@@ -126,9 +128,9 @@ class _Chooser:
     def _note_limits(self) -> None:
         config, limits = self.profile.config, self.profile.limits
         for name, axes in (
-            ("output_hidden_states", ("pipeline", "sequence")),
-            ("output_attentions", ("pipeline", "tensor")),
-            ("output_router_logits", ("pipeline",)),
+            ("output_hidden_states", ("pipeline", "sequence", "context")),
+            ("output_attentions", ("pipeline", "tensor", "context")),
+            ("output_router_logits", ("pipeline", "context")),
         ):
             if getattr(config, name, False):
                 limits |= dict.fromkeys(axes, f"the model's configuration sets {name}")
@@ -155,7 +157,9 @@ class _Chooser:
         problems = refused_fields(args, 2)
         if axis == "pipeline":
             problems += self.overrides.problems(layout)
-        elif not is_elementwise(self.optimizer) and (axis == "sharding" or self.profile.is_traced):
+        elif not is_elementwise(self.optimizer) and (
+            axis == "sharding" or (axis == "tensor" and self.profile.is_traced)
+        ):
             problems.append(f"{self.optimizer.__name__} may need whole matrices.")
         styles = self.styles if axis == "tensor" else None
         plan_model(
@@ -177,6 +181,10 @@ class _Chooser:
         if self.overrides.has_own_loss and choice.layout.pipeline == 1 and self.args.world_size > 1:
             lines.append("With your own loss, a pipeline or sequence parallelism is chosen only if nothing else fits.")
         return "\n  ".join(lines)
+
+
+def _uses(choice: Choice, axis: str) -> bool:
+    return (choice.num_shards if axis == "sharding" else getattr(choice.layout, axis)) > 1
 
 
 def _optimizer_class(args: Any, model: Any, inputs: Mapping[str, Any]) -> type:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from strategies.layout import Layout
 from strategies.pipeline.jobs import Schedule, chunk_ranks
 from strategies.registry import lookup
+from strategies.sharding.base import SHARD_AXES
 from trainer_ext.config.options import ParallelOptions
 
 
@@ -38,6 +39,7 @@ class Choice:
         return {
             "tensor_parallel_degree": layout.tensor,
             "sequence_parallel": self.splits_tokens,
+            "context_parallel_degree": layout.context,
             "pipeline_parallel_degree": layout.pipeline,
             "virtual_pp_degree": self.num_chunks,
             "pipeline_schedule_mode": self.schedule if layout.pipeline > 1 else None,
@@ -47,6 +49,15 @@ class Choice:
             "gradient_accumulation_steps": self.num_micro_batches,
             "activation_checkpointing": self.recomputes,
         }
+
+    @property
+    def num_shards(self) -> int:
+        return self.layout.size(SHARD_AXES) if self.sharding else 1
+
+    @property
+    def num_copies(self) -> int:
+        """Of each shard. Their ranks sum its gradient once a step."""
+        return self.layout.size(self.layout.gradient_axes) // self.num_shards
 
     @functools.cached_property
     def summary(self) -> "ScheduleSummary":

@@ -50,9 +50,9 @@ def least_memory(model: ChunkUsage, choice: Choice, setting: Setting) -> float:
     """A floor under `peak_memory` for any cut and any schedule that fills the pipeline: the average stage's."""
     num_stages, count = choice.layout.pipeline, choice.num_micro_batches
     held = (model.in_layers + model.root) / num_stages
-    shard = held / choice.layout.sharding
+    shard = held / choice.num_shards
     state = shard.total + shard.trained * setting.num_optimizer_states
-    if choice.layout.sharding > 1 and choice.sharding != "stage3":
+    if choice.num_shards > 1 and choice.sharding != "stage3":
         state += held.gathered
     in_flight = (min(count, num_stages) + 1) / 2
     activations = model.saved_in_layers(choice.recomputes) * in_flight / num_stages
@@ -86,8 +86,8 @@ class _Rank:
     def __init__(self, chunks: tuple[ChunkUsage, ...], choice: Choice, setting: Setting) -> None:
         self.chunks, self.choice, self.setting = chunks, choice, setting
         self.held = held_weights(chunks)
-        self.shard = self.held / choice.layout.sharding
-        self.stage = choice.sharding if choice.layout.sharding > 1 else None
+        self.shard = self.held / choice.num_shards
+        self.stage = choice.sharding if choice.num_shards > 1 else None
         # Stages 2 and 3 reduce in every backward, and stage 1 in the last.
         self.reduces = self.stage in ("stage2", "stage3") or (self.stage is not None and choice.num_micro_batches == 1)
 
@@ -104,7 +104,7 @@ class _Rank:
         gathered = {None: self.held.cast, "stage3": chunk.root.total}.get(stage, self.held.gathered)
         weights, summed = shard.total + gathered, shard.gradients if self.reduces else self.held.gradients
         # Data parallelism allocates its buckets as the step begins. Otherwise the first backward does.
-        gradients = summed if has_gradients or (stage is None and choice.layout.data > 1) else 0
+        gradients = summed if has_gradients or (stage is None and choice.num_copies > 1) else 0
         buffers = 0.0
         if choice.layout.pipeline > 1:
             buffers += chunk.hidden * min(MAX_UNCONFIRMED, choice.num_micro_batches * choice.num_chunks)
@@ -142,6 +142,6 @@ class _Rank:
 
     def _bucket_copies(self) -> float:
         """On gloo, two replicas each receive the other's buckets."""
-        if self.setting.is_gpu or self.stage is not None or self.choice.layout.data != 2:
+        if self.setting.is_gpu or self.stage is not None or self.choice.num_copies != 2:
             return 0
         return min(self.held.gradients, MAX_IN_FLIGHT * Reduction().bucket_bytes)

@@ -18,7 +18,7 @@ from trainer_ext.planner.devices import GIB, adjusted, find_device
 from trainer_ext.planner.models import ModelSource, adapt, build, read_config, shrink
 from trainer_ext.planner.profile import Profile, first_sentence
 from trainer_ext.planner.report import Plan, Plans, limit_notes, why_nothing_fits
-from trainer_ext.planner.search import Search
+from trainer_ext.planner.search import MIN_CONTEXT_TOKENS, Search
 from trainer_ext.planner.usage import AUTOCAST, Setting
 from trainer_ext.runtime.launcher import launch
 
@@ -26,6 +26,7 @@ DTYPES = {"fp32": torch.float32} | AUTOCAST
 _SETTING_OF = {
     "tensor": "tensor_parallel_degree",
     "sequence": "sequence_parallel",
+    "context": "context_parallel_degree",
     "pipeline": "pipeline_parallel_degree",
 }
 
@@ -77,8 +78,10 @@ def plan(
         raise ValueError("A model is planned as it is. Adapt, freeze or cast it first, or give its name instead.")
     autocast = AUTOCAST.get(precision)
     profile = Profile(model, Setting(seq_len, device.is_gpu, autocast, has_masks=padded))
-    if "pipeline" not in profile.limits and (problem := _pipeline_problem(profile)):
-        profile.limits["pipeline"] = problem
+    may_cut_rows = seq_len >= 2 * MIN_CONTEXT_TOKENS or "context_parallel_degree" in given
+    for axis in ("pipeline", *["context"] * may_cut_rows):
+        if axis not in profile.limits and (problem := _problem_with(axis, profile)):
+            profile.limits[axis] = problem
     refuse(
         f"{name}={given[name]} cannot be planned: {profile.limits[axis]}."
         for axis, name in _SETTING_OF.items()
@@ -118,12 +121,13 @@ def _read_given(given: dict[str, Any], world_size: int) -> dict[str, Any]:
     return options.given() | {name: value for name, value in others.items() if value is not None}
 
 
-def _pipeline_problem(profile: Profile) -> str | None:
+def _problem_with(axis: str, profile: Profile) -> str | None:
     """The trainer's own trial, on a small model of the same family."""
+    layout = dataclasses.replace(Layout(), **{axis: 2})  # type: ignore[arg-type]
     try:
         with torch.random.fork_rng(devices=[]):
             small = build(shrink(profile.config, num_layers=2, vocab_size=64))  # type: ignore[arg-type]
-        plan_model(small, ParallelOptions(virtual_pp_degree=1), Layout(pipeline=2), may_refuse=lambda _: True)
+        plan_model(small, ParallelOptions(virtual_pp_degree=1), layout, may_refuse=lambda _: True)
     except Exception as error:  # the model's own code
         return first_sentence(error)
     return None

@@ -5,10 +5,12 @@ import functools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from strategies.context.delta import can_split_heads
 from strategies.costs import Work, weights_cost
 from strategies.ops.cross_entropy import CHUNK_ELEMENTS, GPU_CHUNK_FACTOR
 from strategies.ops.linear import is_plain_embedding
@@ -61,6 +63,15 @@ class ChunkUsage:
         return max(usage.hidden for usage in (*self.ends, *(usage for usage, _ in self.layers)))
 
 
+class _Share(NamedTuple):
+    """What a rank has of a layer and of a micro-batch."""
+
+    tensor: int
+    splits_tokens: bool
+    num_rows: int
+    context: int
+
+
 class Profile:
     """`limits` says, for each axis that this model cannot use, why not."""
 
@@ -76,7 +87,7 @@ class Profile:
         self.is_traced, self.max_tensor = True, 1
         self._plan = TensorPlan([], [], [])
         self._sort_weights()
-        for name in ("_trace", "_layer", "_ends", "_cut", "_chunk", "chunks"):
+        for name in ("_trace", "_layer", "_ends", "_cut", "_chunk", "_chunks"):
             setattr(self, name, functools.cache(getattr(self, name)))
         try:
             if not self.stack or getattr(self.config, "is_encoder_decoder", False):
@@ -84,11 +95,11 @@ class Profile:
             if getattr(self.core, "main_input_name", "input_ids") != "input_ids":
                 raise Refusal("its input is not text")
             for kind in set(self._kinds):
-                self._trace(kind, 1, False)
+                self._trace(kind, 1, False, False)
         except Exception as error:  # the model's own code, which may need real values
             self.is_traced = False
             reason = f"the activations of {type(self.core).__name__} cannot be traced ({first_sentence(error)})"
-            self.limits = dict.fromkeys(("tensor", "sequence", "pipeline"), reason)
+            self.limits = dict.fromkeys(("tensor", "sequence", "context", "pipeline"), reason)
         else:
             self._read_tensor_plan(styles)
 
@@ -97,19 +108,16 @@ class Profile:
         return (self.setting.autocast or self.dtype).itemsize == 2
 
     def chunks_of(self, choice: Choice) -> tuple[ChunkUsage, ...]:
-        num_chunks = choice.layout.pipeline * choice.num_chunks
-        return self.chunks(choice.layout.tensor, choice.splits_tokens, choice.num_rows, num_chunks, choice.layer_counts)
-
-    def chunks(
-        self, tensor: int, splits_tokens: bool, num_rows: int, num_chunks: int, counts: tuple[int, ...] | None = None
-    ) -> tuple[ChunkUsage, ...]:
         """The model as the trainer would cut it."""
-        cut = layer_ranges(counts or self._cut(num_chunks, splits_tokens))
+        return self._chunks(_share_of(choice), choice.layout.pipeline * choice.num_chunks, choice.layer_counts)
+
+    def uncut(self, choice: Choice) -> ChunkUsage:
+        return self._chunks(_share_of(choice), 1, None)[0]
+
+    def _chunks(self, share: _Share, num_chunks: int, counts: tuple[int, ...] | None) -> tuple[ChunkUsage, ...]:
+        cut = layer_ranges(counts or self._cut(num_chunks, share.splits_tokens or share.context > 1))
         kinds = [tuple(Counter(self._kinds[layers.start : layers.stop]).items()) for layers in cut]
-        return tuple(
-            self._chunk(tensor, splits_tokens, num_rows, each, index == 0, index == num_chunks - 1)
-            for index, each in enumerate(kinds)
-        )
+        return tuple(self._chunk(share, each, index == 0, index == num_chunks - 1) for index, each in enumerate(kinds))
 
     def _sort_weights(self) -> None:
         """Root weights that are registered before the stack are the first end's."""
@@ -150,22 +158,14 @@ class Profile:
         costs = {kind: weights_cost(slot for _, slot in named_slots(self.stack[kind])) for kind in set(self._kinds)}
         return balance([costs[kind] for kind in self._kinds], weights_cost(self._last), num_chunks, splits_tokens)
 
-    def _chunk(
-        self,
-        tensor: int,
-        splits_tokens: bool,
-        num_rows: int,
-        kinds: tuple[tuple[int, int], ...],
-        is_first: bool,
-        is_last: bool,
-    ) -> ChunkUsage:
-        first, last, tied = self._ends(tensor, splits_tokens, num_rows)
-        layers = tuple((self._layer(kind, tensor, splits_tokens, num_rows), count) for kind, count in kinds)
+    def _chunk(self, share: _Share, kinds: tuple[tuple[int, int], ...], is_first: bool, is_last: bool) -> ChunkUsage:
+        first, last, tied = self._ends(share)
+        layers = tuple((self._layer(kind, share), count) for kind, count in kinds)
         return ChunkUsage(
             layers, first if is_first else None, last if is_last else None, tied if is_first or is_last else Weights()
         )
 
-    def _trace(self, kind: int, tensor: int, splits_tokens: bool) -> Trace:
+    def _trace(self, kind: int, tensor: int, splits_tokens: bool, splits_rows: bool) -> Trace:
         layer = self.stack[kind]
         modules = set(layer.modules())
         blocks = [block for block in self._plan.blocks if block.owner in modules]
@@ -177,18 +177,29 @@ class Profile:
             self.setting,
             tensor=tensor,
             splits_tokens=splits_tokens,
+            splits_rows=splits_rows,
             needs_input_gradient=self._needs_gradient[kind],
         )
 
-    def _layer(self, kind: int, tensor: int, splits_tokens: bool, num_rows: int) -> Usage:
+    def _layer(self, kind: int, share: _Share) -> Usage:
+        tensor, splits_tokens, num_rows, context = share
         if self.is_traced:
-            return self._trace(kind, tensor, splits_tokens).usage(num_rows)
+            trace = self._trace(kind, tensor, splits_tokens, context > 1)
+            usage = trace.usage(num_rows / context)
+            if (
+                context == 1
+                or trace.exchanges
+                or any(can_split_heads(each, context) for each in self.stack[kind].children())
+            ):
+                return usage
+            return dataclasses.replace(trace.usage(num_rows), hidden=usage.hidden)  # it runs on gathered rows
         slots = [slot for _, slot in named_slots(self.stack[kind])]
         product = Work(2 * weights_cost(slots) * num_rows * self.setting.seq_len)
         return Usage(Weights.of(self.stack[kind].parameters()), product, product, product)
 
-    def _ends(self, tensor: int, splits_tokens: bool, num_rows: int) -> tuple[Usage, Usage, Weights]:
+    def _ends(self, share: _Share) -> tuple[Usage, Usage, Weights]:
         """By formula, since the head's loss counts the labels, and a fake tensor has none."""
+        tensor, splits_tokens, num_rows, context = share
         first, last = ({slot.get() for slot in slots} for slots in (self._first, self._last))
         width = getattr(self.config, "hidden_size", 0) if self.is_traced else 0
         vocabulary = getattr(self.config, "vocab_size", 0)
@@ -200,7 +211,8 @@ class Profile:
 
         num_tokens = num_rows * self.setting.seq_len
         full = num_tokens * width * self.dtype.itemsize
-        hidden = full / (tensor if splits_tokens else 1)
+        hidden = full / context / (tensor if splits_tokens else 1)
+        whole = full * (context > 1)  # every context rank embeds whole rows, and gathers their gradient
         # An embedding with a forward of its own has its gradient built whole, and then added.
         indirect = (slot.get() for slot in self._first if not is_plain_embedding(slot.module))
         table = max((weights({weight}).trained for weight in indirect), default=0.0)
@@ -211,12 +223,17 @@ class Profile:
             backward_input=Work(0, 3 * full + 4 * table),
             transfers=tuple(transfers),
             hidden=hidden,
-            scratch=table,
+            scratch=table + whole,
         )
-        head = self._head(tensor, num_tokens, width, any(len(t.shape) > 1 and len(t) == vocabulary for t in last))
+        has_vocabulary = any(len(t.shape) > 1 and len(t) == vocabulary for t in last)
+        head = self._head(tensor, num_tokens // (1 if self.setting.has_own_loss else context), width, has_vocabulary)
         gather = (Transfer("all_gather", full, False),) * splits_tokens
         head = dataclasses.replace(
-            head, weights=weights(last - first), transfers=head.transfers + gather, hidden=hidden
+            head,
+            weights=weights(last - first),
+            transfers=head.transfers + gather,
+            hidden=hidden,
+            scratch=head.scratch + whole,
         )
         return embedding, head, weights(first & last)
 
@@ -251,6 +268,10 @@ class Profile:
             deferred=(rows + kept) * (is_trained and not is_chunked),
             scratch=scratch + cast + 2 * rows,
         )
+
+
+def _share_of(choice: Choice) -> _Share:
+    return _Share(choice.layout.tensor, choice.splits_tokens, choice.num_rows, choice.layout.context)
 
 
 def first_sentence(problem: object) -> str:

@@ -12,7 +12,7 @@ from trainer_ext.planner.profile import Profile, first_sentence
 from trainer_ext.planner.search import Estimate, Search
 
 _COLUMNS = (
-    *("data", "sharding", "tensor", "pipeline", "batches", "checkpointing"),
+    *("data", "sharding", "context", "tensor", "pipeline", "batches", "checkpointing"),
     *("weights", "gradients", "optimizer", "activations", "buffers", "GiB", "step", "idle"),
 )
 
@@ -49,6 +49,7 @@ class Plan:
         return [
             str(self.data_parallel_degree),
             f"{settings['sharding_parallel_degree']} {settings['sharding'] or ''}".strip(),
+            str(settings["context_parallel_degree"]),
             f"{settings['tensor_parallel_degree']}{' sequence' * settings['sequence_parallel']}",
             f"{settings['pipeline_parallel_degree']} {settings['pipeline_schedule_mode'] or ''}{chunks}".strip(),
             f"{settings['gradient_accumulation_steps']} of {settings['per_device_train_batch_size']}",
@@ -96,7 +97,8 @@ def in_words(choice: Choice) -> str:
     chunks = f", {choice.num_chunks} chunks" * (choice.num_chunks > 1)
     parts = {
         f"data {layout.data}": layout.data > 1 or layout.world_size == 1,
-        f"sharding {layout.sharding} ({choice.sharding})": layout.sharding > 1,
+        f"sharding {layout.sharding} ({choice.sharding})": choice.num_shards > 1,
+        f"context {layout.context}": layout.context > 1,
         f"tensor {layout.tensor}{' (sequence parallel)' * choice.splits_tokens}": layout.tensor > 1,
         f"pipeline {layout.pipeline} ({choice.schedule}{chunks})": layout.pipeline > 1,
     }
@@ -121,7 +123,7 @@ def why_nothing_fits(search: Search, batch_for: Callable[[int], int]) -> Refusal
         problem = (
             f"No layout of {search.world_size} ranks suits this model with a global batch of {search.global_batch}"
             f"{kept}. The batch must be a multiple of the micro-batch times the replicas, which are the ranks over the "
-            f"tensor and pipeline degrees. Those can be at most {search.profile.max_tensor} and "
+            f"tensor, pipeline and context degrees. The first two can be at most {search.profile.max_tensor} and "
             f"{max(len(search.profile.stack), 1)}."
         )
         return Refusal(" ".join([problem, *limit_notes(search.profile)]))

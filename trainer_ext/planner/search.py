@@ -17,7 +17,7 @@ from strategies.layout import Layout
 from trainer_ext.config.options import divisors
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.memory import Memory, least_memory, peak_memory
-from trainer_ext.planner.profile import ChunkUsage, Profile
+from trainer_ext.planner.profile import Profile
 from trainer_ext.planner.timing import Clock, Timing
 
 USABLE_SHARE = 0.9  # of a device's memory; the rest is for the driver, NCCL and fragmentation
@@ -26,6 +26,7 @@ STAGES = ("stage1", "stage2", "stage3")
 _CHUNKS = [1, 2, 3, 4]
 _ROWS = [64, 32, 16, 8, 4, 3, 2, 1]
 _MAX_WORLD_SIZE = 2**14
+MIN_CONTEXT_TOKENS = 8192  # of a row on a rank. With fewer, another axis splits the work for less.
 
 
 class Estimate(NamedTuple):
@@ -54,18 +55,18 @@ class Search:
         return Estimate(choice, memory, self._clock(choice).timing(chunks, choice.summary))
 
     def best(self, count: int) -> list[Estimate]:
-        """Fastest first. They differ in tensor degree, pipeline degree or sharding stage, so none is a near copy."""
+        """Fastest first. They differ in sharding stage or in a degree within the replica, so none is a near copy."""
         setting, floors = self.profile.setting, []
         for branch in self.branches():
             if self._least_memory(branch) <= self.memory_limit:
                 clock = self._clock(branch)
-                floors.append((clock.floor(self._uncut(branch)), branch, clock))
-        found: dict[tuple[int, int, str | None], Estimate] = {}
+                floors.append((clock.floor(self.profile.uncut(branch)), branch, clock))
+        found: dict[tuple[int, int, int, str | None], Estimate] = {}
         to_beat = math.inf
         for floor, branch, clock in sorted(floors, key=lambda entry: entry[0]):
             if floor >= to_beat:
                 break
-            family = branch.layout.tensor, branch.layout.pipeline, branch.sharding
+            family = branch.layout.tensor, branch.layout.context, branch.layout.pipeline, branch.sharding
             bar = min(to_beat, found[family].timing.seconds) if family in found else to_beat
             for choice in self.leaves(branch) if floor < bar else ():
                 chunks, summary = self.profile.chunks_of(choice), choice.summary
@@ -111,11 +112,14 @@ class Search:
         widest = min(profile.max_tensor, self.device.ranks_per_node)
         tensors = pick("tensor_parallel_degree", [d for d in divisors(world) if d <= widest], "tensor")
         order, counts = self.given.get("hybrid_parallel_topo_order", "pp_first"), self.given.get("pipeline_layers")
-        for tensor, pipeline in itertools.product(
-            tensors, pick("pipeline_parallel_degree", divisors(world), "pipeline")
+        contexts = [d for d in divisors(world) if d == 1 or d * MIN_CONTEXT_TOKENS <= profile.setting.seq_len]
+        for tensor, context, pipeline in itertools.product(
+            tensors,
+            pick("context_parallel_degree", contexts, "context"),
+            pick("pipeline_parallel_degree", divisors(world), "pipeline"),
         ):
-            num_replicas, remainder = divmod(world, tensor * pipeline)
-            if remainder or self.global_batch % num_replicas or not self._is_supported(tensor, pipeline):
+            num_replicas, remainder = divmod(world, tensor * context * pipeline)
+            if remainder or self.global_batch % num_replicas or not self._is_supported(tensor, context, pipeline):
                 continue
             share = self.global_batch // num_replicas
             sizes = [rows for rows in pick("per_device_train_batch_size", _ROWS) if share % rows == 0]
@@ -126,9 +130,9 @@ class Search:
                 sizes[kept][::-1],
                 sequences[kept],
                 pick("activation_checkpointing", [False, True])[kept],
-                self._shardings(num_replicas)[kept],
+                self._shardings(num_replicas, context)[kept],
             ):
-                layout = Layout(num_replicas // degree, degree, tensor, pipeline, order)
+                layout = Layout(num_replicas // degree, degree, tensor, pipeline, order, context)
                 cut = tuple(counts) if counts else None
                 yield Choice(layout, rows, share // rows, stage, splits_tokens, recomputes, layer_counts=cut)
 
@@ -150,21 +154,24 @@ class Search:
                 continue
             yield choice
 
-    def _is_supported(self, tensor: int, pipeline: int) -> bool:
-        given = self.given
+    def _is_supported(self, tensor: int, context: int, pipeline: int) -> bool:
+        given, num_heads = self.given, getattr(self.profile.config, "num_attention_heads", self.world_size)
         needs_pipeline = given.get("virtual_pp_degree", 1) > 1 or {"pipeline_schedule_mode", "pipeline_layers"} & {
             *given
         }
         return (
             (tensor <= self.profile.max_tensor or "tensor" in self.profile.limits)
             and (tensor > 1 or not self.needs_tensor)
+            and (context == 1 or tensor * context <= num_heads)
             and pipeline <= max(len(self.profile.stack), 1)
             and (pipeline > 1 or not needs_pipeline)
         )
 
-    def _shardings(self, num_replicas: int) -> list[tuple[str | None, int]]:
+    def _shardings(self, num_replicas: int, context: int) -> list[tuple[str | None, int]]:
         stages = self._pick("sharding", [None, *STAGES], "sharding")
         degrees = [d for d in self._pick("sharding_parallel_degree", divisors(num_replicas)) if num_replicas % d == 0]
+        if context > 1:  # its ranks shard too
+            return [(stage, degree) for stage in stages for degree in degrees if stage or degree == 1]
         # A stage over one rank is no sharding. It passes only where the user's own degrees leave no more.
         num_taken = self.given.get("tensor_parallel_degree", 1) * self.given.get("pipeline_parallel_degree", 1)
         if len(stages) == 1 and (num_taken == self.world_size or self.given.get("sharding_parallel_degree") == 1):
@@ -177,11 +184,8 @@ class Search:
             return [self.given[name]]
         return options[:1] if axis in self.ruled_out or axis in self.profile.limits else options
 
-    def _uncut(self, choice: Choice) -> ChunkUsage:
-        return self.profile.chunks(choice.layout.tensor, choice.splits_tokens, choice.num_rows, 1)[0]
-
     def _least_memory(self, branch: Choice) -> float:
-        return least_memory(self._uncut(branch), branch, self.profile.setting)
+        return least_memory(self.profile.uncut(branch), branch, self.profile.setting)
 
     def _clock(self, choice: Choice) -> Clock:
         return Clock(choice, self.device, self.profile.setting, self.profile.is_half)

@@ -25,9 +25,17 @@ class Clock:
     def __init__(self, choice: Choice, device: Device, setting: Setting, is_half: bool) -> None:
         self.choice, self.device, self.setting, self.is_half = choice, device, setting, is_half
         layout = choice.layout
-        self.stage = choice.sharding if layout.sharding > 1 else None
+        self.stage = choice.sharding if choice.num_shards > 1 else None
+        self.sizes = {
+            "data": choice.num_copies,
+            "sharding": choice.num_shards,
+            "tensor": layout.tensor,
+            "context": layout.context,
+        }
+        # The context ranks lie just inside the others that shard, or else that sum.
+        innermost = {"sharding" if choice.sharding else "data": "context"} if layout.context > 1 else {}
         self.links = {
-            axis: device.link(choice.stride(axis), getattr(layout, axis)) for axis in ("data", "sharding", "tensor")
+            axis: device.link(choice.stride(innermost.get(axis, axis)), size) for axis, size in self.sizes.items()
         }
         # Neighbouring stages talk one to one, so a rank has only its own way out of the node.
         spans_nodes = choice.stride("pipeline") * layout.pipeline > device.ranks_per_node
@@ -69,7 +77,7 @@ class Clock:
 
         seconds = max(map(tail, {tuple(chunks[index] for index in indices) for indices in summary.chunks_of}))
         if chunks[0].tied.gradients and summary.rank_of[0] != summary.rank_of[len(chunks) - 1]:
-            seconds += self.pipeline_link.send_seconds(chunks[0].tied.gradients / self.choice.layout.sharding)
+            seconds += self.pipeline_link.send_seconds(chunks[0].tied.gradients / self.choice.num_shards)
         return seconds
 
     def _chunk_costs(self, chunk: ChunkUsage, defers: bool) -> JobCosts:
@@ -98,9 +106,10 @@ class Clock:
         )
 
     def _computing(self, usage: Usage, defers: bool) -> tuple[float, float, float]:
-        """Forward, backward_input and backward_weight, with the tensor group's collectives."""
+        """Forward, backward_input and backward_weight, with the collectives within them."""
         seconds, link = functools.partial(self.device.seconds, is_half=self.is_half), self.links["tensor"]
-        waits = [0.0, 0.0]
+        # An all-to-all sends as much as a ring gathers.
+        waits = [sum(self._collective("context", "all_gather", size) for size in usage.exchanges)] * 2
         for kind, size, is_backward, input_flops, weight_flops in usage.transfers:
             beside = seconds(Work(input_flops + weight_flops * (not defers)))
             waits[is_backward] += link.exposed(self._collective("tensor", kind, size), beside)
@@ -127,16 +136,14 @@ class Clock:
 
     def _once_a_step(self, chunks: tuple[ChunkUsage, ...], beside: float, is_floor: bool = False) -> float:
         """`beside` is the time of the rank's last backward, which its reductions can hide behind."""
-        layout, held = self.choice.layout, held_weights(chunks)
-        shard = held / layout.sharding
+        num_shards, held = self.choice.num_shards, held_weights(chunks)
+        shard = held / num_shards
         # Zeroing, the norm and clipping pass over the gradients; the update reads and writes weights and state.
         update = 5 * shard.gradients + 2 * (1 + self.setting.num_optimizer_states) * shard.trained
         seconds = self.device.seconds(Work(0, update, held.num_tensors))
         # The first end's gradient is the last to be ready, so nothing is left to hide its reduction.
         last_ready = sum((c.first.weights + c.tied for c in chunks if c.first is not None), Weights())
-        across, late = (
-            self._collective("data", "all_reduce", w.gradients / layout.sharding) for w in (held, last_ready)
-        )
+        across, late = (self._collective("data", "all_reduce", w.gradients / num_shards) for w in (held, last_ready))
         if self.stage is None or self.device.is_gpu:
             across = max(self.links["data"].exposed(across, beside), 0 if is_floor else late)
         seconds += across
@@ -154,7 +161,7 @@ class Clock:
     def _sharded(self, kind: Collective, weights: Weights) -> tuple[float, float]:
         """The seconds that FSDP2 sends for one unit, and those that it copies."""
         size = weights.gathered if kind == "all_gather" else weights.gradients
-        copies = Work(0, 2 * size + 3 * size / self.choice.layout.sharding, _CALLS_PER_TENSOR * weights.num_tensors)
+        copies = Work(0, 2 * size + 3 * size / self.choice.num_shards, _CALLS_PER_TENSOR * weights.num_tensors)
         return self._collective("sharding", kind, size), self.device.seconds(copies)
 
     def _waiting(self, sending: float, copying: float, beside: float) -> float:
@@ -163,7 +170,7 @@ class Clock:
 
     def _collective(self, axis: str, kind: Collective, num_bytes: float) -> float:
         link: Link = self.links[axis]
-        return link.seconds(kind, num_bytes, getattr(self.choice.layout, axis)) if num_bytes else 0.0
+        return link.seconds(kind, num_bytes, self.sizes[axis]) if num_bytes else 0.0
 
 
 def _busy(costs: Sequence[JobCosts], summary: ScheduleSummary) -> list[float]:

@@ -22,14 +22,15 @@ from strategies.costs import Collective, Work
 from strategies.layout import Layout
 from strategies.ops.dropouts import Dropouts
 from strategies.ops.linear import use_local_layers
+from strategies.ops.own_dropout import OwnDropout
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.placements import Placements
 from strategies.stack import hidden_input, hidden_output, with_hidden_input
-from strategies.tensor.dropout import OwnDropout
 from strategies.tensor.plan import Block, TensorPlan
 from strategies.tensor.split import split_blocks
 from strategies.topology import Topology
+from trainer_ext.model.context_access import TransformersAccess
 from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
 
 # A prime that is in no weight's shape. A tensor whose size it divides grows with the micro-batch.
@@ -50,8 +51,9 @@ class Trace(TorchDispatchMode):
         self.transfers: list[Transfer] = []
         self.live, self.peak, self.saved = ({False: 0, True: 0} for _ in range(3))
         self.hidden = self.deferred = 0
+        self.exchanges: list[int] = []
 
-    def usage(self, num_rows: int) -> Usage:
+    def usage(self, num_rows: float) -> Usage:
         scale = num_rows / self.num_rows
         forward, backward_input, backward_weight = (
             self.work[phase, False] + self.work[phase, True] * scale for phase in _PHASES
@@ -62,7 +64,15 @@ class Trace(TorchDispatchMode):
             for kind, size, is_backward, input_flops, weight_flops in self.transfers
         )
         sizes = self.hidden * scale, saved, self.deferred * scale, peak - saved
-        return Usage(self.weights, forward, backward_input, backward_weight, transfers, *sizes)
+        return Usage(
+            self.weights,
+            forward,
+            backward_input,
+            backward_weight,
+            transfers,
+            *sizes,
+            tuple(size * scale for size in self.exchanges),
+        )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = _run_fake(func, args, kwargs or {})
@@ -161,6 +171,24 @@ class _GpuKernels(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _TracedUlysses:
+    """A rank's share of the heads for all tokens is as large as all heads for its share of the rows."""
+
+    is_on = True
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+
+    def __call__(self, kernel: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **_: Any) -> Any:
+        query, key, value = (self._exchange(each.to(value.dtype)) for each in (query, key, value))
+        output = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        return self._exchange(output.transpose(1, 2)), None
+
+    def _exchange(self, tensor: Tensor) -> Tensor:
+        self.trace.exchanges.append(tensor.nbytes)
+        return tensor.clone()
+
+
 class _Reached(BaseException):
     """Carries the first layer's arguments out of the model's forward."""
 
@@ -174,6 +202,7 @@ def trace_layer(
     *,
     tensor: int,
     splits_tokens: bool,
+    splits_rows: bool,
     needs_input_gradient: bool,
 ) -> Trace:
     """`blocks` are those of the tensor plan that lie in `layer`. The model itself is left alone."""
@@ -188,6 +217,8 @@ def trace_layer(
     use_local_layers(layer, LayerState(gradients))
     weights = Weights.of(layer.parameters(), is_cast=setting.autocast is not None)
     group.trace = gradients.trace = trace = Trace(num_rows, weights, setting.is_gpu)
+    for module in layer.modules() if splits_rows else ():
+        TransformersAccess.route_attention(module, _TracedUlysses(trace))
 
     with _CPU, FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         _make_fake(model)

@@ -85,3 +85,4 @@ class Usage:
     saved: float = 0.0  # from forward to backward
     deferred: float = 0.0  # from backward_input to backward_weight
     scratch: float = 0.0  # the most that it holds while it runs, beyond `saved`
+    exchanges: tuple[float, ...] = ()  # the context group's all-to-alls, in forward and again in backward

@@ -100,10 +100,10 @@ class FrozenModels:
         options = dataclasses.replace(options, sequence_parallel=False, tensor_parallel_split_forward=False)
         with contextlib.suppress(Refusal):
             return plan_model(model, options, layout, styles, args=self.args)
-        if layout.tensor > 1 and layout.sharding > 1:
+        if layout.tensor * layout.context > 1 and layout.sharding > 1:
             with contextlib.suppress(Refusal):
-                plan = plan_model(model, options, dataclasses.replace(layout, tensor=1), args=self.args)
-                logger.warning(f"Tensor parallelism cannot split the frozen {name}, so it is only sharded.")
+                plan = plan_model(model, options, dataclasses.replace(layout, tensor=1, context=1), args=self.args)
+                logger.warning(f"This layout cannot split the layers of the frozen {name}, so it is only sharded.")
                 return plan
         logger.warning(f"This layout cannot split the frozen {name}, so every rank holds all of it.")
         return None

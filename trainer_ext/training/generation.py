@@ -62,7 +62,7 @@ class Generation:
         run = functools.wraps(generate)(lambda: self._in_step_with_replicas(generate, args, kwargs))
         if self.calls.is_managed:
             return generate(*args, **kwargs) if layout.pipeline > 1 else run()
-        needs_all_ranks = layout.sharding > 1 or layout.num_replicas == 1
+        needs_all_ranks = self.parallel.plan.data_parallel.is_sharded or layout.num_replicas == 1
         run = functools.wraps(generate)(functools.partial(self._outside_steps, run))
         return self.watched(run)() if needs_all_ranks else run()
 

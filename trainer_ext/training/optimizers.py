@@ -66,7 +66,7 @@ def _problems(optimizer: optim.Optimizer, placements: Placements, num_strangers:
             f"The optimizer has {num_strangers} parameters that are not the model's, and nothing would sum their "
             "gradients over the ranks. Register them on the model before you build the trainer."
         )
-    cuts_tensors = layout.sharding > 1 or any(placement.splits for placement in placements)
+    cuts_tensors = any(placement.splits or placement.sharded_over for placement in placements)
     if cuts_tensors and not is_elementwise(optimizer):
         problems.append(
             f"{name} may need whole matrices, and with sharding or tensor parallelism a rank holds parts. Use AdamW "

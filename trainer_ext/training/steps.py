@@ -128,7 +128,11 @@ class Steps:
     def predict(
         self, prediction_step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        with self.state.restored(), self.as_one_process():
+        # The logits of a row that needs several ranks would fit on none.
+        is_loss_only = self.topology.context.size > 1 and kwargs.get("prediction_loss_only", args and args[0]) is True
+        is_lazy = is_loss_only and not (self.overrides.has_own_loss or self._is_open)
+        loss = self.parallel.shortcuts.loss.without_logits() if is_lazy else contextlib.nullcontext()
+        with self.state.restored(), self.as_one_process(), loss:
             self.state.is_collecting = False
             if self.topology.pipeline.size == 1:
                 with self.accelerator.rng_tracker.replica.active():

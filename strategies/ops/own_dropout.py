@@ -1,4 +1,4 @@
-"""Dropout masks that differ between tensor ranks where their activations do."""
+"""Dropout masks that differ between the ranks of a replica where their activations do."""
 
 import zlib
 from collections.abc import Callable

@@ -1,0 +1,200 @@
+"""Cuts rows as they enter the layers, and joins them for whatever needs them whole.
+
+Every rank computes the same loss and takes 1/cp of it, and each collective's backward is its true adjoint. So the
+ranks' gradients add up to one process's whether rows are cut or not, and leaving them whole is always exact.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from strategies.context.access import Access
+from strategies.context.exchange import Exchange
+from strategies.context.masks import built
+from strategies.ops.lazy_rows import LazyRows, Share
+from strategies.ops.own_dropout import OwnDropout
+from strategies.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def map_arguments(function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """Looks into tuples. A dict stays the same object, since layers may share state through it."""
+
+    def apply(value: Any) -> Any:
+        return tuple(map(apply, value)) if type(value) is tuple else function(value)
+
+    return apply(args), {name: apply(value) for name, value in kwargs.items()}
+
+
+def is_per_token(value: Any, num_rows: int, length: int) -> bool:
+    """As a rotary table is, and no mask or bias of the attention's."""
+    return isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[:2] in ((1, length), (num_rows, length))
+
+
+class _Cut(torch.autograd.Function):
+    """Backward gives each rank the mean of the terms, so that a loss may ask for the embeddings' gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, exchange: Exchange, whole: Tensor, dim: int) -> Tensor:
+        ctx.exchange, ctx.length, ctx.dim = exchange, whole.shape[dim], dim
+        return exchange.cut(whole, dim).clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        return None, ctx.exchange.gather(grad / ctx.exchange.group.size, ctx.length, ctx.dim), None
+
+
+class RowCutter:
+    """`dim` is the hidden state's dim of tokens. Masks are deferred where `tile_elements` is given."""
+
+    def __init__(
+        self,
+        layers: list[nn.Module],
+        dim: int,
+        exchange: Exchange,
+        access: Access,
+        dropout: OwnDropout,
+        tile_elements: int | None,
+    ) -> None:
+        self.layers, self.dim, self.exchange, self.tokens = layers, dim, exchange, exchange.tokens
+        self.access, self.dropout, self.tile_elements = access, dropout, tile_elements
+        self._is_managed = self._is_wanted = self._was_cut = False
+        self._deferring = contextlib.ExitStack()
+        self._whole: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of each argument that the running layer got
+        self.tokens.are_split = True
+        for host in access.hosts:
+            host.register_forward_pre_hook(self._before_model, with_kwargs=True)
+            host.register_forward_hook(self._after_model, always_call=True)
+        for layer in layers:  # outside the hooks of sequence parallelism
+            layer.register_forward_pre_hook(self._before_layer, with_kwargs=True, prepend=True)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """All ranks make the calls inside. Any other may come from one rank alone, and keeps its rows whole."""
+        before, self._is_managed = self._is_managed, True
+        try:
+            yield
+        finally:
+            self._is_managed, self._is_wanted = before, False
+            self._deferring.close()
+
+    def gather_for(self, module: nn.Module) -> None:
+        dim = self.dim if module in self.layers else 1
+        before, after = (functools.partial(hook, dim) for hook in (self._gather_inputs, self._cut_output))
+        module.register_forward_pre_hook(before, with_kwargs=True, prepend=module not in self.layers)
+        module.register_forward_hook(after)
+
+    def close_layers(self, tail: list[nn.Module]) -> None:
+        """Last of all hooks, as sharding's must see the real output. `tail` runs on a rank's tokens too."""
+        for layer in self.layers:
+            layer.register_forward_hook(self._after_layer)
+        self.layers[-1].register_forward_hook(self._join_lazily)
+        for module in tail:
+            module.forward = _OnOwnTokens(module)  # type: ignore[assignment]
+
+    def _before_model(self, host: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
+        self._deferring.close()
+        reason = self.access.output_of_whole_rows(host, kwargs)
+        self._is_wanted = self._is_managed and reason is None
+        if self._is_managed and reason:
+            _warn_of_whole_rows(reason)
+        if self._is_wanted and self.tile_elements:
+            self._deferring.enter_context(self.access.deferring_masks(self.tile_elements))
+
+    def _after_model(self, *_: Any) -> None:
+        self._deferring.close()
+
+    def _before_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        self._deferring.close()
+        tokens, hidden, is_first = self.tokens, hidden_input(args, kwargs), layer is self.layers[0]
+        if is_first:
+            tokens.enter(hidden.shape[:-1])
+        shape, has_cache = list(tokens.whole_shape), self.access.has_cache((*args, *kwargs.values()))
+        num_rows, length = shape[self.dim - 1 : self.dim + 1]
+        if self._is_wanted and has_cache and torch.is_grad_enabled():
+            _warn_of_whole_rows("use_cache")
+        self._was_cut = self._is_wanted and not has_cache and length >= 2 * self.exchange.group.size
+        tokens.cut_length, self._whole = length * self._was_cut, {}
+        if not self._was_cut:
+            return map_arguments(built, args, kwargs)
+        shape[self.dim] = len(self.exchange.own(length))
+        tokens.shape = tuple(shape)
+        if self.dropout.dropouts.are_on:
+            self.dropout.enter()
+
+        def cut(value: Any) -> Any:
+            own = self.exchange.cut(value) if is_per_token(value, num_rows, length) else value
+            self._whole[id(own)] = own, value
+            return own
+
+        others = map_arguments(cut, *with_hidden_input(args, kwargs, None))  # type: ignore[arg-type]
+        return with_hidden_input(*others, _Cut.apply(self.exchange, hidden, self.dim) if is_first else hidden)
+
+    def _after_layer(self, _: nn.Module, __: Any, output: Any) -> None:
+        if self._was_cut:
+            self.dropout.leave()
+        # Checkpointing recomputes the layer, without its hooks, when other micro-batches may have passed through since.
+        if hidden_output(output).requires_grad:
+            hidden_output(output).register_hook(
+                functools.partial(self._restore, self.tokens.cut_length, self.tokens.shape, self._whole)
+            )
+        self.tokens.cut_length, self._whole = 0, {}
+
+    def _restore(self, length: int, shape: tuple[int, ...], whole: dict[int, Any], _: Tensor) -> None:
+        self.tokens.cut_length, self.tokens.shape, self._whole = length, shape, whole
+
+    def _join_lazily(self, _: nn.Module, __: Any, output: Any) -> Any:
+        if not self._was_cut:
+            return None
+        exchange, own, shape = self.exchange, hidden_output(output), self.tokens.whole_shape
+        join = functools.partial(exchange.gather, length=shape[self.dim], dim=self.dim)
+        is_plain = len(shape) == 2
+        hidden = LazyRows.of(own, Share(shape, join, exchange.cut, exchange.sum)) if is_plain else join(own)
+        return with_hidden_output(output, hidden)
+
+    @torch.compiler.disable
+    def _gather_inputs(self, dim: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (length := self.tokens.cut_length):
+            return None
+        hidden = hidden_input(args, kwargs)
+        whole = self.exchange.gather(hidden, length, dim)
+
+        def join(value: Any) -> Any:
+            if value is hidden:
+                return whole
+            if id(value) in self._whole:
+                return built(self._whole[id(value)][1])
+            is_own = is_per_token(value, *hidden.shape[dim - 1 : dim + 1])
+            return self.exchange.gather(value, length) if is_own else value
+
+        return map_arguments(join, args, kwargs)
+
+    @torch.compiler.disable
+    def _cut_output(self, dim: int, _: nn.Module, __: Any, output: Any) -> Any:
+        if not self.tokens.cut_length:
+            return None
+        return with_hidden_output(output, self.exchange.cut(hidden_output(output), dim).clone())
+
+
+class _OnOwnTokens:
+    def __init__(self, module: nn.Module) -> None:
+        self.forward = module.forward
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        if isinstance(hidden, LazyRows) and hidden.joined is None:
+            return LazyRows.of(self.forward(hidden.own), hidden.share)
+        return self.forward(hidden)
+
+
+def _warn_of_whole_rows(flag: str) -> None:
+    warnings.warn(
+        f"With {flag} set, each context rank computes whole rows. The result is the same, and nothing is saved. "
+        "Turn it off if you can.",
+        stacklevel=1,
+    )

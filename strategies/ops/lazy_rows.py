@@ -1,0 +1,84 @@
+"""A hidden state of which this rank has some tokens. It is gathered only if something other than the head reads it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from strategies import compat
+from strategies.ops.logits import METADATA
+from strategies.placements import placeholder
+
+
+@dataclass(frozen=True)
+class Share:
+    """How a rank's tokens relate to the micro-batch's. `join` and `add_up` are collective."""
+
+    token_shape: tuple[int, ...]  # (rows, length)
+    join: Callable[[Tensor], Tensor]  # a rank's tokens, to whole rows
+    pick: Callable[[Tensor], Tensor]  # labels on the CPU, to those of a rank's tokens
+    add_up: Callable[[Tensor], Tensor]
+
+
+class _Shell(torch.autograd.Function):
+    """A custom autograd function takes its arguments as they are, so the shell needs a real gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, share: Share, own: Tensor) -> Tensor:
+        ctx.share, ctx.own = share, own.detach()
+        return placeholder((*share.token_shape, own.shape[-1]), own.dtype, own.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        with torch.enable_grad():
+            leaf = ctx.own.detach().requires_grad_()
+            return None, torch.autograd.grad(ctx.share.join(leaf), leaf, grad)[0]
+
+
+class LazyRows(Tensor):
+    own: Tensor
+    share: Share
+    joined: Tensor | None
+
+    @classmethod
+    def of(cls, own: Tensor, share: Share) -> "LazyRows":
+        rows = _Shell.apply(share, own).as_subclass(cls)
+        rows.own, rows.share, rows.joined = own, share, None
+        return rows
+
+    def whole(self) -> Tensor:
+        if self.joined is None:
+            with torch.enable_grad():  # the first reader may be a metric under no_grad, and the next a loss
+                self.joined = self.share.join(self.own)
+        return self.joined
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = compat.called_name(func)
+        if name in METADATA:
+            with compat.without_subclass_dispatch():
+                return func(*args, **kwargs or {})
+        if args and isinstance(args[0], cls) and args[0].joined is None and not kwargs and _keeps_all(name, *args):
+            return args[0]
+        args, kwargs = compat.tree_map_only(cls, cls.whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def takes_all(index: tuple[Any, ...]) -> bool:
+    return all(isinstance(each, slice) and each in (slice(None), slice(0, None)) for each in index)
+
+
+def _keeps_all(name: str, rows: Tensor, *args: Any) -> bool:
+    """What models do between the last norm and the head, to no effect."""
+    match name, args:
+        case "__getitem__", [tuple(index)]:
+            return takes_all(index)
+        case "view" | "reshape", [tuple(shape)]:
+            return shape in (rows.shape, (-1, *rows.shape[1:]))
+        case "to", [torch.dtype() as dtype]:
+            return dtype == rows.dtype
+        case "contiguous", []:
+            return True
+    return False
