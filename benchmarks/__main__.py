@@ -47,7 +47,7 @@ def main() -> None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             measurements = Path(folder, "rows.json")
-            publish(name, run(name, "--json", str(measurements)))
+            publish(name, run(name, "--json", str(measurements)) + "\n![The ratios](images/throughput.svg)")
             chart.draw(json.loads(measurements.read_text())["rows"], DOCS / "images" / "throughput.svg")
 
 

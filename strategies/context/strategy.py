@@ -165,7 +165,7 @@ def _for_all_layers(survey: Survey, structure: ModelStructure) -> Survey:
     """The trial ran the first layer of each kind."""
     names = {module: name for name, module in structure.core.named_modules()}
     firsts: dict[Any, str] = {}
-    twins = {}
+    twins: dict[str, str] = {}
     for layer in structure.layers:
         first = firsts.setdefault(kind_of(layer), names[layer])
         twins |= {

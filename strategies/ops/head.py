@@ -35,7 +35,7 @@ class Head(SplitLayer):
     def __call__(self, hidden: Tensor) -> Tensor:
         shape, share = (*hidden.shape[:-1], self.vocabulary_size), None
         if isinstance(hidden, LazyRows) and hidden.joined is None:
-            hidden, share = hidden.own, hidden.share
+            share, hidden = hidden.share, hidden.own
         hidden, (weight, bias) = hidden.to(compute_dtype(hidden)), parameters_of(self.module)
         if not torch.is_grad_enabled():
             weight, bias = weight.detach(), None if bias is None else bias.detach()
