@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-faults test-gpu test-trl test-versions lint bench
+.PHONY: demo test test-faults test-gpu test-trl test-memory test-versions lint bench
 
 # On the CPU, so that it runs on a machine with fewer than two GPUs.
 demo: $(INSTALLED)
@@ -23,6 +23,11 @@ test-gpu: $(INSTALLED)
 # Every cell of the table in docs/trl.md, of which `make test` takes a few.
 test-trl: $(INSTALLED)
 	$(BIN)/python -m pytest -m trl_matrix
+
+# Offload, quantized bases and optimizers on every layout, of which `make test` takes a few.
+test-memory: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[torchao]'
+	$(BIN)/python -m pytest -m memory_matrix
 
 # The parity tests on the oldest and the newest versions, each in an environment of its own.
 test-versions: .venv-oldest/.installed .venv-newest/.installed

@@ -48,6 +48,7 @@ def _simulated(name: str, train: Callable[..., None], **settings: Any) -> Conten
 
 
 DEFAULTS, COMPILED = ours("defaults", 1), ours("compiled", 1, torch_compile=True)
+RECOMPUTING = partial(ours, num_ranks=1, activation_checkpointing=True)
 PEERS = [
     UPSTREAM_TRAINER,
     Contender("upstream with Liger", partial(train_upstream, use_liger_kernel=True), 1),
@@ -60,6 +61,9 @@ ROWS = {
     "G1": Layout([DEFAULTS], [UPSTREAM_TRAINER], G1),
     "G1-best": Layout([COMPILED], PEERS[1:], G1),
     "G1-ragged": Layout([DEFAULTS, COMPILED], PEERS, G1.ragged()),
+    "G1-offload": Layout(
+        [RECOMPUTING("activations offloaded", offload="activations")], [RECOMPUTING("ours without")], G1
+    ),
     "G2": Layout([DEFAULTS, COMPILED], PEERS, G2),
     "G3": Layout([DEFAULTS], [UPSTREAM_TRAINER], G3),
     "8B-stage3": Layout([STAGE3("defaults"), STAGE3("compiled", torch_compile=True)], FSDP2, LLAMA_8B, True),

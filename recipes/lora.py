@@ -5,14 +5,16 @@ torchrun --nproc-per-node 2 lora.py my.yaml --lora_rank 8
 """
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
-import torch
+from transformers import AutoModelForCausalLM, Trainer
 
 from recipes.common.data import load_data
 from recipes.common.mistakes import plain_errors, refuse
+from recipes.common.models import load_model
 from recipes.common.running import train_and_save
 from recipes.common.settings import Settings, parse_settings, setting
-from trainer_ext import AutoParallelTrainer, load_lazily
+from trainer_ext import AutoParallelTrainer
 
 try:
     import peft
@@ -28,6 +30,10 @@ class LoraSettings(Settings):
     lora_target_modules: list[str] = field(
         default_factory=list, metadata={"help": "the layers to adapt; by default, all linear ones"}
     )
+    quantization: str | None = setting(
+        None, "of the frozen weights; needs bitsandbytes", choices=["nf4", "fp4", "int8"]
+    )
+    merge_adapter: bool = setting(False, "also save the base model with the adapter merged in, under merged/")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,20 +45,36 @@ class LoraSettings(Settings):
             }
         )
 
+    def adapters(self) -> peft.LoraConfig:
+        return peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.lora_rank,
+            lora_alpha=self.lora_alpha,
+            lora_dropout=self.lora_dropout,
+            target_modules=self.lora_target_modules or "all-linear",
+        )
+
+
+def save_merged(trainer: Trainer, settings: LoraSettings) -> None:
+    """One rank loads the whole base into host memory, unquantized, and adds the adapter that was saved."""
+    if not (settings.merge_adapter and trainer.is_world_process_zero()):
+        return
+    base = AutoModelForCausalLM.from_pretrained(
+        settings.model_name_or_path, dtype=settings.dtype or "auto", trust_remote_code=settings.trust_remote_code
+    )
+    folder = Path(str(trainer.args.output_dir))
+    merged = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload(safe_merge=True)
+    for each in (merged, trainer.processing_class):
+        each.save_pretrained(folder / "merged")
+    print(f"  {'merged model':<15}{folder / 'merged'}")
+
 
 def main() -> None:
     settings, args = parse_settings(LoraSettings)
     data = load_data(settings, args)
-    model = load_lazily(settings.model_name_or_path, dtype=torch.float32)
-    adapters = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha,
-        lora_dropout=settings.lora_dropout,
-        target_modules=settings.lora_target_modules or "all-linear",
-    )
+    model = load_model(settings, args, is_frozen=True, quantization=settings.quantization)
     trainer = AutoParallelTrainer(
-        model=peft.get_peft_model(model, adapters),
+        model=peft.get_peft_model(model, settings.adapters()),
         args=args,
         train_dataset=data.train,
         eval_dataset=data.held_out,
@@ -60,6 +82,7 @@ def main() -> None:
         processing_class=data.tokenizer,
     )
     train_and_save(trainer, data)
+    save_merged(trainer, settings)
 
 
 if __name__ == "__main__":

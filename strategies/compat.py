@@ -6,6 +6,7 @@ start-up, and `make test-versions` runs the tests on the oldest and the newest v
 
 import contextlib
 import inspect
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
 from torch.nn.attention.varlen import varlen_attn
 from torch.overrides import _get_current_function_mode
@@ -111,6 +112,18 @@ def set_gradient_hooks(tensor: Tensor, hooks: GradientHooks) -> None:
             setattr(tensor, name, OrderedDict() if table is None else table)  # None would leave autograd the old table
 
 
+def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> None:
+    """On the instance. Its step hooks still run around `step`, and a scheduler still sees that it was called."""
+
+    def noted(self: Any, closure: Any = None) -> Any:
+        self._opt_called = True
+        return step(closure)
+
+    hooked: Any = torch.optim.Optimizer.profile_hook_step(noted)
+    hooked._wrapped_by_lr_sched = True
+    optimizer.step = types.MethodType(hooked, optimizer)  # type: ignore[method-assign]
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -140,6 +153,20 @@ def join_fake_world(rank: int, world_size: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore  # slow, and only dry runs need it
 
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+
+def fully_shard(module: torch.nn.Module, **settings: Any) -> None:
+    """2.11 makes each shard a trained parameter before it sets `requires_grad`, which fails for quantized bytes."""
+    from torch.distributed import fsdp
+
+    new: Any = torch.nn.Parameter.__new__
+    defaults = new.__defaults__
+    if torch.__version__ < "2.13" and not all(each.is_floating_point() for each in module.parameters()):
+        new.__defaults__ = None, False
+    try:
+        fsdp.fully_shard(module, **settings)
+    finally:
+        new.__defaults__ = defaults
 
 
 def before_fsdp_post_backward(unit: Any, hook: Callable[[], None]) -> None:

@@ -75,6 +75,7 @@ class Device:
     inside: Link  # a node
     between: Link  # nodes
     ranks_per_node: int
+    host_bytes_per_second: float = 25e9  # each way, about what PCIe 4 gives
 
     def seconds(self, work: Work, is_half: bool = False) -> float:
         busy = work.flops / (self.half_flops if is_half else self.flops) + work.num_bytes / self.bytes_per_second
@@ -91,10 +92,12 @@ class Device:
 
 def weights_cost(slots: "Iterable[Slot]") -> float:
     """Multiply-adds for one token in forward: one for each weight of a matrix. An embedding is only a look-up."""
-    return float(
-        sum(
-            slot.get().numel()
-            for slot in slots
-            if slot.get().ndim > 1 and "Embedding" not in type(slot.module).__name__
-        )
-    )
+    matrices = (slot for slot in slots if slot.get().ndim > 1 and "Embedding" not in type(slot.module).__name__)
+    return float(sum(map(_num_weights, matrices)))
+
+
+def _num_weights(slot: "Slot") -> int:
+    """A quantized layer keeps its matrix as bytes."""
+    sizes = [getattr(slot.module, name, None) for name in ("out_features", "in_features")]
+    is_bytes = slot.get().dtype.itemsize == 1 or type(slot.get()).__name__ == "Params4bit"
+    return sizes[0] * sizes[1] if is_bytes and sizes[0] and sizes[1] else slot.get().numel()

@@ -31,7 +31,7 @@ class WholeGradientHooks:
     def begin_step(self) -> None:
         """Before data parallelism adds hooks of its own."""
         self.finish_step()
-        if self.topology.world.size == 1:
+        if self.topology.layout.is_plain:
             return
         for placement in self.placements.parameters:
             tensor = placement.tensor
@@ -39,7 +39,8 @@ class WholeGradientHooks:
             if not (before or after) or not tensor.requires_grad:
                 continue
             sees_terms = self._num_chunks[placement] > 1  # each chunk has a backward pass of its own
-            is_summed_here = not (sees_terms or self._axes_of(placement) or self.topology.gradient.size > 1)
+            is_reduced = self.topology.gradient.size > 1 or placement.sharded_over
+            is_summed_here = not (sees_terms or self._axes_of(placement) or is_reduced)
             moved = {} if is_summed_here else after or {}
             run = functools.partial(_run_hooks, before or {}, moved)
             if (key := (placement, (*(before or ()), *(after or ())))) not in self._tried:

@@ -1,4 +1,7 @@
-"""What happens to gradients once a step, after data parallelism has summed them over the replicas."""
+"""What happens to gradients once a step, after data parallelism has summed them over the replicas.
+
+The gradient of an offloaded weight is on the host, and collectives take tensors on the device.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -29,14 +32,14 @@ def complete_gradients(placements: Placements, produced: set[Placement]) -> None
         live.append(placement)
     for axis, group in placements.topology.axis.items():
         partial = [p for p in live if axis in p.partial_over or axis in p.averaged_over]
-        _sum_copies(group, [p for p in partial if axis not in p.splits])
+        _sum_copies(group, [p for p in partial if axis not in p.splits], placements.topology.device)
         for placement in live:
             if axis in placement.averaged_over:
                 _local_gradient(placement).div_(group.size)
             if axis in placement.partial_over and axis in placement.splits:
                 _sum_shared_spans(placements, placement, axis)
             if len(placement.holders.get(axis, ())) > 1:
-                _sum_tied(group, placement, placement.holders[axis])
+                _sum_tied(group, placement, placement.holders[axis], placements.topology.device)
 
 
 @torch.no_grad()
@@ -61,8 +64,9 @@ def gradient_norm(placements: Placements, chosen: Iterable[Placement], order: fl
 @torch.no_grad()
 def clip_gradients(chosen: Iterable[Placement], max_norm: float, norm: Tensor) -> None:
     gradients = [_local_gradient(placement) for placement in chosen if placement.tensor.grad is not None]
-    if gradients:
-        compat.multiply_all_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    for device in {gradient.device for gradient in gradients}:
+        compat.multiply_all_([gradient for gradient in gradients if gradient.device == device], factor.to(device))
 
 
 def _local_gradient(placement: Placement) -> Tensor:
@@ -70,12 +74,12 @@ def _local_gradient(placement: Placement) -> Tensor:
     return local_part(placement.tensor.grad)
 
 
-def _sum_copies(group: Group, partial: list[Placement]) -> None:
+def _sum_copies(group: Group, partial: list[Placement], device: torch.device) -> None:
     by_dtype = defaultdict(list)
     for gradient in map(_local_gradient, partial):
         by_dtype[gradient.dtype].append(gradient)
     for gradients in by_dtype.values():
-        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        flat = torch.cat([gradient.flatten().to(device) for gradient in gradients])
         if flat.numel():
             group.all_reduce(flat).wait()
         for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
@@ -85,17 +89,17 @@ def _sum_copies(group: Group, partial: list[Placement]) -> None:
 def _sum_shared_spans(placements: Placements, placement: Placement, axis: str) -> None:
     """Replicated key-value heads. Their holders may be sharded differently, so meet in the original."""
     gradient, pieces = _local_gradient(placement), placements.pieces(placement)
-    full = gradient.new_zeros(placement.shape)
+    full = gradient.new_zeros(placement.shape, device=placements.topology.device)
     for piece in pieces:
-        full[piece.full] = gradient[piece.local]
+        full[piece.full].copy_(gradient[piece.local])
     for each in (axis, *placement.sharded_over):
         placements.topology.axis[each].all_reduce(full).wait()
     for piece in pieces:
-        gradient[piece.local] = full[piece.full]
+        gradient[piece.local].copy_(full[piece.full])
 
 
-def _sum_tied(group: Group, placement: Placement, holders: tuple[int, ...]) -> None:
+def _sum_tied(group: Group, placement: Placement, holders: tuple[int, ...], device: torch.device) -> None:
     """The two ends of a pipeline swap gradients."""
     if (gradient := _local_gradient(placement)).numel():
         (peer,) = set(holders) - {group.rank}
-        gradient.add_(group.swap(gradient.contiguous(), peer))
+        gradient.add_(group.swap(gradient.to(device).contiguous(), peer).to(gradient.device))

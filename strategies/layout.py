@@ -29,6 +29,7 @@ class Layout:
     pipeline: int = axis(1)
     order: str = "pp_first"
     context: int = axis(3, sums_gradients=True)
+    on_host: bool = False  # the layers' weights wait in host memory, so that not even one rank has an ordinary model
 
     @classmethod
     @functools.cache
@@ -73,7 +74,12 @@ class Layout:
 
     @property
     def splits_model(self) -> bool:
-        return self.world_size > self.data
+        return self.world_size > self.data or self.on_host
+
+    @property
+    def is_plain(self) -> bool:
+        """One process, whose gradients are autograd's own."""
+        return self.world_size == 1 and not self.on_host
 
     def coordinates(self, rank: int) -> dict[str, int]:
         coordinates = {}

@@ -134,6 +134,10 @@ class Placements:
     def is_held(self, placement: Placement) -> bool:
         return all(self.topology.axis[axis].rank in ranks for axis, ranks in placement.holders.items())
 
+    def cut_axes(self, placement: Placement) -> list[str]:
+        """Those along which ranks hold different parts of it."""
+        return [axis for axis in (*placement.splits, *placement.sharded_over) if self.topology.axis[axis].size > 1]
+
     def pieces(self, placement: Placement) -> list[Piece]:
         """The boxes of the original that this rank holds between steps."""
         if not self.is_held(placement):
@@ -194,7 +198,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 def placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor for its shape alone. It takes no memory, and poisons whatever reads its values."""
-    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+    return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)
 
 
 def is_placeholder(tensor: Tensor) -> bool:

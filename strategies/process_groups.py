@@ -40,6 +40,15 @@ def join_group(partition: Partition, device: torch.device, timeout: timedelta | 
     return group
 
 
+def group_of_one(device: torch.device) -> dist.ProcessGroup | None:
+    """For FSDP2 in a process that no launcher started."""
+    if not dist.is_initialized():
+        dist.init_process_group(
+            dist.get_default_backend_for_device(device), store=dist.HashStore(), rank=0, world_size=1
+        )
+    return dist.group.WORLD
+
+
 @contextlib.contextmanager
 def explaining_gloo_failures() -> Iterator[None]:
     try:

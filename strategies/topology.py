@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from strategies.collectives import Group
 from strategies.layout import Layout
-from strategies.process_groups import Partition, join_group
+from strategies.process_groups import Partition, group_of_one, join_group
 
 CPU = torch.device("cpu")
 
@@ -49,7 +49,7 @@ class Topology:
         ranks = torch.empty([layout.size(axes) for axes in spans], dtype=torch.int, device=CPU)
         for rank in next(each for each in self._partition([*itertools.chain(*spans)]) if self.rank in each):
             ranks[tuple(layout.rank_at(axes, **layout.coordinates(rank)) for axes in spans)] = rank
-        groups: list[Any] = [self.along(axes).process_group for axes in spans]
+        groups: list[Any] = [self.along(axes).process_group or group_of_one(self.device) for axes in spans]
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(dims))
 
     def along(self, axes: Sequence[str], device: torch.device | None = None, thread: str = "main") -> Group:

@@ -32,7 +32,8 @@ def pytest_report_header(config):
 
 def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if item.get_closest_marker("cuda") and config.getoption("device") == "cpu"]
-    if "trl_matrix" not in config.getoption("markexpr"):
-        left_out += [item for item in items if item.get_closest_marker("trl_matrix")]
+    for marker in ("trl_matrix", "memory_matrix"):
+        if marker not in config.getoption("markexpr"):
+            left_out += [item for item in items if item.get_closest_marker(marker)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

@@ -67,7 +67,7 @@ class AutoParallelTrainer(Checkpointing):
         del self._inputs  # the planner's view of the data and the optimizer, before Trainer has stored them
         parallel = self._get_parallel()
         if self.optimizer is not None:
-            fit_optimizer(self.optimizer, parallel.placements)
+            fit_optimizer(self.optimizer, parallel.placements, self._options.offloaded)
         self.accelerator.rng_tracker.start()
         self._callback_sync = CallbackSync(
             self.callback_handler, self._get_parallel, self.accelerator.step_state, self._before_event

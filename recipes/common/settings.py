@@ -7,6 +7,7 @@ import re
 import sys
 import textwrap
 import typing
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -28,7 +29,7 @@ _MAIN_SETTINGS = (
     *("model_name_or_path", "train_file", "validation_file", "dataset_name", "max_length", "output_dir"),
     *("max_steps", "num_train_epochs", "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps"),
     *("bf16", "activation_checkpointing", "sharding", "tensor_parallel_degree", "pipeline_parallel_degree"),
-    *("context_parallel_degree", "auto_parallel", "save_steps", "resume_from_checkpoint", "use_cpu"),
+    *("context_parallel_degree", "offload", "auto_parallel", "save_steps", "resume_from_checkpoint", "use_cpu"),
 )
 
 
@@ -45,12 +46,20 @@ class Settings(ReadingSettings):
     dataset_config_name: str | None = setting(None, "the configuration of dataset_name")
     train_split: str = setting("train", "the split of dataset_name to train on")
     validation_split: str | None = setting(None, "the split of dataset_name for the held-out loss")
-    sample_data: str = setting("text", "what to train on when no data is given", choices=["text", "chat"])
+    sample_data: str = setting("text", "what to train on when no data is given", choices=["text", "chat", "pairs"])
     streaming: bool = setting(False, "read and tokenise during training; needs max_steps")
     hold_out_every: int = setting(20, "without validation data, hold out one row in this many; 0 for none")
     max_eval_rows: int = setting(500, "the most rows that the held-out loss is taken on")
     max_length: int = setting(1024, "the most tokens in one sequence")
     packing: bool | None = setting(None, "several rows in a sequence; by default, if the model allows it")
+    dtype: str | None = setting(
+        None,
+        "of the loaded weights; by default float32, but a frozen base as it is stored when training in bf16",
+        choices=["float32", "bfloat16", "float16", "auto"],
+    )
+    attn_implementation: str | None = setting(None, "such as sdpa, eager or flash_attention_2")
+    trust_remote_code: bool = setting(False, "run the code in the model's repository")
+    chat_template: str | None = setting(None, "a Jinja file, or a model whose chat template to use")
 
     def __post_init__(self) -> None:
         problems = {
@@ -79,11 +88,16 @@ SettingsT = TypeVar("SettingsT", bound="DataclassInstance")
 
 
 def parse_settings(
-    settings_class: type[SettingsT], argv: list[str] | None = None
+    settings_class: type[SettingsT],
+    argv: list[str] | None = None,
+    make_arguments: Callable[[SettingsT, dict[str, Any]], AutoParallelArguments] | None = None,
 ) -> tuple[SettingsT, AutoParallelArguments]:
-    """`argv`, by default the command line, is an optional recipe name or YAML file and then flags."""
+    """`argv`, by default the command line, is an optional recipe name or YAML file and then flags.
+
+    `make_arguments` builds arguments of another class, from the settings and the fields that were given.
+    """
     settings, values = read_values(settings_class, sys.argv[1:] if argv is None else argv)
-    args = AutoParallelArguments(**values)
+    args = make_arguments(settings, values) if make_arguments else AutoParallelArguments(**values)
 
     transformers.logging.disable_progress_bar()  # training has the only bar
     if os.environ.get("LOCAL_RANK", "0") != "0":

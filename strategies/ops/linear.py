@@ -12,6 +12,7 @@ from strategies.ops.casts import compute_dtype
 from strategies.ops.functions import LookUp
 from strategies.ops.multiply import multiply
 from strategies.ops.products import LayerState, Products, is_transposed
+from strategies.ops.quantized import planned_packing
 from strategies.placements import is_plain_parameter
 from strategies.registry import register
 
@@ -19,7 +20,8 @@ from strategies.registry import register
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether `forward` is a matrix product and nothing else."""
     is_known = type(module).forward is nn.Linear.forward or is_transposed(module)
-    return is_known and "forward" not in vars(module) and is_plain_parameter(module._parameters.get("weight"))
+    is_known = is_known and "forward" not in vars(module) and not planned_packing(module)
+    return is_known and is_plain_parameter(module._parameters.get("weight"))
 
 
 def is_plain_embedding(module: nn.Module) -> bool:
@@ -33,6 +35,8 @@ def is_plain_embedding(module: nn.Module) -> bool:
 
 def linear_shape(module: nn.Module) -> tuple[int, int]:
     """(out, in)"""
+    if packing := planned_packing(module):
+        return packing.shape
     rows, columns = parameters_of(module)[0].shape
     return (columns, rows) if is_transposed(module) else (rows, columns)
 
@@ -67,6 +71,15 @@ class LocalLinear(SplitLayer):
         if weight.dtype.itemsize < compute_dtype(inputs).itemsize:  # gathered for autocast, and called without it
             weight, bias = weight.to(inputs.dtype), None if bias is None else bias.to(inputs.dtype)
         return F.linear(inputs, weight.T if self.products.is_transposed[0] else weight, bias)
+
+
+class PackedLinear(LocalLinear):
+    """An unsplit quantized layer. It unpacks its matrix for each product, and keeps none."""
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        weight, bias = parameters_of(self.module)
+        (output,) = multiply(self.products, self.products.cast_input(inputs), [weight], [bias])
+        return self.products.cast_output(0, output, inputs)
 
 
 @register("layer", "local_embedding")

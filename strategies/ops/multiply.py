@@ -27,7 +27,10 @@ def multiply(
     num_rows = rows.shape[0] if num_tokens is None else num_tokens
     if num_tokens is not None and products.is_row:
         num_rows = (num_tokens + products.group.size - 1) // products.group.size
-    widths = [weight.shape[int(flips)] for weight, flips in zip(weights, products.is_transposed, strict=True)]
+    widths = [
+        packing.shape[0] if packing else weight.shape[int(flips)]
+        for weight, flips, packing in zip(weights, products.is_transposed, products.packings, strict=True)
+    ]
     # Without a dX to return, a compiler would drop the operator that computes dW.
     hides_gradients = products.state.gradients.stays_out_of_graphs and rows.requires_grad
     outputs = _operator(products.handle, rows, list(weights), num_tokens, num_rows, widths, hides_gradients)

@@ -20,8 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from strategies.collectives import Group, Pending
-from strategies.ops.casts import Casts
+from strategies.ops.casts import Casts, compute_dtype
 from strategies.ops.matmul import add_matmul, matmul
+from strategies.ops.quantized import packing_of
 from strategies.ops.token_map import TokenMap
 from strategies.ops.weight_gradients import WeightGradients
 
@@ -52,6 +53,13 @@ def is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"
 
 
+def matrix_of(module: nn.Module, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A linear layer's weight as (out, in)."""
+    if packing := packing_of(module):
+        return packing.unpack(weight, dtype)
+    return weight.to(dtype).T if is_transposed(module) else weight.to(dtype)
+
+
 class Products:
     """One input times the weights of `modules`, such as q, k and v, which share one gather and one reduction.
 
@@ -64,6 +72,7 @@ class Products:
     def __init__(self, state: LayerState, modules: Sequence[nn.Module], group: Group, is_row: bool = False) -> None:
         self.state, self.modules, self.group, self.is_row = state, list(modules), group, is_row
         self.is_transposed = [is_transposed(module) for module in modules]
+        self.packings = [packing_of(module) for module in modules]
         self.__setstate__({})
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -76,9 +85,21 @@ class Products:
     def of(cls, handle: Tensor) -> "Products":
         return cls._by_handle[int(handle)]
 
+    def cast_input(self, inputs: Tensor) -> Tensor:
+        """bitsandbytes has a dtype of its own to compute in, unless autocast overrules it."""
+        own = next((packing.compute_dtype for packing in self.packings if packing), None)
+        return inputs.to(own if own and not torch.is_autocast_enabled(inputs.device.type) else compute_dtype(inputs))
+
+    def cast_output(self, index: int, output: Tensor, inputs: Tensor) -> Tensor:
+        """bitsandbytes' 4-bit layers answer in their input's dtype, under autocast too."""
+        packing = self.packings[index]
+        return output.to(inputs.dtype) if packing and packing.kind != "int8" else output
+
     def forward(
         self, inputs: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], num_tokens: int | None
     ) -> list[Tensor]:
+        if any(packing and packing.kind == "int8" for packing in self.packings):
+            return self._forward_int8(inputs, weights, biases, num_tokens)
         factors = [matrix.T for matrix in self._matrices(weights, inputs.dtype)]
         if self.is_row:
             return [self._multiply_and_reduce(inputs, factors[0], num_tokens)]
@@ -114,8 +135,29 @@ class Products:
 
     def _matrices(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         """As (out, in)."""
-        matrices = (self.state.casts.weight(weight, dtype) for weight in weights)
-        return [matrix.T if flips else matrix for matrix, flips in zip(matrices, self.is_transposed, strict=True)]
+        return [
+            matrix_of(module, weight if packing else self.state.casts.weight(weight, dtype), dtype)
+            for module, weight, packing in zip(self.modules, weights, self.packings, strict=True)
+        ]
+
+    def _forward_int8(
+        self, inputs: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], num_tokens: int | None
+    ) -> list[Tensor]:
+        """LLM.int8 looks for outliers among all tokens, so they are multiplied at once."""
+        full, features = self.gather(inputs, num_tokens).wait()[:num_tokens], self.group if self.is_row else Group()
+        outputs = [
+            packing.multiply_int8(full, weight, bias, module.training, features)
+            if packing
+            else matmul(full, matrix_of(module, weight, full.dtype).T, bias)
+            for module, weight, bias, packing in zip(self.modules, weights, biases, self.packings, strict=True)
+        ]
+        if not self.is_row:
+            return outputs
+        if num_tokens is None:
+            return [self.group.all_reduce(outputs[0]).wait()]
+        terms = self._padded_rows(num_tokens, outputs[0].shape[1], inputs)
+        terms[:num_tokens] = outputs[0]
+        return [self.group.reduce_scatter(terms).wait()]
 
     def _gather_and_multiply(
         self, local: Tensor, factors: Sequence[Tensor], biases: Sequence[Tensor | None], num_tokens: int | None

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
 from strategies import compat
 from strategies.collectives import GlooGroup, Group
@@ -43,13 +43,18 @@ class Sharded(DataParallel):
 
     def __init__(self, part: Part, topology: Topology, reduction: Reduction) -> None:
         super().__init__(part, topology, reduction)
-        make_unit = functools.partial(fully_shard, mesh=sharding_mesh(topology))
+        make_unit = functools.partial(compat.fully_shard, mesh=sharding_mesh(topology))
         uncast = MixedPrecisionPolicy(reduce_dtype=reduction.dtype)
         self._units: list[Any] = [*part.layers, part]
         self._slots: dict[nn.Module, list[Slot]] = {part: part.root_slots}
         outside_layers = {*part.root_slots, *part.left_out}
         all_slots = [*part.root_slots, *(slot for layer in part.layers for _, slot in named_slots(layer))]
         hooks = {slot: compat.gradient_hooks(slot.get()) for slot in all_slots}
+        # The root weights stay on the device, since they are gathered for all of a micro-batch anyway.
+        resting = CPUOffloadPolicy(topology.device.type == "cuda") if topology.layout.on_host else OffloadPolicy()
+        make_layer = functools.partial(
+            make_unit, reshard_after_forward=self.gathers_for_each_use, offload_policy=resting
+        )
         for layer in part.layers:
             slots = [slot for _, slot in named_slots(layer) if isinstance(slot.get(), nn.Parameter)]
             self._slots[layer] = [slot for slot in slots if slot not in outside_layers]
@@ -57,7 +62,7 @@ class Sharded(DataParallel):
             policy = uncast
             if dtype := part.gather_dtypes.get(layer):
                 policy = MixedPrecisionPolicy(dtype, reduction.dtype or torch.float32, cast_forward_inputs=False)
-            make_unit(layer, reshard_after_forward=self.gathers_for_each_use, ignored_params=ignored, mp_policy=policy)
+            make_layer(layer, ignored_params=ignored, mp_policy=policy)
         make_unit(part, reshard_after_forward=False, mp_policy=uncast)
         self._shards = {slot: slot.get() for slots in self._slots.values() for slot in slots}
         for slot, shard in self._shards.items():

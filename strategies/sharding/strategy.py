@@ -19,11 +19,14 @@ class ShardedDataParallel(Strategy):
     def __init__(self, structure: ModelStructure, layout: Layout, stage: str | None, reduction: Reduction) -> None:
         super().__init__()
         self.stage, self.reduction = stage, reduction
-        self.is_sharded = layout.sharding > 1 or (stage is not None and layout.size(SHARD_AXES) > 1)
-        self.policy: type[DataParallel] = registry.lookup("sharding", str(stage) if self.is_sharded else "none")
+        # Weights on the host are gathered for each use as at stage 3, if need be from a group of one.
+        self.is_sharded = layout.sharding > 1 or (stage is not None and layout.size(SHARD_AXES) > 1) or layout.on_host
+        name = (stage or "stage3") if self.is_sharded else "none"
+        self.policy: type[DataParallel] = registry.lookup("sharding", name)
         self.wrappers: dict[Chunk, list[DataParallel]] = {}  # of weights that it shares on this rank, then its own
         self.problems = [
-            f"{name} is a scalar, which cannot be sharded. Give it the shape (1,), or leave `sharding` out."
+            f"{name} is a scalar, which cannot be sharded. Give it the shape (1,), or leave "
+            + ("parameters out of `offload`." if layout.on_host else "`sharding` out.")
             for name, parameter in structure.model.named_parameters()
             if self.is_sharded and parameter.ndim == 0
         ]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from strategies.ops.casts import compute_dtype
 from strategies.ops.functions import SumOverGroup
 from strategies.ops.linear import LocalEmbedding, SplitLayer, is_plain_embedding, parameters_of
 from strategies.ops.multiply import multiply, sum_over_group
@@ -42,9 +41,9 @@ class ColumnLinear(SplitLayer):
         if ready[self._place] is None or ready[self._place][0] is not inputs:
             weights, biases = zip(*[parameters_of(module) for module in self.products.modules], strict=True)
             num_tokens = tokens.num_tokens if self.splits_tokens else None
-            outputs = multiply(self.products, inputs.to(compute_dtype(inputs)), weights, biases, num_tokens)
+            outputs = multiply(self.products, self.products.cast_input(inputs), weights, biases, num_tokens)
             for place, output in enumerate(outputs):
-                ready[place] = inputs, output
+                ready[place] = inputs, self.products.cast_output(place, output, inputs)
         (_, output), ready[self._place] = ready[self._place], None
         return output.view(*tokens.shape, output.shape[-1]) if self.splits_tokens else output
 
@@ -62,9 +61,9 @@ class RowLinear(SplitLayer):
     def __call__(self, inputs: Tensor) -> Tensor:
         weight, bias = parameters_of(self.module)
         num_tokens = self.state.tokens.num_tokens if self.splits_tokens else None
-        (output,) = multiply(self.products, inputs.to(compute_dtype(inputs)), [weight], [None], num_tokens)
+        (output,) = multiply(self.products, self.products.cast_input(inputs), [weight], [None], num_tokens)
         output = output[None] if self.splits_tokens else output
-        return output if bias is None else output + bias.to(output.dtype)
+        return self.products.cast_output(0, output if bias is None else output + bias.to(output.dtype), inputs)
 
 
 @register("layer", "sequence_column")

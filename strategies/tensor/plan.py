@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from strategies import registry
+from strategies.ops.dora import other_variants
 from strategies.ops.linear import is_plain_linear, linear_shape
+from strategies.ops.quantized import planned_packing
 from strategies.refusal import Refusal
 from strategies.tensor.layers import ColumnLinear, RowLinear
 
@@ -197,7 +199,7 @@ def _linear_problems(layers: list[Planned]) -> list[str]:
         if cause := _why_not_plain(planned):
             names.setdefault(cause, {})[planned.path.rpartition(".")[2]] = None
     return [
-        f"Tensor parallelism splits plain linear layers and plain LoRA, not {cause}: {', '.join(each)}."
+        f"Tensor parallelism splits plain linear layers, plain LoRA and DoRA, not {cause}: {', '.join(each)}."
         for cause, each in names.items()
     ]
 
@@ -205,18 +207,16 @@ def _linear_problems(layers: list[Planned]) -> list[str]:
 def _why_not_plain(planned: Planned) -> str | None:
     module: Any = planned.module
     base = planned.base
-    if not is_plain_linear(base):
+    if not (is_plain_linear(base) or planned_packing(base)):
         if "forward" in vars(base):
             return "those whose forward has been replaced"
         return f"those of the class {type(base).__module__}.{type(base).__name__}"
     if module is base:
         return None
-    if type(module).__module__ != "peft.tuners.lora.layer":
+    if type(module).__module__ not in ("peft.tuners.lora.layer", "peft.tuners.lora.bnb"):
         return f"those adapted by {type(module).__module__}.{type(module).__name__}"
-    if any(module.use_dora.values()):
-        return "those with DoRA, which normalises whole weights"
-    if module.lora_variant:
-        return f"those with {type(next(iter(module.lora_variant.values()))).__name__}"
+    if variants := other_variants(module):
+        return f"those with {variants[0]}"
     return "those whose adapter is merged" if module.merged else None
 
 

@@ -6,9 +6,11 @@ from typing import Any
 from torch import nn
 
 from strategies import registry
+from strategies.ops.dora import Dora, magnitudes_of
 from strategies.ops.heads import HeadShare, split_heads
 from strategies.ops.own_dropout import OwnDropout
 from strategies.ops.products import LayerState, is_transposed
+from strategies.ops.quantized import packing_of, set_packing
 from strategies.overlay import Overlay
 from strategies.placements import Placements, Slot, Span
 from strategies.tensor.layers import ColumnLinear
@@ -46,6 +48,11 @@ def cut_linear(
     dims = {"weight": int(is_transposed(module) == by_output)}
     if by_output and module._parameters.get("bias") is not None:
         dims["bias"] = 0
+    if packing := packing_of(module):
+        packing, held = packing.cut(dim := dims.pop("weight"), spans)
+        set_packing(module, packing)
+        if held is not None:
+            placements[Slot(module, "weight")].split(AXIS, dim, held)
     for name, dim in dims.items():
         placement = placements[Slot(module, name)]
         placement.split(AXIS, dim, spans)
@@ -76,11 +83,16 @@ def _split_block(block: Block, state: LayerState, placements: Placements) -> Non
             is_partial = has_copies and any(is_kv for is_kv, _ in runs)
             cut_linear(linear, spans_of(runs), placements, by_output=True, is_partial=is_partial)
             linear.forward = _layer_for(column, state)(linear, state)
+        for magnitude in magnitudes_of(column.module):
+            cut_linear(magnitude, spans_of(runs), placements, by_output=True, is_partial=is_partial)
+            magnitude.forward = Dora(magnitude, state, _layer_for(column, state)(column.base, state))
         siblings.append(column.base.forward)
     ColumnLinear.make_siblings(siblings)
     for linear in (block.row.base, *getattr(block.row.module, "lora_A", {}).values()):
         cut_linear(linear, spans_of([(False, size)]), placements, by_output=False)
         linear.forward = _layer_for(block.row, state)(linear, state)
+    for magnitude in magnitudes_of(block.row.module):
+        magnitude.forward = Dora(magnitude, state, block.row.base.forward, is_row=True)
 
     for planned in block.inside:
         is_kv = planned.is_key_value

@@ -63,7 +63,6 @@ def test_an_even_split_covers_everything_once():
         ({"tensor_parallel_degree": 3, "pipeline_parallel_degree": 2}, r"multiple of 6.*there are 8.*\(4, 2\)"),
         ({"sharding": "stage1", "sharding_parallel_degree": 3}, "It can be 1, 2, 4 or 8"),
         ({"sharding": "stage1 stage2"}, "several stages"),
-        ({"sharding": "stage2,offload"}, "offload is not supported"),
         ({"sharding": "stage4"}, "Known: .*stage3"),
         ({"sharding_parallel_degree": 2}, "needs sharding"),
         ({"tensor_parallel_degree": 0}, "not a degree"),

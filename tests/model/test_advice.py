@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import transformers
-from parity import PP2, SP2, STAGE3, TP2, Script, assert_matches_reference, family, tiny_model
+from parity import PP2, SP2, STAGE3, TP2, Script, UnknownOptimizer, assert_matches_reference, family, tiny_model
 from ranks import run_ranks
 
 from strategies.refusal import Refusal
@@ -60,7 +60,7 @@ def offered(message):
         (lambda: tiny_model("t5", "Seq2SeqLM"), PP2, "encoder-decoder", [STAGE3, {}]),
         (lambda: qlora(True), TP2, "Quantized weights", [{}]),
         (lambda: qlora(False), TP2, "Linear4bit", [STAGE3, PP2, {}]),
-        (lambda: tiny_model(lora=ALL_LINEAR | {"use_dora": True}), TP2, "DoRA", [STAGE3, PP2, {}]),
+        (lambda: tiny_model(lora=ALL_LINEAR | {"alora_invocation_tokens": [5]}), TP2, "ALora", [STAGE3, PP2, {}]),
         (lambda: tiny_model("bloom"), PP2 | {"virtual_pp_degree": 3}, "4 layers", [STAGE3, PP2, {}]),
         (pooling, PP2, "its own forward asks for output_hidden_states", [STAGE3, TP2, {}]),
         (
@@ -88,12 +88,12 @@ class CallsTwice:
 
 
 def test_the_trainer_has_a_say_and_so_have_refusals_within_a_step(tmp_path):
-    bloom, adafactor = family("bloom"), {"optim": "adafactor"}
+    bloom, unknown = family("bloom"), {"optimizer_cls_and_kwargs": (UnknownOptimizer, {})}
     cases = [
-        (bloom.but(args=adafactor), TP2, "no tensor plan", [PP2, {}]),
+        (bloom.but(extras=unknown), TP2, "no tensor plan", [PP2, {}]),
         (bloom.but(mixin=CallsTwice), TP2, "no tensor plan", [STAGE3, {}]),
         (bloom.but(mixin=CallsTwice), PP2, "called twice", [STAGE3, {}]),
-        (Script(args=adafactor, mixin=CallsTwice), PP2, "called twice", [{}]),
+        (Script(extras=unknown, mixin=CallsTwice), PP2, "called twice", [{}]),
         (Script(pooling), SP2, "The model's own forward sets output_hidden_states", [STAGE3, TP2, {}]),
     ]
 

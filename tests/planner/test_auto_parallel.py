@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 import transformers
-from parity import TRAINING, Script, assert_alike, collate, text_rows, tiny_model
+from parity import TRAINING, Script, UnknownOptimizer, assert_alike, collate, text_rows, tiny_model
 from ranks import run_ranks
 
 from strategies.costs import Link
@@ -21,7 +21,7 @@ FIELDS = ("tensor_parallel_degree", "pipeline_parallel_degree", "sharding", "sha
 SLOW_LINK = dataclasses.replace(DEVICES["cpu"], inside=Link(1e4, 0, 0))
 
 
-def train(settings, device=None, build=tiny_model, trainer_class=AutoParallelTrainer, by_init=False):
+def train(settings, device=None, build=tiny_model, trainer_class=AutoParallelTrainer, by_init=False, **extras):
     """Two rows, two micro-batches and two ranks make a global batch of 8."""
     if device is not None:
         auto.calibrate = lambda *_: device
@@ -29,7 +29,7 @@ def train(settings, device=None, build=tiny_model, trainer_class=AutoParallelTra
         args = AutoParallelArguments(folder, **TRAINING | settings, gradient_accumulation_steps=2, auto_parallel=True)
         model = {"model_init": lambda: build()} if by_init else {"model": build()}
         try:
-            trainer = trainer_class(**model, args=args, train_dataset=text_rows(), data_collator=collate)
+            trainer = trainer_class(**model, **extras, args=args, train_dataset=text_rows(), data_collator=collate)
         except ValueError as error:
             return {"refusal": str(error)}
         trainer.train()
@@ -98,14 +98,16 @@ def test_it_proposes_only_what_the_model_and_the_trainer_support():
 
     own_step, whole_matrices, untraced, impossible, cramped = outcomes(
         functools.partial(train, {}, SLOW_LINK, trainer_class=OwnStep, by_init=True),
-        functools.partial(train, {"optim": "adafactor", "pipeline_parallel_degree": 1}, SLOW_LINK),
+        functools.partial(
+            train, {"pipeline_parallel_degree": 1}, SLOW_LINK, optimizer_cls_and_kwargs=(UnknownOptimizer, {})
+        ),
         functools.partial(train, {}, SLOW_LINK, albert),
         functools.partial(train, {"tensor_parallel_degree": 2}, SLOW_LINK, functools.partial(tiny_model, "bloom")),
         functools.partial(train, {}, dataclasses.replace(SLOW_LINK, memory_bytes=2e5)),
     )
     assert own_step["layout"]["pipeline_parallel_degree"] == 1  # which this link would otherwise call for
     assert list(whole_matrices["layout"].values()) == [1, 1, None, 1]
-    assert "Adafactor may need whole matrices" in whole_matrices["printed"]
+    assert "UnknownOptimizer may need whole matrices" in whole_matrices["printed"]
     assert list(untraced["layout"].values())[:2] == [1, 1]
     assert "Only data parallelism and sharding" in untraced["printed"]
     assert "There is no tensor plan" in impossible["refusal"]

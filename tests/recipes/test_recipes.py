@@ -1,21 +1,26 @@
 """Each recipe, end to end, with a tiny model in place of its own."""
 
 import json
+import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
 from ranks import free_port, run_ranks
-from recipe_models import save_tiny_model, tiny_model
+from recipe_models import CHAT_TEMPLATE, byte_tokenizer, save_tiny_model, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 from transformers.utils import logging
 
 from recipes.common import report
 from recipes.common.files.settings_files import shipped_recipes
+from recipes.common.models import load_model
+from recipes.common.settings import parse_settings
+from recipes.lora import LoraSettings
 from trainer_ext import AutoParallelArguments, AutoParallelTrainer
 
 # The ranks that each is written for, and flags that shrink what would not fit a test.
@@ -25,6 +30,7 @@ CLUSTERS = {
     "llama3-8b": (4, []),
     "llama3-long": (2, ["--context_parallel_degree", "2"]),
     "llama3-70b": (8, ["--tensor_parallel_degree", "2"]),
+    "llama3-70b-qlora": (2, []),
 }
 
 
@@ -56,10 +62,12 @@ def short_run(model, folder):
 def train(num_ranks, folder, *words):
     def command():
         import datasets
+        import transformers.dynamic_module_utils
 
         from trainer_ext.cli import main
 
         datasets.config.HF_DATASETS_CACHE = folder / "cache"
+        transformers.dynamic_module_utils.HF_MODULES_CACHE = str(folder / "modules")
         main(["train", *words])
 
     run_ranks(num_ranks, command)
@@ -178,6 +186,49 @@ def test_lora_on_chat_saves_an_adapter_that_peft_loads(models, tmp_path):
     adapters = [weight for name, weight in loaded.named_parameters() if "lora_B" in name]
     assert [weight.shape for weight in adapters] == [(32, 2)] * 8
     assert all(map(torch.any, adapters))
+
+
+def test_a_frozen_base_keeps_its_dtype_and_the_adapter_is_merged_into_it(tmp_path):
+    tiny_model("qwen3").bfloat16().save_pretrained(tmp_path / "base")
+    byte_tokenizer(chat_template=None).save_pretrained(tmp_path / "base")
+    (tmp_path / "chat.jinja").write_text(CHAT_TEMPLATE)
+    flags = [flag for flag in short_run(tmp_path / "base", tmp_path) if "train_file" not in flag]
+    flags += ["--max_length=96", "--hold_out_every=0", "--bf16", "--use_cpu", "--attn_implementation=eager"]
+    flags += [f"--chat_template={tmp_path / 'chat.jinja'}", "--merge_adapter"]
+    train(1, tmp_path, "qwen", *flags)
+
+    settings, args = parse_settings(LoraSettings, ["qwen", *flags])
+    base = load_model(settings, args, is_frozen=True)
+    assert (base.dtype, base.config._attn_implementation) == (torch.bfloat16, "eager")
+    assert load_model(settings, args).dtype == torch.float32
+    merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "out/merged"), torch.arange(2, 12)[None]
+    before, got = base(ids).logits, merged(ids).logits
+    want = peft.PeftModel.from_pretrained(base, tmp_path / "out")(ids).logits
+    assert (got - want).norm() < 0.1 * (before - want).norm()
+    assert AutoTokenizer.from_pretrained(tmp_path / "out/merged").chat_template == CHAT_TEMPLATE
+
+
+def test_remote_code_runs_only_when_trusted(tmp_path):
+    folder = Path(save_tiny_model(tmp_path / "base"))
+    (folder / "own.py").write_text(
+        "import transformers\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
+    flags = [*short_run(folder, tmp_path), "--hold_out_every=0", "--max_steps=1"]
+    with pytest.raises(AssertionError, match="If you trust it, set trust_remote_code"):
+        train(1, tmp_path, "llama", *flags)
+    assert train(1, tmp_path, "llama", *flags, "--trust_remote_code")["step"][-1] == 1
+
+
+def test_dpo_learns_to_prefer_the_chosen_answers(models, tmp_path):
+    rows = [{"prompt": f"{n} is", "chosen": " fine", "rejected": " BAD"} for n in range(40)]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = [*short_run(models["gpt2"], tmp_path), f"--train_file={tmp_path / 'pairs.jsonl'}", "--sharding=stage3"]
+    before, after = train(2, tmp_path, "dpo", *flags, "--gradient_accumulation_steps=1")["eval_loss"]
+    assert after < before == pytest.approx(math.log(2))
 
 
 @pytest.mark.parametrize("name", CLUSTERS)

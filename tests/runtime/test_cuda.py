@@ -27,6 +27,7 @@ from strategies.ops import cross_entropy
 from strategies.ops.attention import has_varlen_attention
 from strategies.ops.cross_entropy import has_fused_loss
 from strategies.ops.matmul import has_wide_products
+from trainer_ext.training import turns
 
 pytestmark = [pytest.mark.parity, pytest.mark.cuda]
 ZBV = PP2 | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}
@@ -101,3 +102,22 @@ def test_ranks_on_the_cpu_of_a_machine_with_a_gpu():
         assert not torch.cuda.memory_allocated()
 
     assert_matches_reference(Script(args={"use_cpu": True}, run=run), STAGE3, SP2, PP2)
+
+
+@pytest.mark.parametrize("layout", [{}, STAGE3, SP2, ZBV], ids=str)
+def test_offloading_while_the_device_is_busy(layout):
+    """Tensors of megabytes, so that a copy which nobody waited for would still be under way."""
+
+    def run(trainer):
+        turns.TURN_BYTES = 2**22
+        trainer.train()
+        if getattr(trainer.args, "offload", None):
+            state = [tensor for each in trainer.optimizer.state.values() for tensor in each.values()]
+            weights = [p for name, p in trainer.model.named_parameters() if ".layers." in name and not p.is_meta]
+            assert all(tensor.is_pinned() or not tensor.numel() for tensor in state)
+            assert state and all(weight.is_cpu for weight in weights)
+
+    script = family("llama", hidden_size=2048, intermediate_size=2048, initializer_range=0.01, tie_word_embeddings=True)
+    args = ADAMW | {"per_device_train_batch_size": 32, "learning_rate": 1e-3, "max_grad_norm": 0.5, "tf32": False}
+    script = script.but(rows=text_rows(256, lengths=(60, 65)), args=args, run=run)
+    assert_matches_reference(script, layout | {"offload": "optimizer,parameters,activations"}, ranks=2 if layout else 1)

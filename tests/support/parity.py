@@ -97,6 +97,13 @@ def packed(rows):
     return batch | {"position_ids": torch.tensor([[i for row in rows for i in range(len(row["input_ids"]))]])}
 
 
+class UnknownOptimizer(torch.optim.Adafactor):
+    """With a step of its own, it may need all of a matrix, or all matrices at once."""
+
+    def step(self, closure=None):
+        return super().step(closure)
+
+
 class Streamed(torch.utils.data.IterableDataset):
     def __init__(self, rows):
         self.rows = rows

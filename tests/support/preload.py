@@ -11,6 +11,7 @@ for name in (
     "transformers.models.llama.modeling_llama",
     "transformers.models.gpt2.modeling_gpt2",
     "peft",
+    "peft.tuners.lora.bnb",  # every get_peft_model imports it, and bitsandbytes with it
     "datasets",
     "trainer_ext.arguments",
     "trainer_ext.trainer",

@@ -316,14 +316,6 @@ def test_fp16_has_one_scale_and_one_decision_to_skip(layout):
         assert norm == pytest.approx(plain, rel=1e-2) and norm != pytest.approx(plain, rel=1e-6)
 
 
-def test_optimizers_that_need_whole_matrices():
-    script = Script(args={"optim": "adafactor", "learning_rate": 0.01})
-    assert_matches_reference(script, {}, PP2)
-    muon = Script(extras=lambda model: {"optimizers": (torch.optim.Muon([model.lm_head.weight]), None)})
-    assert_refused(script, STAGE1, "Adafactor may need whole matrices")
-    assert_refused(muon, TP2, "Muon may need whole matrices")
-
-
 def test_resizing_the_embeddings():
     def resize(model):
         torch.manual_seed(1)

@@ -21,9 +21,11 @@ from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.parallelize import parallelize
 from trainer_ext.model.plan import ParallelPlan, plan_model
+from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.devices import GIB
 from trainer_ext.planner.memory import peak_memory
+from trainer_ext.planner.models import count_parameters, quantize
 from trainer_ext.planner.profile import Profile
 from trainer_ext.planner.report import in_words, text_table
 from trainer_ext.planner.usage import AUTOCAST, Setting
@@ -58,7 +60,7 @@ def dry_run(
     model = _full_size(small, trial.structure.core, config)
     name = type(trial.structure.core).__name__
     lines = [
-        f"{name}, {sum(p.numel() for p in model.parameters()):,} parameters, on {world_size} ranks: {in_words(choice)}",
+        f"{name}, {count_parameters(model)[0]:,} parameters, on {world_size} ranks: {in_words(choice)}",
         "",
         *text_table(rows),
         "",
@@ -110,4 +112,4 @@ def _full_size(small: Any, core: Any, config: PreTrainedConfig) -> nn.Module:
     frozen = {name for name, parameter in small.named_parameters() if not parameter.requires_grad}
     for name, parameter in model.named_parameters():
         parameter.requires_grad &= name not in frozen
-    return model
+    return quantize(model, next((packing.kind for packing in quantized_layers(small).values()), None))

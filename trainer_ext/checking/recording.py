@@ -49,7 +49,9 @@ def trial_settings(given: Mapping[str, Any], folder: str, nproc: int, num_micro_
         **{"push_to_hub": False, "resume_from_checkpoint": None},
     }
     optimizer = given.get("optim", "adamw_torch")
-    if getattr(optimizer, "value", optimizer).startswith("adamw_torch"):  # it would blow rounding up into whole steps
+    if (
+        getattr(optimizer, "value", optimizer).removeprefix("paged_").startswith("adamw")
+    ):  # it would blow rounding up into whole steps
         settings |= {"optim": "sgd", "optim_args": None, "learning_rate": 0.01}
     if num_micro_batches is not None:
         settings |= vars(ParallelOptions(fused_grad_accumulation=False, skip_padding=False))
@@ -65,7 +67,7 @@ def expose_faults(model: nn.Module) -> None:
         if parameter.is_floating_point() and parameter.numel() and parameter.min() == parameter.max():
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             parameter.add_(torch.randn(parameter.shape, generator=generator).to(parameter), alpha=0.1)
-    for module, name in Dropouts([model.float()]).rates:
+    for module, name in Dropouts([nn.Module.float(model)]).rates:
         setattr(module, name, 0.0)
 
 

@@ -1,10 +1,12 @@
 """An optimizer's state under the parameters' names, where torch numbers them by their place on one rank.
 
 A tensor of its parameter's shape, such as Adam's moments, is cut as the parameter is. Anything else, such as
-a step count, is the same on all ranks that hold the parameter, and is stored once.
+a step count, is the same on all ranks that hold the parameter, and is stored once. So is all the state of a matrix
+that one rank updates whole.
 """
 
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,13 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from strategies.placements import Placement, Placements
+from strategies.placements import Placement, Placements, local_part
 from strategies.refusal import Refusal
 from trainer_ext.runtime.logs import logger
+from trainer_ext.training.turns import is_wrapper, turns_of
 from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.state import TensorSource, held_boxes, primary_boxes
 
 _NESTING = "::"
+_WRAPPER = "__wrapper__"  # the module, name and settings of a tensor subclass, beside the tensors that it wraps
 _MEMBERS = ("params", "param_names")
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")  # they suit the device that a run is on now
 
@@ -37,7 +41,8 @@ class NamedOptimizer:
         while isinstance(inner := getattr(optimizer, "optimizer", None), optim.Optimizer):  # accelerate wraps it
             optimizer = inner
         self.optimizer = optimizer
-        self.placements = placements
+        self.placements, self._turns = placements, turns_of(optimizer)
+        self._owners = self._turns.owners if self._turns else None
         self._members = list(self._find_members())
         names = iter(member.name for member in self._members)
         held = [[next(names) for _ in group["params"]] for group in self.optimizer.param_groups]
@@ -57,8 +62,11 @@ class NamedOptimizer:
         for member in self._members:
             placement = member.placement
             is_first_holder = rank == (self.placements.first_holder(placement) if placement else 0)
+            shape: torch.Size | None = (local_part(member.parameter) if self._turns else member.parameter).shape
+            if self._owners and placement in self._owners:
+                shape, is_first_holder = None, self._owners.writes(placement)
             for key, value in flatten(states.get(member.number, {})):
-                if placement and isinstance(value, Tensor) and value.ndim and value.shape == member.parameter.shape:
+                if placement and isinstance(value, Tensor) and value.ndim and value.shape == shape:
                     tensors[f"{member.name}/{key}"] = primary_boxes(self.placements, placement, value)
                 elif is_first_holder and isinstance(value, Tensor) and value.numel():
                     tensors[f"{member.name}/{key}"] = Boxes.full(value)
@@ -75,12 +83,15 @@ class NamedOptimizer:
             entries[name][key] = value
         states, wanted = {}, {}
         for member in filter(lambda member: member.name in entries, self._members):
+            is_whole = self._owners is not None and member.placement in self._owners
+            if self._owners and not self._owners.keeps(member.placement):
+                continue
             states[member.number] = state = entries[member.name]
             for key, like in state.items():
                 if (full_key := f"{member.name}/{key}") not in source.meta_state_dict:
                     continue
-                if member.placement and like.ndim and like.shape == member.placement.shape:
-                    state[key] = torch.zeros_like(member.parameter, dtype=like.dtype)
+                if member.placement and not is_whole and like.ndim and like.shape == member.placement.shape:
+                    state[key] = self._room_for_part(member.parameter, like.dtype)
                     wanted[full_key] = held_boxes(self.placements, member.placement, state[key])
                 else:
                     state[key] = torch.empty_like(like, device="cpu")
@@ -92,7 +103,12 @@ class NamedOptimizer:
             for own, saved in zip(self.optimizer.state_dict()["param_groups"], settings["groups"], strict=True)
         ]
         states = {number: _unflatten(state) for number, state in states.items()}
-        self.optimizer.load_state_dict({"state": states, "param_groups": groups})
+        (self._turns or self.optimizer).load_state_dict({"state": states, "param_groups": groups})
+
+    def _room_for_part(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        if self._turns is None:
+            return torch.zeros_like(parameter, dtype=dtype)
+        return torch.zeros_like(local_part(parameter), dtype=dtype, device="cpu")
 
     def _check(self, settings: dict[str, Any], where: object) -> None:
         own_class, saved = type(self.optimizer).__name__, [set(group["params"]) for group in settings["groups"]]
@@ -127,8 +143,13 @@ class NamedOptimizer:
 
 
 def flatten(state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Some optimizers, such as the 8-bit ones, keep their large tensors in a nested dict."""
+    """Some optimizers, such as the 8-bit ones, keep their large tensors in a nested dict or a tensor subclass."""
     for key, value in state.items():
+        if is_wrapper(value):
+            (names, settings), cls = value.__tensor_flatten__(), type(value)
+            value = {name: getattr(value, name) for name in names} | {
+                _WRAPPER: [cls.__module__, cls.__name__, settings]
+            }
         if isinstance(value, dict) and value and all(isinstance(inner, str) for inner in value):
             yield from ((f"{key}{_NESTING}{inner}", item) for inner, item in flatten(value))
         else:
@@ -140,4 +161,15 @@ def _unflatten(flat: dict[str, Any]) -> dict[str, Any]:
     for path, value in flat.items():
         *outer, key = path.split(_NESTING)
         functools.reduce(lambda level, name: level.setdefault(name, {}), outer, state)[key] = value
-    return state
+    return {
+        key: _wrap(value) if isinstance(value, dict) and _WRAPPER in value else value for key, value in state.items()
+    }
+
+
+def _wrap(inner: dict[str, Any]) -> Tensor:
+    """A checkpoint imports nothing, and names no code but a tensor class's way to put itself together."""
+    module, name, settings = inner.pop(_WRAPPER)
+    cls: Any = vars(sys.modules[module]).get(name) if module in sys.modules else None
+    if not (isinstance(cls, type) and issubclass(cls, Tensor) and hasattr(cls, "__tensor_unflatten__")):
+        raise Refusal(f"The optimizer's state holds a {module}.{name}, which this run lacks. Use the same optimizer.")
+    return cls.__tensor_unflatten__(inner, settings, None, None)

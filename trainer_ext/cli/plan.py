@@ -32,7 +32,9 @@ def main(argv: list[str]) -> None:
     add("ranks-per-node", "ranks that share the fast link (default: 8)", type=int, metavar="K")
     add("network-gbps", "gigabits a second between nodes, for each rank", type=float, metavar="R")
     add("precision", "of the computation (default: bf16, or fp32 on a CPU)", choices=["fp32", "bf16", "fp16"])
-    add("weights", "as the model is loaded (default: fp32)", choices=["fp32", "bf16", "fp16"])
+    add("weights", "as loaded (default: fp32; with LoRA in bf16, as stored)", choices=["fp32", "bf16", "fp16"])
+    add("quantization", "of the frozen weights, with --lora-rank", choices=["nf4", "fp4", "int8"])
+    add("optim", "a kind of AdamW, such as adamw_bnb_8bit", metavar="NAME")
     add("padded", "batches are padded or packed, so that attention gets a mask", action="store_true")
     add("lora-rank", "train LoRA adapters of this rank on frozen weights", type=int, metavar="R")
     add("lora-target-modules", "the layers to adapt (default: all linear ones)", nargs="+", metavar="NAME")
@@ -43,7 +45,7 @@ def main(argv: list[str]) -> None:
     for name in ("tensor-parallel", "context-parallel", "pipeline-parallel", "sharding-parallel", "virtual-pp"):
         add(f"{name}-degree", "", kept, type=int, metavar="N")
     add("per-device-train-batch-size", "", kept, type=int, metavar="N")
-    for name in ("sharding", "pipeline-schedule-mode", "hybrid-parallel-topo-order"):
+    for name in ("sharding", "offload", "pipeline-schedule-mode", "hybrid-parallel-topo-order"):
         add(name, "", kept, metavar="NAME")
     for name in ("sequence-parallel", "activation-checkpointing"):
         add(name, "", kept, type=_boolean, nargs="?", const=True, metavar="BOOL")

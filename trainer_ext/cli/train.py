@@ -25,7 +25,8 @@ the layout (`trainer-ext plan` suggests one):
   --tensor_parallel_degree N       ranks that split each layer
   --context_parallel_degree N      ranks that share each row's tokens
   --pipeline_parallel_degree N     ranks that share out the layers
-  --activation_checkpointing true  recompute activations, to save memory"""
+  --activation_checkpointing true  recompute activations, to save memory
+  --offload KINDS                  keep optimizer, parameters or activations in host memory"""
 
 
 def main(argv: list[str]) -> None:

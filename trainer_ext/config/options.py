@@ -13,6 +13,7 @@ from strategies.layout import RANK_ORDERS, Layout
 from strategies.pipeline.program import build_program, default_schedule
 from strategies.refusal import Refusal, refuse
 from trainer_ext.config.numbers import schedule_size_problems
+from trainer_ext.config.offload import offload_problems, read_offload, words_of
 
 # What the planner chooses or, where it is set, works around.
 PLANNED = (
@@ -60,6 +61,9 @@ class ParallelOptions:
     recompute: str | None = _option(
         None, "selective keeps the results of products and attention for backward, and recomputes the rest."
     )
+    offload: str | None = _option(
+        None, "What waits in host memory: any of optimizer, parameters and activations, joined by commas."
+    )
     fused_grad_accumulation: bool = _option(True, "Add each weight gradient straight into its buffer.")
     amp_master_grad: bool = _option(True, "Under bf16 or fp16, accumulate and reduce gradients in fp32.")
     hybrid_parallel_topo_order: str = _option(
@@ -93,11 +97,14 @@ class ParallelOptions:
             if isinstance(value, bool) or not isinstance(value, int) or not (value == -1 or value >= 1):
                 problems.append(f"{name}={value!r} is not a degree. Give a whole number from 1 up, or -1.")
                 setattr(self, name, -1)
+        offloaded = self.offloaded
         try:
             self.sharding = _sharding_policy(self.sharding)
         except ValueError as error:
             problems.append(str(error))
-            self.sharding = "stage1"  # so that the degrees are still checked as the user meant them
+            self.sharding = "stage3"  # so that the degrees are still checked as the user meant them
+        problems += offload_problems(self.offload, self.sharding)
+        self.offload = ",".join(offloaded) or None
         if min(self.sep_parallel_degree, self.context_parallel_degree) > 1 and (
             self.sep_parallel_degree != self.context_parallel_degree
         ):
@@ -124,6 +131,8 @@ class ParallelOptions:
             values["context_parallel_degree"] = self.sep_parallel_degree
         if self.tensor_parallel_split_forward:
             values["sequence_parallel"] = True
+        if self.offloaded:
+            values["offload"] = self.offloaded
         return values | ({"sharding": _sharding_policy(self.sharding)} if "sharding" in values else {})
 
     def _with_needs_met(self, world_size: int) -> "ParallelOptions":
@@ -135,7 +144,7 @@ class ParallelOptions:
         if trial.sequence_parallel and trial.tensor_parallel_degree == -1:
             trial.tensor_parallel_degree = least
         if trial.sharding is None and trial.sharding_parallel_degree != -1:
-            trial.sharding = "stage1"
+            trial.sharding = "stage3"
         if trial.virtual_pp_degree == -1 and str(trial.pipeline_schedule_mode).lower() == "zbv":
             trial.virtual_pp_degree = 2
         needs_pipeline = trial.pipeline_schedule_mode or trial.pipeline_layers or trial.virtual_pp_degree not in (-1, 1)
@@ -148,7 +157,8 @@ class ParallelOptions:
         if self.auto_parallel:
             raise Refusal("With auto_parallel=True, the layout is known once the trainer is built. Ask then.")
         degrees = self.degrees(axis for axis in Layout.declared_axes() if axis != "data")
-        return Layout(world_size // math.prod(degrees.values()), **degrees, order=self.hybrid_parallel_topo_order)
+        others: dict[str, Any] = {"order": self.hybrid_parallel_topo_order, "on_host": "parameters" in self.offloaded}
+        return Layout(world_size // math.prod(degrees.values()), **degrees, **others)
 
     def degrees(self, axes: Iterable[str]) -> dict[str, int]:
         """As far as they are given; any other counts as 1."""
@@ -156,6 +166,10 @@ class ParallelOptions:
         if given.get("context") in (-1, 1):
             given["context"] = self.sep_parallel_degree
         return {axis: degree if isinstance(degree, int) and degree > 1 else 1 for axis, degree in given.items()}
+
+    @property
+    def offloaded(self) -> tuple[str, ...]:
+        return read_offload(self.offload, self.sharding)
 
     @property
     def shards(self) -> bool:
@@ -261,12 +275,9 @@ class ParallelOptions:
 
 
 def _sharding_policy(given: object) -> str | None:
-    text = " ".join(map(str, given)) if isinstance(given, list | tuple) else str(given or "none")
-    words = [
-        re.sub(r"^(?:stage|zero)?[-_]?(\d)$", r"stage\1", word) for word in re.split(r"[\s,+]+", text.lower().strip())
-    ]
-    if "offload" in words:
-        raise ValueError(f"sharding={given!r}: offload is not supported. Use stage3, on more ranks if need be.")
+    words = [re.sub(r"^(?:stage|zero)?[-_]?(\d)$", r"stage\1", word) for word in words_of(given) if word != "offload"]
+    if not words:
+        raise ValueError(f'sharding={given!r} names no stage. Give one, as in "stage3 offload", or set `offload`.')
     if len(set(words)) > 1:
         raise ValueError(f"sharding={given!r} names several stages. Give one; each includes those below it.")
     if words[0] in ("none", "stage0", ""):

@@ -130,7 +130,7 @@ def refused_fields(args: Any, world_size: int) -> list[str]:
         ALWAYS: True,
         PROCESSES: world_size > 1,
         REPLICAS: world_size > ranks_per_replica,
-        SPLIT: world_size > 1 and (ranks_per_replica > 1 or options.shards),
+        SPLIT: (world_size > 1 and (ranks_per_replica > 1 or options.shards)) or "parameters" in options.offloaded,
     }
     problems = impossible_numbers(args) + [
         f"{rule.field}={getattr(args, rule.field)!r} is refused"
@@ -139,6 +139,13 @@ def refused_fields(args: Any, world_size: int) -> list[str]:
         for rule in RULES
         if applies[rule.scope] and rule.is_refused(getattr(args, rule.field))
     ]
+    if options.offloaded and args.torch_compile_mode in ("reduce-overhead", "max-autotune"):
+        problems.append(
+            f"torch_compile_mode={args.torch_compile_mode!r} is refused with offload, since a CUDA graph keeps its "
+            'tensors in place. Use "max-autotune-no-cudagraphs".'
+        )
+    if "activations" in options.offloaded and getattr(args, "activation_offloading", False):
+        problems.append('offload="activations" and activation_offloading=True do the same job. Leave one of them out.')
     if options.recompute:
         problems += [
             f'recompute="selective" cannot be combined with {name}, {why}. Leave one of them out.'

@@ -10,6 +10,7 @@ from strategies.placements import Placement, local_part, named_slots
 from strategies.refusal import Refusal
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.patches import Gathered
+from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.weights.state import extra_states
 
 
@@ -19,6 +20,11 @@ def full_state_dict(model: nn.Module, parallel: ParallelModel) -> Gathered:
         raise Refusal("This model is split, and is not the one that this trainer trains. Load it anew from its files.")
     placements, cpu_group, whole = parallel.placements, parallel.topology.cpu_world, {}
     wanted = placements.within(model)
+    if quantized_layers(model):
+        raise Refusal(
+            "A quantized model that is split has no state dict. Call trainer.save_model(folder) on all ranks, which "
+            "saves its adapters."
+        )
     _refuse_unless_it_fits(wanted, cpu_group)
     parallel.release()
     everyones = cpu_group.all_gather_object([[p for p in placements.pieces(each) if p.is_primary] for each in wanted])

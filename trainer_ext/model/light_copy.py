@@ -11,17 +11,21 @@ from strategies.ops.dropouts import Dropouts
 from strategies.ops.fused_modules import kind_of
 from strategies.ops.products import is_transposed
 from strategies.stack import ModelStructure, hidden_input
+from trainer_ext.model.quantization import quantized_layers, without_quantization_state
 
 
 def light_copy(core: nn.Module, device: torch.device) -> nn.Module:
     """In fp32 and in training mode, with no dropout and no hook of the user's."""
-    size = max(sum(parameter.shape) for parameter in core.parameters())
+    quantized = quantized_layers(core)
+    shapes = {id(parameter): tuple(parameter.shape) for parameter in core.parameters()}
+    shapes |= {id(module.weight): packing.shape for module, packing in quantized.items()}
+    size = max(map(sum, shapes.values()))
     noise = torch.randn(2 * size + 2, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
     memo: dict[int, Any] = {}
-    for parameter in core.parameters():
-        shape = parameter.shape
+    for key, shape in shapes.items():
         values = (0.1 * noise[: sum(shape) + 1] + (len(shape) < 2)).as_strided(shape, [1] * len(shape))
-        memo[id(parameter)] = nn.Parameter(values, requires_grad=False)
+        memo[key] = nn.Parameter(values, requires_grad=False)
+    memo |= without_quantization_state(quantized)
     for buffer in core.buffers():
         values = torch.ones_like(buffer, device=device) if buffer.is_meta else buffer.to(device, copy=True)
         memo[id(buffer)] = values.float() if values.is_floating_point() else values

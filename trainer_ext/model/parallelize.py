@@ -19,6 +19,7 @@ from trainer_ext.model.cast_trial import always_cast
 from trainer_ext.model.compiling import compile_layers
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.plan import ParallelPlan
+from trainer_ext.model.quantization import pack_weights, place_whole_weights, quantized_layers, use_packed_layers
 from trainer_ext.model.recomputation import recompute_selectively
 from trainer_ext.model.shortcuts import Shortcuts, autocast_dtype, judge_tokens
 from trainer_ext.weights.lazy import UnreadWeights
@@ -32,6 +33,10 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     dtype = autocast_dtype(args) if plan.data_parallel.is_sharded else None
     castable = always_cast(structure) if dtype else set()
     placements = Placements(model, topology)
+    if topology.layout.splits_model:
+        pack_weights(model, placements)
+    elif not getattr(model, "hf_device_map", None):
+        place_whole_weights(model, topology.device)
     unread = UnreadWeights(placements)
     _broadcast_weights(placements)
 
@@ -41,6 +46,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     for strategy in plan.model_parallel:
         strategy.apply(split)
 
+    use_packed_layers(model, state)
     split.head = split.head or local_head(structure.embedding_and_head[1], state)
     if state.gradients.is_fused or state.gradients.may_defer:
         use_local_layers(model, state)
@@ -68,7 +74,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
 def _move_to_device(split: SplitModel, is_sharded: bool) -> None:
     """Sharding moves a layer at a time itself, so that a device never holds more than its share."""
     model, device = split.structure.model, split.placements.topology.device
-    if getattr(model, "hf_device_map", None) or getattr(model, "is_quantized", False):
+    if getattr(model, "hf_device_map", None) or (getattr(model, "is_quantized", False) and not quantized_layers(model)):
         return
     for module in model.modules():
         module._buffers.update(

@@ -27,6 +27,7 @@ from trainer_ext.config.options import ParallelOptions, divisors
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.context_access import TransformersAccess
 from trainer_ext.model.light_copy import light_copy
+from trainer_ext.model.quantization import quantization_problems, quantized_layers
 from trainer_ext.model.trial import portable_attention, trial_forward
 
 
@@ -128,6 +129,12 @@ def _plan(
         ShardedDataParallel(structure, layout, options.sharding, _reduction(model, options, args)),
     )
     plan.problems = _general_problems(model, structure.config, layout)
+    if not structure.stacks and (by_layer := [kind for kind in options.offloaded if kind != "optimizer"]):
+        plan.problems.append(
+            f"offload moves {' and '.join(by_layer)} a layer at a time, and {type(structure.core).__name__} has no "
+            "stack of layers (an nn.ModuleList of a class that `_no_split_modules` names). "
+            'Use offload="optimizer" alone.'
+        )
     if not plan.problems:  # the strategies would find only their symptoms
         plan.problems = [problem for strategy in plan.strategies for problem in strategy.problems]
     if styles is not None and layout.tensor == 1:
@@ -206,8 +213,12 @@ def _general_problems(model: nn.Module, config: Any, layout: Layout) -> list[str
         problems.append("The model was split by transformers as it loaded. Load it unsplit; the trainer splits it.")
     if not layout.splits_model:
         return problems
-    if getattr(model, "is_quantized", False):
-        problems.append("Quantized weights cannot be split. To split the model, load it unquantized.")
+    problems += quantization_problems(model)
+    if layout.context > 1 and any(packing.threshold for packing in quantized_layers(model).values()):
+        problems.append(
+            "LLM.int8 looks for outliers among all tokens, and a context rank sees some. Quantize to 4 bits, or set "
+            "llm_int8_threshold=0."
+        )
     settings = vars(config) if config is not None else {}
     if layout.sharding * layout.pipeline * layout.context > 1:
         problems += [

@@ -7,6 +7,7 @@ import torch
 from transformers import TrainingArguments
 
 from strategies import compat
+from strategies.offload.activations import ActivationOffload
 from strategies.ops.attention import has_varlen_attention
 from strategies.ops.cross_entropy import has_fused_loss
 from strategies.ops.matmul import has_wide_products
@@ -16,6 +17,7 @@ from strategies.strategy import SplitModel
 from trainer_ext.model.fused_loss import FusedLoss
 from trainer_ext.model.liger import make_room_for_liger
 from trainer_ext.model.plan import ParallelPlan
+from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.model.token_mapper import TokenMapper
 from trainer_ext.model.token_trial import TokenVerdict, try_token_map
 
@@ -29,6 +31,9 @@ def autocast_dtype(args: TrainingArguments) -> torch.dtype | None:
 def judge_tokens(structure: ModelStructure, skip_padding: bool | None, args: TrainingArguments) -> TokenVerdict:
     """Before the model is split."""
     verdict = try_token_map(structure, args.device if args.use_liger_kernel else torch.device("cpu"))
+    if any(packing.threshold for packing in quantized_layers(structure.model).values()):
+        reason = "its 8-bit layers look for outliers among all tokens"
+        verdict = TokenVerdict(verdict.attention, verdict.layers or reason, verdict.loss or reason)
     if skip_padding and verdict.layers:
         raise Refusal(
             f"skip_padding=True cannot keep the result of {type(structure.core).__name__}: {verdict.layers}. "
@@ -43,6 +48,8 @@ class Shortcuts:
         self.is_sharded = plan.data_parallel.is_sharded
         self.loss = FusedLoss(split)
         self.mapper = TokenMapper(split.structure, split.state.tokens, insists=bool(self.skip_padding))
+        offloads = "activations" in plan.options.offloaded
+        self.offload = ActivationOffload(split.structure, split.placements.topology.device) if offloads else None
         self._in_layers = [module for layer in split.structure.layers for module in layer.modules()]
         self._maps_tokens = self._skips = self._casts_anew = False
         self.begin_training = make_room_for_liger(split, args) if args.use_liger_kernel else lambda: None
@@ -96,6 +103,8 @@ class Shortcuts:
             stack.enter_context(self.loss.active())
             if self._maps_tokens:
                 stack.enter_context(self.mapper.active(self.loss.targets if self._skips else None))
+            if self.offload is not None:
+                stack.enter_context(self.offload.active())
             for module in {structure.model, structure.base} if self._casts_anew else ():
                 stack.enter_context(module.register_forward_pre_hook(lambda *_: casts.clear()))
             yield

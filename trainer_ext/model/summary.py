@@ -20,6 +20,8 @@ def describe(parallel: ParallelModel, args: TrainingArguments, has_own_loss: boo
     ]
     if (reason := parallel.shortcuts.why_padding_stays(has_own_loss)) and not parallel.shortcuts.verdict.attention:
         lines.append(f"padding       computed, as {reason}")
+    if offloaded := parallel.plan.options.offloaded:
+        lines.append(f"on the host   {', '.join(offloaded)}")
     table = [("stage", "layers", "parameters")]
     for stage in range(layout.pipeline):
         chunks = [chunk for chunk in parallel.split.chunks if chunk.stage == stage]

@@ -10,13 +10,15 @@ from transformers import PreTrainedModel
 
 from strategies.refusal import Refusal
 from strategies.stack import ModelStructure
+from trainer_ext.model.quantization import unquantized_stand_ins
 from trainer_ext.weights.lazy import stand_in_weights
 
 
 @contextlib.contextmanager
 def trial_forward(structure: ModelStructure) -> Iterator[Callable[[], Any]]:
-    with stand_in_weights(structure.model), portable_attention(structure.model):
-        yield _cast_where_mixed(structure.model)(tiny_forward(structure.model, structure.core))
+    model, casting = structure.model, _cast_where_mixed(structure.model)
+    with unquantized_stand_ins(model), stand_in_weights(model), portable_attention(model):
+        yield casting(tiny_forward(model, structure.core))
 
 
 def _cast_where_mixed(model: nn.Module) -> torch.autocast:

@@ -23,11 +23,12 @@ from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.devices import GIB
 from trainer_ext.planner.profile import Profile
 from trainer_ext.planner.report import duration, in_words, limit_notes, why_nothing_fits
+from trainer_ext.planner.savings import offers
 from trainer_ext.planner.search import Estimate, Search
 from trainer_ext.planner.usage import AUTOCAST, Setting
 from trainer_ext.runtime.logs import report
 from trainer_ext.runtime.rng import RngState
-from trainer_ext.training.optimizers import is_elementwise
+from trainer_ext.training.optimizers import suits_cut_weights
 from trainer_ext.training.overrides import UserOverrides
 
 _NUM_SAMPLED_ROWS = 256
@@ -94,6 +95,7 @@ class _Chooser:
             has_masks,
             self.overrides.has_own_loss or args.label_smoothing_factor != 0,
             num_optimizer_states=0 if args.optim == "sgd" and self.optimizer is optim.SGD else 2,
+            has_8bit_state="8bit" in args.optim or "8bit" in self.optimizer.__name__,
         )
         self.profile = Profile(model, setting, styles)
         self.given = self.options.given() | {"per_device_train_batch_size": args.per_device_train_batch_size}
@@ -111,7 +113,7 @@ class _Chooser:
         cautious = dataclasses.replace(self.search, ruled_out=frozenset({"pipeline", "sequence"}))
         best = (self.overrides.has_own_loss and self._best(cautious)) or self._best(self.search)
         if not best:
-            raise why_nothing_fits(self.search, lambda size: self.rank_batch * size)
+            raise why_nothing_fits(self.search, lambda size: self.rank_batch * size, offers(self.search))
         return best[0].choice.arguments, self._reason(best)
 
     def _best(self, search: Search) -> list[Estimate]:
@@ -157,7 +159,7 @@ class _Chooser:
         problems = refused_fields(args, 2)
         if axis == "pipeline":
             problems += self.overrides.problems(layout)
-        elif not is_elementwise(self.optimizer) and (
+        elif not suits_cut_weights(self.optimizer) and (
             axis == "sharding" or (axis == "tensor" and self.profile.is_traced)
         ):
             problems.append(f"{self.optimizer.__name__} may need whole matrices.")

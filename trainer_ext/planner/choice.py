@@ -23,6 +23,7 @@ class Choice:
     num_chunks: int = 1  # on each rank
     schedule: str = "1F1B"  # of one stage too, where it is a forward and a backward in turn
     layer_counts: tuple[int, ...] | None = None
+    offload: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, options: ParallelOptions, layout: Layout, num_rows: int, count: int, recomputes: bool) -> "Choice":
@@ -30,7 +31,8 @@ class Choice:
         pipeline = options.virtual_pp_degree, options.pipeline_schedule_mode or cls.schedule
         counts = tuple(options.pipeline_layers or ()) or None
         splits_tokens = bool(options.sequence_parallel)
-        return cls(layout, num_rows, count, options.sharding, splits_tokens, recomputes, *pipeline, counts)
+        offload = options.offloaded
+        return cls(layout, num_rows, count, options.sharding, splits_tokens, recomputes, *pipeline, counts, offload)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -48,11 +50,11 @@ class Choice:
             "per_device_train_batch_size": self.num_rows,
             "gradient_accumulation_steps": self.num_micro_batches,
             "activation_checkpointing": self.recomputes,
-        }
+        } | ({"offload": ",".join(self.offload)} if self.offload else {})
 
     @property
     def num_shards(self) -> int:
-        return self.layout.size(SHARD_AXES) if self.sharding else 1
+        return self.layout.size(SHARD_AXES) if self.sharding or "parameters" in self.offload else 1
 
     @property
     def num_copies(self) -> int:

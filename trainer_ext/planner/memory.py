@@ -13,6 +13,7 @@ from strategies.pipeline.p2p import MAX_UNCONFIRMED
 from strategies.sharding.base import Reduction
 from strategies.sharding.replicated import MAX_IN_FLIGHT
 from trainer_ext.planner.choice import Choice, ScheduleSummary
+from trainer_ext.planner.offload import layers_on_host, update_buffers
 from trainer_ext.planner.profile import ChunkUsage
 from trainer_ext.planner.usage import Setting, Usage, Weights
 
@@ -51,7 +52,9 @@ def least_memory(model: ChunkUsage, choice: Choice, setting: Setting) -> float:
     num_stages, count = choice.layout.pipeline, choice.num_micro_batches
     held = (model.in_layers + model.root) / num_stages
     shard = held / choice.num_shards
-    state = shard.total + shard.trained * setting.num_optimizer_states
+    if choice.offload:
+        return shard.gradients * (count > num_stages)
+    state = shard.total + setting.optimizer_bytes(shard)
     if choice.num_shards > 1 and choice.sharding != "stage3":
         state += held.gathered
     in_flight = (min(count, num_stages) + 1) / 2
@@ -69,10 +72,11 @@ def held_weights(chunks: tuple[ChunkUsage, ...]) -> Weights:
 
 @functools.lru_cache(maxsize=4096)
 def _most_activations(
-    chunks: tuple[ChunkUsage, ...], summary: ScheduleSummary, rank: int, count: int, recomputes: bool
+    chunks: tuple[ChunkUsage, ...], summary: ScheduleSummary, rank: int, count: int, recomputes: bool, offloads: bool
 ) -> dict[tuple[int, bool], float]:
     """By the chunk that is about to run backward, and by whether the rank has gradients yet."""
-    sizes = [chunk.saved(recomputes) for chunk in chunks] + [chunk.deferred for chunk in chunks]
+    sizes = [chunk.saved(recomputes) - chunk.saved_in_layers(recomputes) * offloads for chunk in chunks]
+    sizes += [chunk.deferred for chunk in chunks]
     most: dict[tuple[int, bool], float] = {}
     for running, has_gradients, num_saved, num_deferred in summary.moments(rank):
         # A schedule that holds every micro-batch of a shortened step does so in the whole step too.
@@ -88,21 +92,30 @@ class _Rank:
         self.held = held_weights(chunks)
         self.shard = self.held / choice.num_shards
         self.stage = choice.sharding if choice.num_shards > 1 else None
+        self.stage = "stage3" if "parameters" in choice.offload else self.stage
+        self.at_rest = self.shard.total - layers_on_host(chunks, choice).total
+        # bitsandbytes keeps an embedding's state in 32 bits.
+        self.optimizer = setting.optimizer_bytes(self.shard) + 2 * setting.largest_trained * setting.has_8bit_state
+        self.optimizer *= "optimizer" not in choice.offload
         # Stages 2 and 3 reduce in every backward, and stage 1 in the last.
         self.reduces = self.stage in ("stage2", "stage3") or (self.stage is not None and choice.num_micro_batches == 1)
 
     def instants(self, rank: int) -> Iterator[Memory]:
-        choice = self.choice
-        most = _most_activations(self.chunks, choice.summary, rank, choice.num_micro_batches, choice.recomputes)
+        choice, count, offloads = self.choice, self.choice.num_micro_batches, "activations" in self.choice.offload
+        if buffers := update_buffers(self.shard, choice, self.setting):
+            gradients = self.shard.gradients - layers_on_host(self.chunks, choice).gradients
+            yield Memory(self.at_rest, gradients, self.optimizer, 0, buffers)
+        most = _most_activations(self.chunks, choice.summary, rank, count, choice.recomputes, offloads)
         for (running, has_gradients), activations in most.items():
             yield from self._in_backward(self.chunks[running], has_gradients, activations)
 
     def _in_backward(self, chunk: ChunkUsage, has_gradients: bool, activations: float) -> Iterator[Memory]:
         choice, stage, shard = self.choice, self.stage, self.shard
         layer = max((usage for usage, _ in chunk.layers), key=lambda usage: usage.saved, default=Usage(Weights()))
-        optimizer = shard.trained * self.setting.num_optimizer_states
+        optimizer, offloads = self.optimizer, "activations" in choice.offload
+        activations += 2 * (layer.hidden if choice.recomputes else layer.saved) * offloads
         gathered = {None: self.held.cast, "stage3": chunk.root.total}.get(stage, self.held.gathered)
-        weights, summed = shard.total + gathered, shard.gradients if self.reduces else self.held.gradients
+        weights, summed = self.at_rest + gathered, shard.gradients if self.reduces else self.held.gradients
         # Data parallelism allocates its buckets as the step begins. Otherwise the first backward does.
         gradients = summed if has_gradients or (stage is None and choice.num_copies > 1) else 0
         buffers = 0.0
@@ -127,7 +140,7 @@ class _Rank:
         )
         yield working
         # By the chunk's first layer, all gradients exist and the others' activations are gone.
-        activations -= chunk.saved_in_layers(choice.recomputes)
+        activations -= chunk.saved_in_layers(choice.recomputes) * (not offloads)
         if choice.num_micro_batches == 1 and stage in ("stage1", "stage2"):
             weights -= chunk.in_layers.gathered
         if choice.summary.defers:

@@ -2,6 +2,7 @@
 
 import copy
 import fnmatch
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,11 @@ import torch
 import transformers
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig
+
+from strategies.ops.linear import is_plain_linear, linear_shape
+from strategies.ops.quantized import Packing, set_packing
+from strategies.stack import ModelStructure
+from trainer_ext.model.quantization import quantized_layers
 
 ModelSource = str | os.PathLike[str] | PreTrainedConfig | nn.Module
 
@@ -54,6 +60,26 @@ def adapt(model: nn.Module, lora_rank: int | None, lora_targets: Sequence[str], 
         for name in names:
             parameters[name].requires_grad_(False)
     return model
+
+
+def quantize(model: nn.Module, kind: str | None) -> nn.Module:
+    """Of a model without weights: its layers' frozen matrices become bytes, as on a split model. Needs no library."""
+    layers = ModelStructure.of(model).layers if kind else []
+    linears: list[Any] = [module for layer in layers for module in layer.modules() if is_plain_linear(module)]
+    for module in linears:
+        if kind and not module.weight.requires_grad:
+            packing = Packing(kind, linear_shape(module), threshold=6.0 * (kind == "int8"))  # transformers' default
+            module.__class__, (module.out_features, module.in_features) = nn.Linear, packing.shape
+            module.weight = nn.Parameter(packing.packed_like(), requires_grad=False)
+            set_packing(module, packing)
+    return model
+
+
+def count_parameters(model: nn.Module) -> tuple[int, int]:
+    """All, and the trained ones. A quantized matrix counts by its weights, not by its bytes."""
+    sizes = {id(parameter): parameter.numel() for parameter in model.parameters()}
+    sizes |= {id(module.weight): math.prod(packing.shape) for module, packing in quantized_layers(model).items()}
+    return sum(sizes.values()), sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 def _can_shrink(config: PreTrainedConfig) -> bool:

@@ -7,22 +7,27 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.training_args import OptimizerNames
 
 from strategies.costs import Device
 from strategies.layout import Layout
+from strategies.ops.quantized import KINDS
 from strategies.refusal import refuse
 from trainer_ext.config.options import PLANNED, ParallelOptions
 from trainer_ext.model.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
 from trainer_ext.planner.devices import GIB, adjusted, find_device
-from trainer_ext.planner.models import ModelSource, adapt, build, read_config, shrink
+from trainer_ext.planner.models import ModelSource, adapt, build, count_parameters, quantize, read_config, shrink
+from trainer_ext.planner.offload import host_bytes
 from trainer_ext.planner.profile import Profile, first_sentence
 from trainer_ext.planner.report import Plan, Plans, limit_notes, why_nothing_fits
+from trainer_ext.planner.savings import offers
 from trainer_ext.planner.search import MIN_CONTEXT_TOKENS, Search
 from trainer_ext.planner.usage import AUTOCAST, Setting
 from trainer_ext.runtime.launcher import launch
 
 DTYPES = {"fp32": torch.float32} | AUTOCAST
+_ADAMWS = [name.value for name in OptimizerNames if "adamw" in name.value and "4bit" not in name.value]
 _SETTING_OF = {
     "tensor": "tensor_parallel_degree",
     "sequence": "sequence_parallel",
@@ -42,7 +47,9 @@ def plan(
     ranks_per_node: int | None = None,
     network_gbps: float | None = None,
     precision: str | None = None,
-    weights: str = "fp32",
+    weights: str | None = None,
+    quantization: str | None = None,
+    optim: str | None = None,
     padded: bool = False,
     lora_rank: int | None = None,
     lora_target_modules: Sequence[str] = (),
@@ -64,6 +71,11 @@ def plan(
             for name in (precision, weights)
             if name not in (None, *DTYPES)
         ]
+        + [f"quantization={quantization!r} is not one of nf4, fp4, int8."] * (quantization not in (None, *KINDS))
+        + ["A quantized model is frozen. Give a lora_rank, or leave quantization out."]
+        * bool(quantization and not lora_rank)
+        + [f"optim={optim!r} cannot be priced. Give one of Trainer's names for AdamW, such as adamw_bnb_8bit."]
+        * (optim not in (None, *_ADAMWS))
     )
     given = _read_given(given, world_size)
     if isinstance(device, str):
@@ -71,17 +83,28 @@ def plan(
     device = adjusted(device, memory_gb, ranks_per_node, network_gbps)
     precision = precision or ("bf16" if device.is_gpu else "fp32")
 
-    if not isinstance(model, nn.Module):
-        with torch.device("meta"):
-            model = adapt(build(read_config(model), DTYPES[weights]), lora_rank, lora_target_modules, freeze)
-    elif lora_rank or lora_target_modules or freeze or weights != "fp32":
+    if isinstance(model, nn.Module) and (lora_rank or lora_target_modules or freeze or weights not in (None, "fp32")):
         raise ValueError("A model is planned as it is. Adapt, freeze or cast it first, or give its name instead.")
     autocast = AUTOCAST.get(precision)
-    profile = Profile(model, Setting(seq_len, device.is_gpu, autocast, has_masks=padded))
-    may_cut_rows = seq_len >= 2 * MIN_CONTEXT_TOKENS or "context_parallel_degree" in given
-    for axis in ("pipeline", *["context"] * may_cut_rows):
-        if axis not in profile.limits and (problem := _problem_with(axis, profile)):
-            profile.limits[axis] = problem
+    setting = Setting(seq_len, device.is_gpu, autocast, has_masks=padded, has_8bit_state="8bit" in (optim or ""))
+
+    def profiled(kind: str | None) -> Profile:
+        built = model
+        if not isinstance(built, nn.Module):
+            config = read_config(built)
+            # As the recipes load a frozen base.
+            is_half = lora_rank and precision == "bf16" and config.dtype in AUTOCAST.values()
+            with torch.device("meta"):
+                built = build(config, DTYPES[weights or ("bf16" if is_half else "fp32")])
+                built = quantize(adapt(built, lora_rank, lora_target_modules, freeze), kind)
+        profile = Profile(built, setting)
+        may_cut_rows = seq_len >= 2 * MIN_CONTEXT_TOKENS or "context_parallel_degree" in given
+        for axis in ("pipeline", *["context"] * may_cut_rows):
+            if axis not in profile.limits and (problem := _problem_with(axis, profile)):
+                profile.limits[axis] = problem
+        return profile
+
+    profile = profiled(quantization)
     refuse(
         f"{name}={given[name]} cannot be planned: {profile.limits[axis]}."
         for axis, name in _SETTING_OF.items()
@@ -90,11 +113,10 @@ def plan(
     search = Search(profile, device, world_size, global_batch, given)
     best = search.best(top)
     if not best:
-        raise why_nothing_fits(search, lambda size: global_batch)
+        may_quantize = lora_rank and not quantization
+        raise why_nothing_fits(search, lambda size: global_batch, offers(search, profiled if may_quantize else None))
 
-    num_parameters, num_trained = (
-        sum(p.numel() for p in model.parameters() if p.requires_grad or is_all) for is_all in (True, False)
-    )
+    num_parameters, num_trained = count_parameters(profile.model)
     trained = f", {_count(num_trained)} trained" * (num_trained < num_parameters)
     title = (
         f"{type(profile.core).__name__} ({_count(num_parameters)} parameters{trained}) on "
@@ -103,7 +125,10 @@ def plan(
     notes = [f"These are predictions. Memory is the fullest rank's, of {search.memory_limit / GIB:.3g} GiB usable."]
     if seq_len > (limit := getattr(profile.config, "max_position_embeddings", None) or seq_len):
         notes.append(f"The model's configuration allows {limit} tokens in a sequence, and this plan has more.")
-    others: dict[str, Any] = {precision: True} if autocast else {}
+    if (first := best[0].choice).offload:
+        on_host = host_bytes(profile.chunks_of(first), first, profile.setting) / GIB
+        notes.append(f"With the first layout, a rank keeps about {on_host:.3g} GiB in host memory.")
+    others: dict[str, Any] = ({precision: True} if autocast else {}) | ({"optim": optim} if optim else {})
     if given["hybrid_parallel_topo_order"] != Layout.order:
         others["hybrid_parallel_topo_order"] = given["hybrid_parallel_topo_order"]
     return Plans((Plan.of(estimate, others) for estimate in best), title, notes + limit_notes(profile))
@@ -111,7 +136,7 @@ def plan(
 
 def _read_given(given: dict[str, Any], world_size: int) -> dict[str, Any]:
     others = {name: given.pop(name, None) for name in ("per_device_train_batch_size", "activation_checkpointing")}
-    keepable = [name for name in PLANNED if name != "pipeline_layers"]
+    keepable = [name for name in (*PLANNED, "offload") if name != "pipeline_layers"]
     if unknown := set(given) - set(keepable):
         known = ", ".join([*keepable, *others])
         raise ValueError(f"plan cannot be given {', '.join(sorted(unknown))}. Of the arguments, it can keep {known}.")

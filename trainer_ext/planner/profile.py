@@ -19,6 +19,7 @@ from strategies.placements import Slot, named_slots
 from strategies.refusal import Refusal
 from strategies.stack import ModelStructure
 from strategies.tensor.plan import TensorPlan, find_styles, read_plan, sequence_problems
+from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.tracing import Trace, trace_layer
 from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
@@ -80,10 +81,14 @@ class Profile:
         structure = ModelStructure.of(model)
         self.core, self.config = structure.core, structure.config
         window = getattr(self.config, "sliding_window", None) or setting.seq_len
-        self.setting = dataclasses.replace(setting, has_masks=setting.has_masks or window < setting.seq_len)
+        largest = max((p.nbytes for p in model.parameters() if p.requires_grad), default=0)
+        has_masks = setting.has_masks or window < setting.seq_len
+        self.setting = dataclasses.replace(setting, has_masks=has_masks, largest_trained=largest)
         self.stack = next(iter(structure.stacks), nn.ModuleList())
         self.dtype = next(model.parameters()).dtype
         self.limits: dict[str, str] = {}
+        if any(packing.threshold for packing in quantized_layers(model).values()):
+            self.limits["context"] = "its 8-bit layers look for outliers among all tokens"
         self.is_traced, self.max_tensor = True, 1
         self._plan = TensorPlan([], [], [])
         self._sort_weights()

@@ -1,7 +1,7 @@
 """The planner's answer: a list that prints as a table, in a terminal and in Jupyter."""
 
 import html
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,12 +97,15 @@ def in_words(choice: Choice) -> str:
     chunks = f", {choice.num_chunks} chunks" * (choice.num_chunks > 1)
     parts = {
         f"data {layout.data}": layout.data > 1 or layout.world_size == 1,
-        f"sharding {layout.sharding} ({choice.sharding})": choice.num_shards > 1,
+        f"sharding {layout.sharding} ({choice.sharding or 'stage3'})": choice.num_shards > 1,
         f"context {layout.context}": layout.context > 1,
         f"tensor {layout.tensor}{' (sequence parallel)' * choice.splits_tokens}": layout.tensor > 1,
         f"pipeline {layout.pipeline} ({choice.schedule}{chunks})": layout.pipeline > 1,
     }
-    return " x ".join(text for text, is_used in parts.items() if is_used) + " with checkpointing" * choice.recomputes
+    extras = " with checkpointing" * choice.recomputes + f" ({', '.join(choice.offload)} offloaded)" * bool(
+        choice.offload
+    )
+    return " x ".join(text for text, is_used in parts.items() if is_used) + extras
 
 
 def limit_notes(profile: Profile) -> list[str]:
@@ -115,8 +118,8 @@ def limit_notes(profile: Profile) -> list[str]:
     return [f"Left out: {axis} parallelism. {first_sentence(profile.limits[axis])}." for axis in axes]
 
 
-def why_nothing_fits(search: Search, batch_for: Callable[[int], int]) -> Refusal:
-    """`batch_for` gives the global batch of another world size."""
+def why_nothing_fits(search: Search, batch_for: Callable[[int], int], offers: Sequence[str] = ()) -> Refusal:
+    """`batch_for` gives the global batch of another world size. `offers` are the settings that would make it fit."""
     leanest = search.leanest()
     if leanest is None:
         kept = "".join(f", {name}={value!r}" for name, value in search.given.items())
@@ -134,6 +137,8 @@ def why_nothing_fits(search: Search, batch_for: Callable[[int], int]) -> Refusal
         if size
         else "No larger world fits either. Shorten the sequences, raise the global batch, or use LoRA."
     )
+    if offers:
+        advice = "Each of these fits:\n" + "".join(f"  {line}\n" for line in offers) + advice
     return Refusal(
         f"Nothing fits on {search.world_size} x {search.device.name}. The leanest layout, {in_words(leanest.choice)}, "
         f"needs {needed:.3g} GiB on a rank, which is {needed - limit:.3g} GiB more than the {limit:.3g} usable "

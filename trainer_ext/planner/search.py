@@ -111,6 +111,7 @@ class Search:
         # Tensor ranks talk in every layer, so they stay within a node.
         widest = min(profile.max_tensor, self.device.ranks_per_node)
         tensors = pick("tensor_parallel_degree", [d for d in divisors(world) if d <= widest], "tensor")
+        offload = self.given.get("offload", ())
         order, counts = self.given.get("hybrid_parallel_topo_order", "pp_first"), self.given.get("pipeline_layers")
         contexts = [d for d in divisors(world) if d == 1 or d * MIN_CONTEXT_TOKENS <= profile.setting.seq_len]
         for tensor, context, pipeline in itertools.product(
@@ -134,7 +135,9 @@ class Search:
             ):
                 layout = Layout(num_replicas // degree, degree, tensor, pipeline, order, context)
                 cut = tuple(counts) if counts else None
-                yield Choice(layout, rows, share // rows, stage, splits_tokens, recomputes, layer_counts=cut)
+                choice = Choice(layout, rows, share // rows, stage, splits_tokens, recomputes, layer_counts=cut)
+                if "parameters" not in offload or stage in (None, "stage3"):
+                    yield dataclasses.replace(choice, offload=offload) if offload else choice
 
     def leaves(self, branch: Choice) -> Iterator[Choice]:
         """The branch with each schedule and number of chunks that can run, 1F1B first."""

@@ -8,6 +8,7 @@ from strategies.costs import Collective, Device, JobCosts, Link, Work
 from strategies.pipeline.simulator import simulate
 from trainer_ext.planner.choice import Choice, ScheduleSummary
 from trainer_ext.planner.memory import held_weights
+from trainer_ext.planner.offload import pass_seconds, update_seconds
 from trainer_ext.planner.profile import ChunkUsage
 from trainer_ext.planner.usage import Setting, Usage, Weights
 
@@ -90,6 +91,8 @@ class Clock:
         for usage, count, is_layer in [(*each, True) for each in chunk.layers] + [(e, 1, False) for e in chunk.ends]:
             ahead, back, late = self._computing(usage, defers)
             back += ahead * (is_layer and self.choice.recomputes)
+            if is_layer and self.choice.offload:
+                ahead, back = (pass_seconds(each, usage, self.choice, self.device) for each in (ahead, back))
             if is_layer:
                 ahead, back, late = self._with_sharding(usage.weights, ahead, back, late, defers, is_hidden=True)
             forward, backward_input = forward + ahead * count, backward_input + back * count
@@ -141,6 +144,11 @@ class Clock:
         # Zeroing, the norm and clipping pass over the gradients; the update reads and writes weights and state.
         update = 5 * shard.gradients + 2 * (1 + self.setting.num_optimizer_states) * shard.trained
         seconds = self.device.seconds(Work(0, update, held.num_tensors))
+        if self.choice.offload:
+            seconds += update_seconds(chunks, shard, self.choice, self.device, self.setting)
+        if self.setting.has_8bit_state:  # weights and gradients go to their owners, and weights come back
+            link = self.links["sharding" if num_shards > 1 else "tensor"]
+            seconds += link.send_seconds(3 * shard.trained) * (num_shards * self.choice.layout.tensor > 1)
         # The first end's gradient is the last to be ready, so nothing is left to hide its reduction.
         last_ready = sum((c.first.weights + c.tied for c in chunks if c.first is not None), Weights())
         across, late = (self._collective("data", "all_reduce", w.gradients / num_shards) for w in (held, last_ready))

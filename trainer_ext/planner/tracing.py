@@ -24,6 +24,7 @@ from strategies.ops.dropouts import Dropouts
 from strategies.ops.linear import use_local_layers
 from strategies.ops.own_dropout import OwnDropout
 from strategies.ops.products import LayerState
+from strategies.ops.quantized import set_packing
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.placements import Placements
 from strategies.stack import hidden_input, hidden_output, with_hidden_input
@@ -31,6 +32,7 @@ from strategies.tensor.plan import Block, TensorPlan
 from strategies.tensor.split import split_blocks
 from strategies.topology import Topology
 from trainer_ext.model.context_access import TransformersAccess
+from trainer_ext.model.quantization import quantized_layers, use_packed_layers, without_quantization_state
 from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
 
 # A prime that is in no weight's shape. A tensor whose size it divides grows with the micro-batch.
@@ -214,6 +216,7 @@ def trace_layer(
         inner = nn.ModuleList([nn.Identity(), layer, nn.Identity()])  # tokens are split and joined at the ends
         placements = Placements(layer, Topology(Layout(), _CPU))
         split_blocks(TensorPlan(blocks, [], []), inner, state, placements, OwnDropout(group, _CPU, Dropouts([])))
+    use_packed_layers(model, LayerState(gradients))
     use_local_layers(layer, LayerState(gradients))
     weights = Weights.of(layer.parameters(), is_cast=setting.autocast is not None)
     group.trace = gradients.trace = trace = Trace(num_rows, weights, setting.is_gpu)
@@ -259,8 +262,13 @@ def _weightless_copy(
     for parameter in model.parameters():
         if id(parameter) not in others or any(parameter is own for own in layer.parameters()):
             memo[id(parameter)] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+    quantized = quantized_layers(model)
+    memo |= {id(module.weight): nn.Parameter(each.packed_like(), False) for module, each in quantized.items()}
+    memo |= without_quantization_state(quantized)
     memo[id(stack)] = nn.ModuleList([copy.deepcopy(layer, memo)])
     model, layer, blocks = copy.deepcopy((model, layer, blocks), memo)
+    for module in (module for module in quantized if id(module) in memo):
+        set_packing(memo[id(module)], quantized[module])
     for module in model.modules():
         module.training = True  # `train()` would look for kernels for the meta device
         if getattr(module, "gradient_checkpointing", False):

@@ -23,6 +23,13 @@ class Setting:
     has_masks: bool = False  # batches are padded or packed, so attention gets a full mask
     has_own_loss: bool = False  # it may read the logits, which the upstream loss never builds whole
     num_optimizer_states: int = 2
+    has_8bit_state: bool = False
+    largest_trained: float = 0.0  # the bytes of that tensor, unsplit
+
+    def optimizer_bytes(self, weights: "Weights") -> float:
+        """8-bit state has an fp32 scale for every 256 numbers."""
+        per_state = weights.gradients / 4 * (1 + 4 / 256) if self.has_8bit_state else weights.trained
+        return per_state * self.num_optimizer_states
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from trainer_ext.runtime.rng import RngTracker
 from trainer_ext.training.dataloader import ReplicaLoader
 from trainer_ext.training.optimizers import SharedGradScaler, fit_optimizer
 from trainer_ext.training.state import StepState
+from trainer_ext.training.turns import turns_of
 
 PADDING = -100  # what the upstream evaluation loop pads predictions with
 
@@ -85,8 +86,9 @@ class ReplicaAccelerator(Accelerator):
         return model
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
-        fit_optimizer(optimizer, self.get_parallel().placements)
-        return super().prepare_optimizer(optimizer, device_placement)
+        parallel = self.get_parallel()
+        fit_optimizer(optimizer, parallel.placements, parallel.plan.options.offloaded)
+        return super().prepare_optimizer(optimizer, False if turns_of(optimizer) else device_placement)
 
     def prepare_data_loader(self, data_loader: Iterable[Any], *_: Any, **__: Any) -> ReplicaLoader:
         if isinstance(data_loader, ReplicaLoader):
@@ -103,14 +105,14 @@ class ReplicaAccelerator(Accelerator):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         if self.step_state.backward is not None and not self.has_lomo_optimizer:
             self.step_state.backward(loss if self.scaler is None else self.scaler.scale(loss), **kwargs)
-        elif self.topology.world.size == 1:
+        elif self.topology.layout.is_plain:
             super().backward(loss, **kwargs)
         else:
             raise Refusal("Outside training_step, gradients would not be summed over the ranks. Run backward there.")
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         placements = self.get_parallel().placements
-        if self.topology.world.size == 1:
+        if self.topology.layout.is_plain:
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
         if self.step_state.backward is not None:
             raise Refusal("Inside training_step, gradients are not yet summed over the ranks. Use max_grad_norm.")

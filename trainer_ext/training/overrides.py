@@ -7,7 +7,7 @@ from typing import Any, Self
 from transformers import Trainer
 
 from strategies.layout import Layout
-from trainer_ext.training.optimizers import is_elementwise
+from trainer_ext.training.optimizers import suits_cut_weights
 from trainer_ext.training.step_trial import only_opens_contexts
 from trainer_ext.training.trl_rules import TrlRules
 from trainer_ext.weights.state import learns_prompts
@@ -48,7 +48,7 @@ class UserOverrides:
         """Then no refusal offers the layout. Only a step would show whether a user's loss suits a pipeline."""
         if layout.splits_model and learns_prompts(getattr(self.trainer, "model", None)):
             return True
-        if layout.size(["sharding", "tensor"]) > 1 and not is_elementwise(self._optimizer()):
+        if layout.size(["sharding", "tensor"]) > 1 and not suits_cut_weights(self._optimizer()):
             return True
         return (layout.pipeline > 1 and self.has_own_loss) or bool(self.problems(layout))
 

@@ -198,7 +198,7 @@ class Steps:
         with self.state.restored():
             self.state.backward, self.state.batch = weighted_backward, info
             loss = self._queue[index]()
-        if not num_calls and self.topology.world.size > 1:
+        if not num_calls and not self.topology.layout.is_plain:
             raise Refusal(
                 "training_step must run backward through self.accelerator.backward(loss), which weights and sums it."
             )

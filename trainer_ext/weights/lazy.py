@@ -91,7 +91,7 @@ class UnreadWeights:
     def allocate(self) -> None:
         """Host memory costs nothing until it is written, and sharding drops it unwritten."""
         topology = self.placements.topology
-        device = "cpu" if topology.sharding.size > 1 else topology.device
+        device = "cpu" if topology.sharding.size > 1 or topology.layout.on_host else topology.device
         for placement in filter(self.placements.is_held, self._origins):
             placement.replace(torch.empty_like(placement.tensor, device=device))
 

@@ -14,11 +14,12 @@ from strategies.placements import Slot, named_slots
 from strategies.refusal import Refusal, refuse
 from trainer_ext.runtime.logs import logger
 from trainer_ext.weights.lazy import LazyParameter, read_full
+from trainer_ext.weights.lazy_quantized import check_quantization, quantize_lazily
 from trainer_ext.weights.pretrained import PretrainedTensors, files_in_index
 
 _HUB_SETTINGS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _PLACING = ("device_map", "max_memory", "offload_folder", "distributed_config", "device_mesh", "tp_plan", "tp_size")
-_EAGER_ONLY = ("quantization_config", "gguf_file", "state_dict", "kernel_config", "output_loading_info")
+_EAGER_ONLY = ("gguf_file", "state_dict", "kernel_config", "output_loading_info")
 
 
 def load_lazily(
@@ -33,6 +34,8 @@ def load_lazily(
         [f"load_lazily takes no {name}: the trainer places the model." for name in _PLACING if kwargs.get(name)]
         + [f"load_lazily takes no {name}. Use from_pretrained." for name in _EAGER_ONLY if kwargs.get(name)]
     )
+    if (quantization := kwargs.get("quantization_config")) is not None:
+        check_quantization(quantization)
     # Once, so that the files are of one commit, and the cache answers for each without asking the Hub.
     settings = {name: kwargs[name] for name in ("revision", "token", "local_files_only", "cache_dir") if name in kwargs}
     if revision := resolve_revision(name_or_path, **settings):
@@ -43,6 +46,7 @@ def load_lazily(
         logger.warning(f"{name_or_path} has no safetensors files of a full model, so every rank loads all of it.")
         return model
     source = PretrainedTensors(files)
+    kwargs.pop("quantization_config", None)
     model = model_class.from_pretrained(name_or_path, **kwargs | {"device_map": "meta", "use_kernels": False})
     if getattr(model, "is_quantized", False) or model._hf_peft_config_loaded:
         raise Refusal(
@@ -64,6 +68,8 @@ def load_lazily(
         _replace(
             slots[tensor], LazyParameter.like(tensor, source, key) if is_lazy else read_full(source, key, tensor.dtype)
         )
+    if quantization is not None:
+        quantize_lazily(model, quantization)
     return model
 
 

@@ -14,7 +14,7 @@ def main() -> None:
         return
     for name, path in shipped_recipes().items():
         summary = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-        print(f"{name:<12}{summary}")
+        print(f"{name:<18}{summary}")
     print(f"\nTheir scripts and settings are in {RECIPES_FOLDER}")
 
 

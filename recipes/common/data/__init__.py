@@ -8,11 +8,12 @@ from pathlib import Path
 import datasets
 from datasets.arrow_writer import ArrowWriter
 from tqdm import tqdm
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from recipes.common.data.cache import cached_table
 from recipes.common.data.sources import Source, find_sources
 from recipes.common.mistakes import Mistake
+from recipes.common.models import load_config, load_tokenizer
 from recipes.common.rows.columns import Placed
 from recipes.common.settings import Settings
 from recipes.common.tally import Tally
@@ -40,7 +41,7 @@ def load_data(settings: Settings, args: TrainingArguments) -> Data:
         datasets.disable_progress_bars()
     train_source, held_out_source = find_sources(settings)
     settings = dataclasses.replace(settings, packing=_fit_to_model(settings, args))
-    builder = _Builder(settings, args, AutoTokenizer.from_pretrained(settings.model_name_or_path))
+    builder = _Builder(settings, args, load_tokenizer(settings))
 
     stream_tally = Tally() if settings.streaming else None
     if stream_tally is not None:
@@ -61,18 +62,9 @@ def _nothing_left(source: Source, *reasons: str) -> Mistake:
 
 def _fit_to_model(settings: Settings, args: TrainingArguments) -> bool:
     """Checks the length against the model's configuration, and says whether to pack."""
-    name = settings.model_name_or_path
-    try:
-        config = AutoConfig.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise Mistake(
-            f"model_name_or_path={name} is neither a model's folder nor a model that the hub will serve: "
-            f"{str(error).splitlines()[0]}"
-        ) from None
-    limit = getattr(config, "max_position_embeddings", None)
-    if limit and settings.max_length > limit:
-        raise Mistake(f"max_length={settings.max_length} is too long for {name}. Use {limit} or less.")
-    if config.model_type in PACKABLE_MODEL_TYPES and not args.use_cache:
+    config = load_config(settings)
+    is_known = type(config).__module__.startswith("transformers.")  # remote code may take a known type's name
+    if is_known and config.model_type in PACKABLE_MODEL_TYPES and not args.use_cache:
         return settings.packing is not False
     if settings.packing:
         cause = "With use_cache" if args.use_cache else f"In a {config.model_type} model"

@@ -37,3 +37,11 @@ def docstring_chats() -> Iterator[Placed]:
         if answer and callable(subject) and not name.startswith("_"):
             question = {"role": "user", "content": f"What is `{name}` in Python?"}
             yield f"docstring of {name}", {"messages": [question, {"role": "assistant", "content": answer}]}
+
+
+def docstring_pairs() -> Iterator[Placed]:
+    """The rejected answer is that to another question."""
+    chats = list(docstring_chats())
+    for index, (place, chat) in enumerate(chats):
+        (question, answer), other = chat["messages"], chats[index - len(chats) // 2][1]["messages"][1]
+        yield place, {"prompt": [question], "chosen": [answer], "rejected": [other]}

@@ -14,7 +14,7 @@ from recipes.common.files import checked_path, file_rows
 from recipes.common.mistakes import Mistake
 from recipes.common.rows.cells import without_padding
 from recipes.common.rows.columns import Columns, Placed
-from recipes.common.rows.shapes import shaped
+from recipes.common.rows.shapes import Shape, shaped
 from recipes.common.settings import Settings
 from recipes.common.tally import Tally
 
@@ -38,20 +38,20 @@ class Source:
         return replace(self, rows=rows)
 
 
-def find_sources(settings: Settings) -> tuple[Source, Source | None]:
+def find_sources(settings: Settings, shape: Shape = shaped) -> tuple[Source, Source | None]:
     """The training rows and the held-out rows, which never overlap."""
     if settings.train_file:
-        train = _file(settings.train_file, settings)
+        train = _file(settings.train_file, settings, shape)
     elif settings.dataset_name:
-        train = _dataset(settings.train_split, settings)
+        train = _dataset(settings.train_split, settings, shape)
     else:
-        train = _sample(settings.sample_data)
+        train = _sample(settings.sample_data, shape)
 
     if settings.validation_file or settings.validation_split:
         if settings.validation_file:
-            held_out = _file(settings.validation_file, settings)
+            held_out = _file(settings.validation_file, settings, shape)
         else:
-            held_out = _dataset(str(settings.validation_split), settings)
+            held_out = _dataset(str(settings.validation_split), settings, shape)
         return train, held_out.only(lambda _: True, stop=settings.max_eval_rows)
     if not settings.hold_out_every:
         return train, None
@@ -68,13 +68,13 @@ def _counted(rows: Iterator[Placed], tally: Tally) -> Iterator[Placed]:
         yield row
 
 
-def _file(name: str, settings: Settings) -> Source:
+def _file(name: str, settings: Settings, shape: Shape) -> Source:
     path = checked_path(name)
     version = (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)
-    return Source(name, version, functools.partial(file_rows, name, settings))
+    return Source(name, version, functools.partial(file_rows, name, settings, shape=shape))
 
 
-def _dataset(split: str, settings: Settings) -> Source:
+def _dataset(split: str, settings: Settings, shape: Shape) -> Source:
     name = f"{settings.dataset_name} ({split})"
     try:
         dataset = datasets.load_dataset(
@@ -85,14 +85,15 @@ def _dataset(split: str, settings: Settings) -> Source:
 
     def rows(tally: Tally) -> Iterator[Placed]:
         records = ((f"{name}, row {number}", without_padding(each)) for number, each in enumerate(dataset, start=1))
-        return shaped(records, settings, tally)
+        return shape(records, settings, tally)
 
     return Source(name, None if settings.streaming else (split, dataset.cache_files), rows)
 
 
-def _sample(kind: str) -> Source:
+def _sample(kind: str, shape: Shape) -> Source:
     name, records = {
         "text": ("the Python language reference", samples.reference_passages),
         "chat": ("the docstrings of Python's built-ins", samples.docstring_chats),
+        "pairs": ("the docstrings of Python's built-ins", samples.docstring_pairs),
     }[kind]
-    return Source(name, sys.version, lambda tally: shaped(records(), Columns(), tally))
+    return Source(name, sys.version, lambda tally: shape(records(), Columns(), tally))

@@ -13,7 +13,7 @@ from recipes.common.mistakes import Mistake
 from recipes.common.rows.cells import without_padding
 from recipes.common.rows.columns import Columns, Placed
 from recipes.common.rows.limits import MAX_ROW_CHARACTERS, too_long
-from recipes.common.rows.shapes import shaped
+from recipes.common.rows.shapes import Shape, shaped
 from recipes.common.tally import Tally
 
 _FORMATS = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
@@ -40,10 +40,10 @@ def checked_path(name: str) -> Path:
     return path
 
 
-def file_rows(name: str, settings: ReadingSettings, tally: Tally) -> Iterator[Placed]:
+def file_rows(name: str, settings: ReadingSettings, tally: Tally, shape: Shape = shaped) -> Iterator[Placed]:
     path = checked_path(name)
     is_empty = True
-    for row in shaped(_records(path, settings, tally), settings, tally):
+    for row in shape(_records(path, settings, tally), settings, tally):
         is_empty = False
         yield row
     if is_empty:

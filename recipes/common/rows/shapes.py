@@ -20,6 +20,8 @@ _MAX_NOTES = 20
 
 # A row's cells by their part. A builder takes out those that it uses.
 _Cells = dict[str, Any]
+# Makes rows of records, as `shaped` does.
+Shape = Callable[[Iterable[Placed], Columns, Tally], Iterator[Placed]]
 
 
 def shaped(records: Iterable[Placed], columns: Columns, tally: Tally) -> Iterator[Placed]:

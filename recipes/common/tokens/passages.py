@@ -39,7 +39,7 @@ def passages(place: str, row: Row, tokenizer: PreTrainedTokenizerBase, tally: Ta
     else:
         raise Mistake(
             f"{place}: this is a chat, and {tokenizer.name_or_path} has no chat template. Use a model that "
-            "has one (often named Instruct or Chat), or give prompt and completion rows."
+            "has one (often named Instruct or Chat), set chat_template, or give prompt and completion rows."
         )
 
 

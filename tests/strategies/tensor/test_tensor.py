@@ -285,7 +285,7 @@ def test_a_users_plan_and_layer():
         ({}, {}, {"layers.*.mlp.fc": "column"}, "matches no module"),
         ({}, {}, {"layers.*.mlp.up_proj": "column", "layers.*.mlp.down_proj": "row"}, "gate_proj.weight lies between"),
         ({"family": "gpt2"}, SP2, {"h.*.mlp.c_fc": "column", "h.*.mlp.c_proj": "row"}, "c_attn may mix tokens"),
-        ({"lora": {"target_modules": ["q_proj"], "use_dora": True}}, {}, None, "plain LoRA"),
+        ({"lora": {"target_modules": ["q_proj"], "alora_invocation_tokens": [5]}}, {}, None, "plain LoRA"),
     ],
 )
 def test_what_cannot_be_split_is_refused(model, settings, plan, message):

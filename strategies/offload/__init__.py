@@ -1,0 +1,1 @@
+"""Keeps tensors in host memory while the device doesn't need them."""

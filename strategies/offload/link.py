@@ -1,0 +1,62 @@
+"""Copies between a device and pinned host memory, which run beside the device's work.
+
+On a CPU the same copies are made, at once, so that one code path serves and is tested on both.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Pairs = Sequence[tuple[Tensor, Tensor]]  # each a target and its source
+
+
+class Transfer:
+    """Holds its tensors until it is waited for, or the allocator could hand their memory on too early."""
+
+    def __init__(self, pairs: Pairs, event: Any = None) -> None:
+        self._pairs, self._event = pairs, event
+
+    def wait(self) -> None:
+        """The device's later work waits. The host goes on."""
+        if self._event is not None and self._pairs:
+            self._event.wait()
+        self._pairs = ()
+
+    __del__ = wait
+
+
+class HostLink:
+    """A stream for each direction. A copy starts once the work that was queued before it is done."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        is_gpu = device.type == "cuda"
+        self._down, self._up = (torch.cuda.Stream(device) if is_gpu else None for _ in range(2))
+
+    def room_on_host(self, like: Tensor) -> Tensor:
+        return torch.empty_like(like, device="cpu", pin_memory=self._down is not None)
+
+    def to_host(self, pairs: Pairs) -> Transfer:
+        return self._copy(pairs, self._down)
+
+    def to_device(self, pairs: Pairs) -> Transfer:
+        return self._copy(pairs, self._up)
+
+    def synchronize(self) -> None:
+        """After this, the host may read what was sent to it."""
+        if self._down is not None:
+            self._down.synchronize()
+
+    @torch.no_grad()
+    def _copy(self, pairs: Pairs, stream: Any) -> Transfer:
+        if stream is None:
+            for target, source in pairs:
+                target.copy_(source)
+            return Transfer(pairs)
+        stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(stream):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        return Transfer(pairs, stream.record_event())
