@@ -64,7 +64,7 @@ def save_merged(trainer: Trainer, settings: LoraSettings) -> None:
     )
     folder = Path(str(trainer.args.output_dir))
     merged = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload(safe_merge=True)
-    for each in (merged, trainer.processing_class):
+    for each in filter(None, (merged, trainer.processing_class)):
         each.save_pretrained(folder / "merged")
     print(f"  {'merged model':<15}{folder / 'merged'}")
 

@@ -63,7 +63,7 @@ class NamedOptimizer:
             placement = member.placement
             is_first_holder = rank == (self.placements.first_holder(placement) if placement else 0)
             shape: torch.Size | None = (local_part(member.parameter) if self._turns else member.parameter).shape
-            if self._owners and placement in self._owners:
+            if self._owners and placement and placement in self._owners:
                 shape, is_first_holder = None, self._owners.writes(placement)
             for key, value in flatten(states.get(member.number, {})):
                 if placement and isinstance(value, Tensor) and value.ndim and value.shape == shape:

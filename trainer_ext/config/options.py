@@ -158,7 +158,7 @@ class ParallelOptions:
             raise Refusal("With auto_parallel=True, the layout is known once the trainer is built. Ask then.")
         degrees = self.degrees(axis for axis in Layout.declared_axes() if axis != "data")
         others: dict[str, Any] = {"order": self.hybrid_parallel_topo_order, "on_host": "parameters" in self.offloaded}
-        return Layout(world_size // math.prod(degrees.values()), **degrees, **others)
+        return Layout(world_size // math.prod(degrees.values()), **others | degrees)
 
     def degrees(self, axes: Iterable[str]) -> dict[str, int]:
         """As far as they are given; any other counts as 1."""

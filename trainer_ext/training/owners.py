@@ -63,7 +63,8 @@ class Owners:
     def gather(self, parts: Parts) -> dict[Placement, list[Tensor]]:
         """The whole tensors of those that this rank owns."""
         wholes = {p: [part.new_empty(p.shape) for part in parts[p]] for p in parts if self.keeps(p)}
-        sends, arriving = defaultdict(list), []
+        sends: dict[int, list[Tensor]] = defaultdict(list)
+        arriving = []
         for placement in _aligned(parts):
             if self._own[placement].is_sent:
                 sends[self._rank_of[placement]] += parts[placement]

@@ -110,7 +110,7 @@ def quantize_lazily(model: PreTrainedModel, config: BitsAndBytesConfig) -> None:
         if packing.kind != "int8":
             dtype = empty.quant_storage
             shape = (lazy.numel() + 1) // (2 * dtype.itemsize), 1
-        module._parameters.update(weight=_unread(_lazy_class(type(empty)), shape, dtype, own), bias=old.get("bias"))
+        module._parameters.update(weight=_unread(_lazy_class(empty.__class__), shape, dtype, own), bias=old.get("bias"))
         module.train(before[name].training)
     vars(model)["hf_quantizer"] = quantizer
     quantizer.postprocess_model(model)
