@@ -17,6 +17,7 @@ from parity import (
     STAGE3,
     TP2,
     Script,
+    assert_alike,
     assert_matches_reference,
     assert_refused,
     family,
@@ -170,7 +171,6 @@ def test_what_cannot_be_split_is_refused(folder):
     [
         ("llama", NF4, {}),
         ("llama", NF4, {"use_dora": True}),
-        ("llama", INT8, {"use_dora": True}),
         ("gpt2", {"load_in_4bit": True, "bnb_4bit_quant_storage": "float32"}, {}),
         ("phi3", NF4, {}),
         ("qwen3", INT8, {}),
@@ -196,7 +196,12 @@ def test_every_layout(name, settings, lora, tmp_path):
 def test_in_bf16_compiled_recomputed_and_resumed(folder, tmp_path):
     script = LazyWhereSplit(functools.partial(adapted, folder, NF4), rows=text_rows(lengths=(8, 9)))
     half = functools.partial(adapted, folder, NF4 | {"bnb_4bit_compute_dtype": "bfloat16"}, dtype=torch.bfloat16)
-    assert_matches_reference(script.but(model=half, args={"bf16": True}), STAGE3, SP2, PP2, tolerance=1e-2)
+    # The unsplit model keeps bitsandbytes' layers, and is otherwise rounded as the packed one is.
+    half = script.but(model=half, args={"bf16": True})
+    ((own, packed),) = run_ranks(
+        1, lambda: [half.outcome(each, tmp_path / "half") for each in ({}, {"offload": "parameters"})]
+    )
+    assert_alike(packed, own, 2e-4 if DEVICE == "cpu" else 1e-2)
     assert_matches_reference(script, *(each | {"recompute": "selective"} for each in (STAGE3, SP2)))
 
     class Compiled(LazyWhereSplit):

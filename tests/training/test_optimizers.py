@@ -97,7 +97,7 @@ def test_the_same_gradients_give_the_same_bits_across_checkpoints(changes, tmp_p
 def test_every_optimizer_on_four_ranks(optim, tmp_path):
     script = WIDE.but(extras=muon) if optim == "muon" else WIDE.but(args={"optim": optim})
     offloaded = {"offload": "optimizer,parameters"}
-    layouts = [STAGE3 | TP2 | offloaded, {}, STAGE1 | PP2, TP2 | offloaded, offloaded, {"tensor_parallel_degree": 4}]
+    layouts = [STAGE3 | TP2 | offloaded, {}, TP2 | PP2, TP2 | offloaded, offloaded, {"tensor_parallel_degree": 4}]
     assert_same_bits(script, [*layouts, CP2 | STAGE1], tmp_path, ranks=4)
 
 
