@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-faults test-gpu test-trl test-memory test-versions lint bench
+.PHONY: demo test test-wide test-faults test-gpu test-trl test-memory test-versions lint bench
 
 # On the CPU, so that it runs on a machine with fewer than two GPUs.
 demo: $(INSTALLED)
@@ -11,6 +11,10 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2
+
+# The slow cases that `make test` leaves out.
+test-wide: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 -m wide
 
 # 200 kills, each followed by a resume. KILL_SEED chooses other moments.
 test-faults: $(INSTALLED)

@@ -30,10 +30,17 @@ def pytest_report_header(config):
     return f"device: {config.getoption('device')} (`make test` takes the CPU, `make test-gpu` a GPU)"
 
 
+def is_wide(item):
+    mark = item.get_closest_marker("wide")
+    return mark is not None and not any(case in item.name.partition("[")[2] for case in mark.kwargs.get("but", ()))
+
+
 def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if item.get_closest_marker("cuda") and config.getoption("device") == "cpu"]
     for marker in ("trl_matrix", "memory_matrix"):
         if marker not in config.getoption("markexpr"):
             left_out += [item for item in items if item.get_closest_marker(marker)]
+    if not config.getoption("markexpr") and config.args_source == pytest.Config.ArgsSource.TESTPATHS:
+        left_out += [item for item in items if is_wide(item)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

@@ -181,7 +181,7 @@ def test_lora_and_frozen_weights_have_no_gradients_or_optimizer_state():
 
 def test_when_nothing_fits_it_says_by_how_much_and_what_would():
     settings = SMALL_RUN | {"memory_gb": 4, "ranks_per_node": 2}
-    with pytest.raises(ValueError, match=r"GiB more than the 3.6 usable.*smallest world that fits has \d+") as raised:
+    with pytest.raises(ValueError, match=r"(?s)more than the 3.6 usable.*smallest world that fits has \d+") as raised:
         plan(LLAMA_1B, **settings)
     size = int(str(raised.value).split()[-2])
     assert plan(LLAMA_1B, **settings | {"world_size": size})[0].memory_gb <= 3.6
