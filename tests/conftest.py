@@ -30,6 +30,14 @@ def pytest_report_header(config):
     return f"device: {config.getoption('device')} (`make test` takes the CPU, `make test-gpu` a GPU)"
 
 
+@pytest.fixture(autouse=True)
+def forget_schedules(monkeypatch):
+    """The planner tries every registered one, so one test's must not reach the next."""
+    from strategies import registry
+
+    monkeypatch.setitem(registry._entries, "schedule", dict(registry._entries_of("schedule")))
+
+
 def is_wide(item):
     mark = item.get_closest_marker("wide")
     return mark is not None and not any(case in item.name.partition("[")[2] for case in mark.kwargs.get("but", ()))

@@ -29,6 +29,11 @@ def without_garbage_collection() -> Iterator[None]:
 @without_garbage_collection()
 def build_program(name: str, num_stages: int, num_micro_batches: int, num_chunks: int) -> Schedule:
     schedule = [list(jobs) for jobs in lookup("schedule", name)(num_stages, num_micro_batches, num_chunks)]
+    return prove(schedule, num_stages, num_micro_batches, num_chunks)
+
+
+def prove(schedule: Schedule, num_stages: int, num_micro_batches: int, num_chunks: int) -> Schedule:
+    """The schedule with its transfers. Raises if it is incomplete or could deadlock."""
     verify_compute(schedule, num_stages, num_micro_batches, num_chunks)
     program = add_transfers(schedule)
     verify_transfers(program)

@@ -42,6 +42,7 @@ def test_a_right_layout_agrees(forked, config, layout):
     assert "agrees with one process" in repr(verdict)
 
 
+@pytest.mark.wide
 def test_a_plug_in_with_a_wrong_gradient_is_caught(monkeypatch):
     """Through real launches, which must carry the plug-in."""
     from strategies import registry
@@ -92,6 +93,7 @@ def test_a_model_that_cannot_be_shrunk_is_refused(tmp_path):
         cli.main(["check", "resnet", f"--model_name_or_path={tmp_path}"])
 
 
+@pytest.mark.wide
 def test_the_command_runs_a_recipes_own_script(forked, llama_70b, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "rows.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(60)))
@@ -103,6 +105,7 @@ def test_the_command_runs_a_recipes_own_script(forked, llama_70b, tmp_path, caps
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.wide
 def test_llama_3_70b_dry_runs_for_1024_ranks(forked, llama_70b, tmp_path, capsys):
     (tmp_path / "rows.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(60)))
     flags = [f"--model_name_or_path={llama_70b}", f"--train_file={tmp_path / 'rows.txt'}"]

@@ -85,6 +85,7 @@ NOISY = Script(
 
 
 @pytest.mark.parametrize("layout", [STAGE3, SP2, PP2, None], ids=["stage3", "sp", "pp", "one process"])
+@pytest.mark.wide(but=["stage3", "one process"])
 def test_the_same_layout_goes_on_bit_for_bit(tmp_path, layout):
     run_ranks(2 if layout else 1, assert_resumes_exactly, NOISY, layout or {}, tmp_path, (1, 3, 4))
 
@@ -112,6 +113,7 @@ class OwnGenerator:
     ],
     ids=["workers", "global sampler", "persistent", "evaluation", "epoch", "own sampler", "stream", "async"],
 )
+@pytest.mark.wide(but=["workers", "async"])
 def test_every_kind_of_loader_goes_on_bit_for_bit(tmp_path, script, steps):
     run_ranks(2, assert_resumes_exactly, script, {}, tmp_path, steps)
 
@@ -127,6 +129,7 @@ def test_every_kind_of_loader_goes_on_bit_for_bit(tmp_path, script, steps):
     ],
     ids=["gpt2", "uneven heads", "lora"],
 )
+@pytest.mark.wide(but=["gpt2"])
 def test_any_layout_goes_on_from_any_other_and_from_the_upstream_trainer(tmp_path, model):
     script = Script(model, text_rows(18), SAVING)
     (want,) = run_ranks(1, script.outcome, None, tmp_path / "twin")

@@ -29,6 +29,7 @@ def assert_same_files(folder, other):
 
 
 @pytest.mark.parametrize("lora", [None, {"target_modules": ["q_proj", "down_proj"]}], ids=["full", "lora"])
+@pytest.mark.wide(but=["full"])
 def test_the_best_model_is_loaded_from_checkpoints_of_weights_alone(lora):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     args = SAVING | best | {"eval_strategy": "steps", "max_steps": 3, "save_only_model": True, "save_total_limit": 1}

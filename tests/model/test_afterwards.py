@@ -37,6 +37,7 @@ def test_every_rank_gets_the_whole_state_dict_and_can_fill_a_copy():
     assert_matches_reference(Script(model, args=ONE_STEP, run=run), STAGE3 | TP2, TP2 | PP2, ranks=4)
 
 
+@pytest.mark.wide
 def test_the_advice_for_merging_gives_one_processs_model():
     def run(trainer):
         trainer.train()

@@ -71,6 +71,7 @@ def test_gradient_hooks_see_each_micro_batchs_whole_gradient():
     assert_matches_reference(Script(hooked_model, run=change_hooks_between_steps), {}, STAGE1, STAGE3, TP2, SP2, ZBH1)
 
 
+@pytest.mark.wide
 def test_gradient_hooks_under_sharding_and_tensor_parallelism_together():
     assert_matches_reference(Script(hooked_model), STAGE2 | SP2, ranks=4)
 

@@ -103,6 +103,7 @@ def test_qlora_in_4_bits(folder):
 
 
 @pytest.mark.parity
+@pytest.mark.wide
 def test_qlora_in_8_bits(folder):
     script = Script(functools.partial(adapted, folder, INT8), micro_batches=2)
     assert_matches_reference(script, STAGE3, TP2, PP2, tolerance=2e-4 if DEVICE == "cpu" else 1e-2)

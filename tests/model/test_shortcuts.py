@@ -217,6 +217,7 @@ def test_a_weight_is_cast_once_a_step_unless_the_user_may_change_it(tmp_path):
     assert_matches_reference(script.but(extras={"callbacks": [Halves]}), {}, ranks=1, tolerance=1e-2)
 
 
+@pytest.mark.wide
 def test_sharding_gathers_in_bf16_what_autocast_would_cast():
     def run(trainer):
         seen, layer = {}, trainer.model.model.layers[0]
@@ -306,6 +307,7 @@ def train_and_count_graphs(trainer):
         ("llama", {"context_parallel_degree": 2}, {}),
     ],
 )
+@pytest.mark.wide(but=["layout3"])
 def test_a_compiled_layer_is_one_graph_at_any_length(name, layout, args):
     class CompiledOnLayouts(Script):
         def trainer(self, layout, folder):

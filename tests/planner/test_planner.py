@@ -16,7 +16,7 @@ from strategies.layout import Layout
 from strategies.pipeline.simulator import simulate
 from strategies.placements import local_part
 from strategies.registry import lookup
-from trainer_ext import cli, load_lazily, plan
+from trainer_ext import Job, cli, load_lazily, plan, register
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.devices import DEVICES, GIB
@@ -179,6 +179,16 @@ def test_lora_and_frozen_weights_have_no_gradients_or_optimizer_state():
     assert frozen.step_seconds < full.step_seconds
 
 
+def test_an_unsound_schedule_is_passed_over():
+    settings = {"world_size": 2, "seq_len": 128, "global_batch": 2, "pipeline_parallel_degree": 2, "top": 1}
+    (before,) = plan(LLAMA_1B, **settings)
+    crossed = [[("forward", 0), ("backward", 0), ("forward", 1), ("backward", 1)]]
+    crossed.append([("forward", 0), ("forward", 1), ("backward", 0), ("backward", 1)])
+    register("schedule", "stuck")(lambda *_: [[Job(*job, rank) for job in jobs] for rank, jobs in enumerate(crossed)])
+    register("schedule", "idle")(lambda *_: [[Job("forward", 0, rank), Job("backward", 0, rank)] for rank in range(2)])
+    assert plan(LLAMA_1B, **settings)[0].arguments == before.arguments
+
+
 def test_when_nothing_fits_it_says_by_how_much_and_what_would():
     settings = SMALL_RUN | {"memory_gb": 4, "ranks_per_node": 2}
     with pytest.raises(ValueError, match=r"(?s)more than the 3.6 usable.*smallest world that fits has \d+") as raised:
@@ -232,6 +242,7 @@ def test_a_mistake_is_named(settings, message):
         plan(LLAMA_1B, **SMALL_RUN | settings)
 
 
+@pytest.mark.wide
 def test_the_command_plans_llama_3_70b_for_1024_ranks(tmp_path, capsys):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     transformers.LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8).save_pretrained(tmp_path)

@@ -28,6 +28,7 @@ EPOCHS = {"max_steps": -1, "num_train_epochs": 2, "include_num_input_tokens_seen
 
 
 @pytest.mark.parametrize("num_rows", [1, 11, 17])
+@pytest.mark.wide(but=["11"])
 def test_short_last_steps_and_the_counts(num_rows):
     for script in (Script(), family("bert", task="SequenceClassification")):
         script = script.but(rows=script.rows[:num_rows], args=EPOCHS)
@@ -44,11 +45,13 @@ def test_short_last_steps_and_the_counts(num_rows):
     ],
     ids=["datasets", "by length", "workers", "global generator"],
 )
+@pytest.mark.wide(but=["by length"])
 def test_datasets_and_samplers(script):
     assert_matches_reference(script, {}, TP2)
 
 
 @pytest.mark.parametrize("num_rows", [9, 13])
+@pytest.mark.wide(but=["13"])
 def test_streams_that_end_unevenly(num_rows):
     def train(trainer):
         trainer.train()
@@ -103,6 +106,7 @@ def masking(rows, draw):
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.wide(but=["0"])
 def test_a_random_collator_gives_the_batches_of_one_process(num_workers):
     collator = functools.partial(masking, draw=lambda: (random.random() + np.random.rand() + torch.rand(())) / 3)
     script = Script(args=EPOCHS | {"dataloader_num_workers": num_workers}, extras={"data_collator": collator})

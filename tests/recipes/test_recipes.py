@@ -115,6 +115,7 @@ def test_the_command_trains_reports_and_saves(models, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+@pytest.mark.wide
 def test_other_launchers(models, tmp_path, launcher):
     if launcher == "torchrun":
         command = ["torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
@@ -232,6 +233,7 @@ def test_dpo_learns_to_prefer_the_chosen_answers(models, tmp_path):
 
 
 @pytest.mark.parametrize("name", CLUSTERS)
+@pytest.mark.wide(but=["qlora", "long"])
 def test_cluster_settings_on_a_tiny_model(models, tmp_path, name):
     num_ranks, shrunk = CLUSTERS[name]
     flags = [*short_run(models["llama"], tmp_path), *shrunk, "--gradient_accumulation_steps=4", "--use_cpu"]
@@ -245,6 +247,7 @@ def test_every_cluster_setting_is_tested_and_marked():
     assert all("Not run on GPUs" in texts[name] for name in CLUSTERS)
 
 
+@pytest.mark.wide
 def test_an_impossible_layout_gives_one_message_before_any_model_loads(tmp_path):
     flags = ["--nproc=2", "--tensor_parallel_degree=3", "--model_name_or_path=./none"]
     done = start(tmp_path, "trainer_ext", "train", "gpt2", *flags)

@@ -135,6 +135,7 @@ def test_an_error_ends_all_ranks_and_is_shown_once(tmp_path, mishap):
 
 
 @pytest.mark.parametrize(("victim", "blocks"), [(0, True), (1, False)])
+@pytest.mark.wide(but=["False"])
 def test_a_kill_ends_all_ranks_and_their_workers(tmp_path, victim, blocks):
     (tmp_path / "hold-2").touch()
     with forked(tmp_path, STAGE3, callbacks=[Mishap(blocks=blocks)], dataloader_num_workers=1) as ranks:
@@ -180,6 +181,7 @@ class SignalledInEvaluation(transformers.TrainerCallback):
             subprocess.run(["sh", "-c", f"kill -TERM -{os.getpid()}"], start_new_session=True, check=True)
 
 
+@pytest.mark.wide
 def test_sigterm_breaks_an_evaluation_off_and_saves(tmp_path):
     args = {"enable_jit_checkpoint": True, "save_strategy": "no", "eval_strategy": "steps", "eval_steps": 2}
     args |= {"max_steps": 3, "dataloader_num_workers": 1}
@@ -218,6 +220,7 @@ def test_a_restart_clears_the_last_attempts_dump_signal():
 
 
 @pytest.mark.parametrize("async_save", [False, True])
+@pytest.mark.wide(but=["True"])
 def test_kills_at_random_moments_lose_no_checkpoint(tmp_path, unbroken, async_save):
     chance = random.Random(async_save)
     for step in (2, 4, 6):
@@ -250,6 +253,7 @@ def test_sigterm_on_one_rank_saves_at_the_end_of_the_step(tmp_path, unbroken):
     assert_ends_as(tmp_path, unbroken)
 
 
+@pytest.mark.wide
 def test_a_killed_run_resumes_by_itself_under_torchrun(tmp_path, unbroken):
     # Another run's checkpoint, further on, must not be taken for this one's.
     run_ranks(2, fault_script.train, tmp_path, STAGE3, save_steps=9, max_steps=9, learning_rate=1.0)
@@ -266,6 +270,7 @@ def test_a_killed_run_resumes_by_itself_under_torchrun(tmp_path, unbroken):
     assert_ends_as(tmp_path, unbroken)
 
 
+@pytest.mark.wide
 def test_a_layout_spans_two_machines(tmp_path):
     layout, port = PP2 | STAGE3, free_port()
     (tmp_path / "one").mkdir()

@@ -62,6 +62,7 @@ def test_ranks_meet_on_loopback_and_return_in_order():
     assert all(isinstance(share, Share) and share.addresses == {"127.0.0.1"} for _, share in results)
 
 
+@pytest.mark.wide
 def test_output_arrives_while_the_rank_runs(tmp_path, monkeypatch):
     class Cell:
         def write(self, text):
@@ -99,16 +100,19 @@ def test_a_failure_brings_its_traceback_and_stops_the_others(tmp_path):
     assert [is_running(pid) for pid in pids(tmp_path)] == [False]
 
 
+@pytest.mark.wide
 def test_a_killed_rank_is_named():
     with pytest.raises(RuntimeError, match="Rank 1 was killed by SIGKILL"):
         launch(lambda: os.environ["RANK"] == "1" and os.kill(os.getpid(), signal.SIGKILL), nproc=2)
 
 
+@pytest.mark.wide
 def test_an_exit_message_arrives_once_and_plain():
     with pytest.raises(SystemExit, match=r"^no such file$"):
         launch(sys.exit, "no such file", nproc=2)
 
 
+@pytest.mark.wide
 def test_an_interrupt_leaves_no_process_and_the_next_launch_works(tmp_path):
     def interrupt():
         wait_for(lambda: len(pids(tmp_path)) == 2)

@@ -57,6 +57,7 @@ def test_evaluation_before_during_and_after_training():
 
 
 @pytest.mark.parametrize("name", ["llama", "olmo2"])
+@pytest.mark.wide(but=["olmo2"])
 def test_a_pretrained_model_switches_between_training_and_evaluation(name, tmp_path):
     """`from_pretrained` turns hub kernels on, and each switch then resets forwards for `model.device`."""
     family(name).model().save_pretrained(tmp_path)
@@ -86,6 +87,7 @@ def test_rows_without_labels_and_metrics_by_batch():
 
 
 @pytest.mark.parametrize("lora", [None, {"target_modules": ["q_proj", "down_proj"]}], ids=["plain", "lora"])
+@pytest.mark.wide(but=["plain"])
 def test_generating_from_a_callback_and_afterwards(lora):
     def run(trainer):
         prompts, texts = collate(text_rows(2), side="left"), []

@@ -138,6 +138,7 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.wide(but=["compute_loss_func", "model_init", "teacher"])
 def test_subclasses_and_hooks_work_on_every_layout(name):
     assert_matches_reference(SCRIPTS[name], *LAYOUTS)
 
@@ -146,6 +147,7 @@ def test_every_stage_makes_the_draws_of_one_process():
     assert_matches_reference(Script(mixin=MasksAtRandom), TP2, PP2, ZBV)
 
 
+@pytest.mark.wide
 def test_two_calls_of_the_model():
     script = Script(mixin=CallsTwice)
     assert_matches_reference(script, *WITHOUT_PIPELINE)
@@ -218,6 +220,7 @@ def test_gathers_inside_the_loss_span_the_replicas_and_skip_padding_batches():
 @pytest.mark.parametrize(
     ("name", "modules"), [("llama", ["q_proj", "k_proj", "o_proj", "down_proj"]), ("gpt2", ["c_attn", "c_proj"])]
 )
+@pytest.mark.wide(but=["llama"])
 def test_lora(name, modules, tmp_path):
     lora = {"target_modules": modules, "fan_in_fan_out": name == "gpt2"}
     script = family(name, lora=lora).but(args={"activation_checkpointing": name == "gpt2"})
@@ -238,6 +241,7 @@ def test_lora(name, modules, tmp_path):
 
 
 @pytest.mark.parametrize("trainable", ["layers.3.mlp", "embed_tokens", "lm_head"])
+@pytest.mark.wide(but=["embed"])
 def test_frozen_parameters_and_stages(trainable):
     def build():
         model = tiny_model()
@@ -267,6 +271,7 @@ def test_bf16_keeps_fp32_master_weights_and_state():
 
 
 @pytest.mark.parametrize("layout", [{}, STAGE1, STAGE2, ZBV | STAGE3], ids=str)
+@pytest.mark.wide(but=["stage2"])
 def test_master_gradients_keep_small_terms_of_a_bf16_model(layout):
     class Shrinks:
         """One large gradient, then many that bf16 would round away one by one."""
@@ -316,6 +321,7 @@ def test_fp16_has_one_scale_and_one_decision_to_skip(layout):
         assert norm == pytest.approx(plain, rel=1e-2) and norm != pytest.approx(plain, rel=1e-6)
 
 
+@pytest.mark.wide
 def test_resizing_the_embeddings():
     def resize(model):
         torch.manual_seed(1)

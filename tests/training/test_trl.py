@@ -66,12 +66,14 @@ def test_some_cells_of_each_row():
 @pytest.mark.parametrize(
     "methods", [["GRPO"], pytest.param([each for each in TABLE if each != "GRPO"], marks=pytest.mark.trl_matrix)]
 )
+@pytest.mark.wide
 def test_sharding_with_tensor_parallelism(methods):
     assert_all_match(
         *[(Run(method, lora=index % 2 == 1), [STAGE3 | TP2]) for index, method in enumerate(methods)], ranks=4
     )
 
 
+@pytest.mark.wide
 def test_the_reference_is_split_and_follows_the_policy():
     def is_split_alike(trainer):
         num_ranks = int(os.environ.get("WORLD_SIZE", 1))

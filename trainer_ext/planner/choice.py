@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from strategies.layout import Layout
+from strategies.pipeline import schedules
 from strategies.pipeline.jobs import Schedule, chunk_ranks
+from strategies.pipeline.program import prove
 from strategies.registry import lookup
 from strategies.sharding.base import SHARD_AXES
 from trainer_ext.config.options import ParallelOptions
@@ -108,6 +110,7 @@ class ScheduleSummary:
 
 @functools.lru_cache(maxsize=1024)
 def _summarize(schedule: Any, num_stages: int, num_micro_batches: int, num_chunks: int) -> ScheduleSummary:
-    return ScheduleSummary(
-        [list(jobs) for jobs in schedule(num_stages, num_micro_batches, num_chunks)], num_micro_batches
-    )
+    jobs = [list(each) for each in schedule(num_stages, num_micro_batches, num_chunks)]
+    if getattr(schedule, "__module__", None) != schedules.__name__:  # the tests prove ours at every size
+        prove(jobs, num_stages, num_micro_batches, num_chunks)
+    return ScheduleSummary(jobs, num_micro_batches)

@@ -153,7 +153,7 @@ class Search:
             choice = dataclasses.replace(branch, num_chunks=num_chunks, schedule=name)
             try:
                 _ = choice.summary
-            except ValueError:  # the schedule takes other numbers
+            except ValueError:  # the schedule takes other numbers, or is unsound at these
                 continue
             yield choice
 

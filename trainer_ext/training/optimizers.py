@@ -28,11 +28,15 @@ _ELEMENTWISE = (
     optim.ASGD,
 )
 
+
+def _name_of_step(cls: type) -> str:
+    step = inspect.unwrap(getattr(cls, "step", object))
+    return f"{step.__module__}.{step.__qualname__}"
+
+
 # By the step that a class runs, since a subclass's own may do anything.
 _PER_PARAMETER_STEPS = {
-    *(f"{step.__module__}.{step.__qualname__}" for step in (inspect.unwrap(cls.step) for cls in _ELEMENTWISE)),
-    "torch.optim._adafactor.Adafactor.step",
-    "torch.optim._muon.Muon.step",
+    *map(_name_of_step, (*_ELEMENTWISE, optim.Adafactor, optim.Muon)),
     "transformers.optimization.Adafactor.step",
     "bitsandbytes.optim.optimizer.Optimizer8bit.step",
     "torchao.optim.adam._AdamBase.step",
@@ -86,8 +90,8 @@ def is_elementwise(optimizer: object) -> bool:
 
 def is_per_parameter(optimizer: object) -> bool:
     """Whether it may be stepped for a few parameters at a time. Of an optimizer or its class."""
-    step = inspect.unwrap(getattr(optimizer if isinstance(optimizer, type) else type(optimizer), "step", object))
-    return getattr(optimizer, "is_per_parameter", f"{step.__module__}.{step.__qualname__}" in _PER_PARAMETER_STEPS)
+    step = _name_of_step(optimizer if isinstance(optimizer, type) else type(optimizer))
+    return getattr(optimizer, "is_per_parameter", step in _PER_PARAMETER_STEPS)
 
 
 def suits_cut_weights(optimizer: object) -> bool:

@@ -221,6 +221,7 @@ def test_ranks_draw_other_dropout_masks_and_keep_one_generator():
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.wide(but=["llama"])
 def test_no_tensor_is_square_in_the_length_or_holds_whole_logits(name):
     length = 256
 

@@ -67,10 +67,12 @@ def test_every_schedule_matches_one_process_down_to_a_short_last_step():
 
 
 @pytest.mark.parametrize("other", [{}, STAGE1, STAGE2, STAGE3, TP2, SP2], ids=str)
+@pytest.mark.wide(but=["stage3"])
 def test_every_schedule_composes(other):
     assert_matches_reference(TIED.but(micro_batches=6), *(each | other for each in SCHEDULES), ranks=4)
 
 
+@pytest.mark.wide
 def test_four_stages_with_uneven_chunks_and_left_padding():
     script = family("llama", num_hidden_layers=13).but(
         micro_batches=5, extras={"data_collator": functools.partial(collate, side="left")}
@@ -84,6 +86,7 @@ def test_all_four_kinds_of_parallelism_at_once():
     assert_matches_reference(TIED.but(args=ADAMW | {"max_grad_norm": 0.5}), layout, ranks=8)
 
 
+@pytest.mark.wide
 def test_thirty_models_are_cut_with_no_code_for_their_family(tmp_path):
     scripts = {name: family(name, num_hidden_layers=3, **config) for name, config in CAUSAL.items()}
     for name in CLASSIFIERS:
@@ -197,6 +200,7 @@ def test_live_activations_grow_with_micro_batches_under_gpipe_and_not_under_1f1b
 
 
 @pytest.mark.parametrize(("stage", "weights", "gradients"), [(STAGE1, 4, 4), (STAGE2, 4, 1), (STAGE3, 2, 1)])
+@pytest.mark.wide(but=["stage2"])
 def test_a_stage_keeps_its_memory_promise_under_a_zero_bubble_pipeline(stage, weights, gradients):
     def watch(trainer):
         from strategies.ops.weight_gradients import WeightGradients

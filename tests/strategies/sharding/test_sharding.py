@@ -42,6 +42,7 @@ def test_every_stage_matches_one_process(script):
     assert_matches_reference(script, {}, STAGE1, STAGE2, STAGE3, STAGE3 | {"fused_grad_accumulation": False})
 
 
+@pytest.mark.wide
 def test_sharding_beside_a_data_degree_and_in_both_rank_orders():
     hybrid = [stage | {"sharding_parallel_degree": 2} for stage in (STAGE1, STAGE2, STAGE3)]
     ordered = STAGE2 | PP2 | {"hybrid_parallel_topo_order": "sharding_first"}

@@ -51,6 +51,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.wide
 def test_families_with_and_without_sequence_parallelism(tmp_path):
     scripts = {name: family(name, num_hidden_layers=2, **config) for name, config in FAMILIES.items()}
     scripts["bert-classifier"] = family("bert", task="SequenceClassification")
@@ -58,6 +59,7 @@ def test_families_with_and_without_sequence_parallelism(tmp_path):
     compare_all(scripts, [TP2, SP2], tmp_path, ranks=2)
 
 
+@pytest.mark.wide
 def test_fewer_key_value_heads_than_ranks(tmp_path):
     settings = {"num_hidden_layers": 2, "num_attention_heads": 6, "hidden_size": 48, "attention_bias": True}
     scripts = {name: family(name, **settings).but(args={"max_grad_norm": 0.5}) for name in ("llama", "phi3", "olmo2")}
@@ -92,6 +94,7 @@ def losses_and_gradients(script, layout):
 
 
 @pytest.mark.parametrize("precision", [{}, {"bf16": True}, {"fp16": True}], ids=str)
+@pytest.mark.wide(but=["bf16"])
 def test_overlap_keeps_every_bit_and_the_other_switches_are_independent(precision):
     script = family("llama", num_hidden_layers=2, dropout=0.1).but(args=precision | {"max_steps": 3}, micro_batches=2)
 
@@ -236,6 +239,7 @@ def test_dropout_masks_agree_only_where_activations_are_replicated(layout):
         assert all(a != b for a, b in zip(own, others, strict=True))
 
 
+@pytest.mark.wide
 def test_dropout_masks_survive_activation_checkpointing():
     script = family("gpt2", dropout=0.3, num_hidden_layers=2)
 
