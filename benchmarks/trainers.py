@@ -1,6 +1,7 @@
 """Training through `AutoParallelTrainer`, the upstream `Trainer` or TRL's: the same code under other names."""
 
 import os
+from math import prod
 from typing import Any
 
 import tokenizers
@@ -36,7 +37,7 @@ def _train(
     meter: Meter,
     **extras: Any,
 ) -> None:
-    ranks_per_replica = settings.get("tensor_parallel_degree", 1) * settings.get("pipeline_parallel_degree", 1)
+    ranks_per_replica = prod(settings.get(f"{axis}_parallel_degree", 1) for axis in ("context", "tensor", "pipeline"))
     num_replicas = int(os.environ.get("WORLD_SIZE", 1)) // ranks_per_replica
     arguments = arguments_class(
         os.environ["BENCHMARK_SCRATCH"],
