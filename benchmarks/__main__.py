@@ -13,7 +13,8 @@ import torch
 from benchmarks import chart
 
 DOCS = Path(__file__).parent.parent / "docs"
-NAMES = ["gpu", "throughput", "ragged", "counts", "memory", "growth", "checkpoints", "overlap", "context", "conv"]
+NAMES = ["gpu", "throughput", "ragged", "counts", "memory", "growth", "checkpoints", "overlap", "context"]
+NAMES += ["offload", "conv"]
 
 
 def run(name: str, *arguments: str) -> str:

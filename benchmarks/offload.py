@@ -36,6 +36,7 @@ NUM_DRIFT_STEPS = 20
 def _trainer(model: Any, workload: Workload, num_steps: int, folder: str, **settings: Any) -> Any:
     settings |= {"max_steps": num_steps, "per_device_train_batch_size": workload.micro_batch_size}
     settings |= {"save_strategy": "no", "disable_tqdm": True, "use_cpu": torch.cuda.device_count() < 2}
+    settings |= {"log_level": "error"}  # or the start-up tables would land among the figures
     replicas = trainer_ext.AutoParallelArguments(folder, **settings).dataset_world_size
     args = trainer_ext.AutoParallelArguments(
         folder, gradient_accumulation_steps=workload.num_micro_batches // replicas, **settings
