@@ -44,8 +44,9 @@ class Trainer(AutoParallelTrainer, trl.DPOTrainer):  # type: ignore[misc]
 
 def make_arguments(settings: DpoSettings, values: dict[str, Any]) -> Arguments:
     own = {name: getattr(settings, name) for name in ("beta", "max_length", "precompute_ref_log_probs")}
-    off: dict[str, Any] = {"bf16": False, "activation_checkpointing": False}  # which TRL would turn on unasked
-    return Arguments(**off | values | own | {"loss_type": [settings.loss_type]})
+    off = {"bf16": False, "activation_checkpointing": False}  # which TRL would turn on unasked
+    merged: dict[str, Any] = {**off, **values, **own, "loss_type": [settings.loss_type]}
+    return Arguments(**merged)
 
 
 def main() -> None:

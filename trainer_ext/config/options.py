@@ -156,9 +156,9 @@ class ParallelOptions:
     def layout_for(self, world_size: int) -> Layout:
         if self.auto_parallel:
             raise Refusal("With auto_parallel=True, the layout is known once the trainer is built. Ask then.")
-        degrees = self.degrees(axis for axis in Layout.declared_axes() if axis != "data")
-        others: dict[str, Any] = {"order": self.hybrid_parallel_topo_order, "on_host": "parameters" in self.offloaded}
-        return Layout(world_size // math.prod(degrees.values()), **others | degrees)
+        degrees: dict[str, Any] = self.degrees(axis for axis in Layout.declared_axes() if axis != "data")
+        order, on_host = self.hybrid_parallel_topo_order, "parameters" in self.offloaded
+        return Layout(world_size // math.prod(degrees.values()), order=order, on_host=on_host, **degrees)
 
     def degrees(self, axes: Iterable[str]) -> dict[str, int]:
         """As far as they are given; any other counts as 1."""
