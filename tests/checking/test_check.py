@@ -35,6 +35,7 @@ def llama_70b(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("config", "layout"), [(transformers.GPT2Config(), PP2), (transformers.Qwen3Config(), SP2)])
+@pytest.mark.wide(but=["config1"])
 def test_a_right_layout_agrees(forked, config, layout):
     verdict = check(config, BATCH | layout | {"bf16": True}, nproc=2)
     assert verdict.agrees, verdict

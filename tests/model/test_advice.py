@@ -87,6 +87,7 @@ class CallsTwice:
         return model(**inputs).loss + model(**inputs).loss
 
 
+@pytest.mark.wide
 def test_the_trainer_has_a_say_and_so_have_refusals_within_a_step(tmp_path):
     bloom, unknown = family("bloom"), {"optimizer_cls_and_kwargs": (UnknownOptimizer, {})}
     cases = [

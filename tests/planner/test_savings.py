@@ -44,6 +44,7 @@ def test_when_nothing_fits_the_offers_come_in_order_and_they_fit():
         assert best.step_seconds == pytest.approx(float(seconds), abs=0.005)
 
 
+@pytest.mark.wide
 def test_qlora_of_70b_fits_two_cards_of_48_gb():
     (best,) = plan(LLAMA_70B, world_size=2, memory_gb=48e9 / 2**30, lora_rank=16, quantization="nf4", **RUN)
     assert best.memory_parts_gb["weights"] > 68.4e9 * (0.5 + 4 / 64) / 2 / 2**30

@@ -233,7 +233,7 @@ def test_dpo_learns_to_prefer_the_chosen_answers(models, tmp_path):
 
 
 @pytest.mark.parametrize("name", CLUSTERS)
-@pytest.mark.wide(but=["qlora", "long"])
+@pytest.mark.wide(but=["qlora"])
 def test_cluster_settings_on_a_tiny_model(models, tmp_path, name):
     num_ranks, shrunk = CLUSTERS[name]
     flags = [*short_run(models["llama"], tmp_path), *shrunk, "--gradient_accumulation_steps=4", "--use_cpu"]

@@ -159,6 +159,7 @@ class Freezes(transformers.TrainerCallback):
             time.sleep(TIMEOUT_S)  # stuck with no limit of its own, so that only the watchdog can end it
 
 
+@pytest.mark.wide
 def test_a_frozen_rank_ends_the_run_and_is_named(tmp_path):
     cases = {"Rank 0 is frozen:": Freezes(0, True), "Rank 1 is frozen:": Freezes(1, True)}
     cases["Rank 1 is frozen in on_step_end, at "] = Freezes(1, False)

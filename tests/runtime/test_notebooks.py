@@ -19,7 +19,7 @@ def execute(notebook, folder, **options):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-@pytest.mark.wide(but=["schedules"])
+@pytest.mark.wide
 def test_notebook_runs_and_plots(path, tmp_path):
     cells = execute(nbformat.read(path, as_version=4), tmp_path)
     assert any("image/png" in output.get("data", {}) for outputs in cells for output in outputs)

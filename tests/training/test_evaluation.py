@@ -37,6 +37,7 @@ def position_weighted(prediction):
     return metrics | {"losses": (prediction.losses * np.arange(len(prediction.losses))).sum()}
 
 
+@pytest.mark.wide
 def test_evaluation_before_during_and_after_training():
     def run(trainer):
         trainer.evaluate()

@@ -138,7 +138,7 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-@pytest.mark.wide(but=["compute_loss_func", "model_init", "teacher"])
+@pytest.mark.wide(but=["compute_loss_func"])
 def test_subclasses_and_hooks_work_on_every_layout(name):
     assert_matches_reference(SCRIPTS[name], *LAYOUTS)
 
@@ -184,6 +184,7 @@ def test_a_weight_read_directly_is_whole_or_refused():
         assert_refused(script, layout, "up_proj.weight directly", "weight_decay")
 
 
+@pytest.mark.wide
 def test_an_own_training_step():
     assert_matches_reference(Script(mixin=OwnStep), *WITHOUT_PIPELINE, STAGE2)
     assert_refused(Script(mixin=OwnStep), PP2, "OwnStep overrides training_step", "Override compute_loss")
@@ -241,7 +242,7 @@ def test_lora(name, modules, tmp_path):
 
 
 @pytest.mark.parametrize("trainable", ["layers.3.mlp", "embed_tokens", "lm_head"])
-@pytest.mark.wide(but=["embed"])
+@pytest.mark.wide
 def test_frozen_parameters_and_stages(trainable):
     def build():
         model = tiny_model()
@@ -255,6 +256,7 @@ def test_frozen_parameters_and_stages(trainable):
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.wide(but=["True"])
 def test_activation_checkpointing_under_zero_bubble_schedules(is_reentrant):
     args = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": is_reentrant}}
     assert_matches_reference(family("gpt2").but(args=args), ZBV | SP2, ZBV | STAGE3, ZBV, ranks=4)

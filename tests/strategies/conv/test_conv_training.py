@@ -139,6 +139,7 @@ def test_a_weight_may_see_split_and_whole_maps_in_one_step():
     assert_matches_reference(script("resnet").but(extras={"data_collator": collate_to_any_width}), TP2)
 
 
+@pytest.mark.wide
 def test_convnext_beside_data_parallelism_and_every_sharding_stage():
     clipped = script("convnext").but(args=ADAMW | {"max_grad_norm": 0.5})
     assert_matches_reference(clipped, TP2, TP2 | STAGE1, TP2 | STAGE2, TP2 | STAGE3, ranks=4)

@@ -67,7 +67,7 @@ def test_every_schedule_matches_one_process_down_to_a_short_last_step():
 
 
 @pytest.mark.parametrize("other", [{}, STAGE1, STAGE2, STAGE3, TP2, SP2], ids=str)
-@pytest.mark.wide(but=["stage3"])
+@pytest.mark.wide(but=["stage1"])
 def test_every_schedule_composes(other):
     assert_matches_reference(TIED.but(micro_batches=6), *(each | other for each in SCHEDULES), ranks=4)
 

@@ -94,7 +94,7 @@ def losses_and_gradients(script, layout):
 
 
 @pytest.mark.parametrize("precision", [{}, {"bf16": True}, {"fp16": True}], ids=str)
-@pytest.mark.wide(but=["bf16"])
+@pytest.mark.wide
 def test_overlap_keeps_every_bit_and_the_other_switches_are_independent(precision):
     script = family("llama", num_hidden_layers=2, dropout=0.1).but(args=precision | {"max_steps": 3}, micro_batches=2)
 
