@@ -31,11 +31,11 @@ def pytest_report_header(config):
 
 
 @pytest.fixture(autouse=True)
-def forget_schedules(monkeypatch):
-    """The planner tries every registered one, so one test's must not reach the next."""
+def forget_plug_ins(monkeypatch):
+    """One test's must not reach the next: the planner tries every schedule, and a launch carries them all."""
     from strategies import registry
 
-    monkeypatch.setitem(registry._entries, "schedule", dict(registry._entries_of("schedule")))
+    monkeypatch.setattr(registry, "_entries", {kind: dict(registry._entries_of(kind)) for kind in registry._entries})
 
 
 def is_wide(item):

@@ -44,12 +44,8 @@ def test_a_right_layout_agrees(forked, config, layout):
 
 
 @pytest.mark.wide
-def test_a_plug_in_with_a_wrong_gradient_is_caught(monkeypatch):
+def test_a_plug_in_with_a_wrong_gradient_is_caught():
     """Through real launches, which must carry the plug-in."""
-    from strategies import registry
-
-    registry.names("layer")
-    monkeypatch.setitem(registry._entries, "layer", dict(registry._entries["layer"]))
 
     @trainer_ext.register("layer", "faulty_column")
     class FaultyColumn(ColumnLinear):

@@ -191,7 +191,8 @@ def test_an_unsound_schedule_is_passed_over():
 
 def test_when_nothing_fits_it_says_by_how_much_and_what_would():
     settings = SMALL_RUN | {"memory_gb": 4, "ranks_per_node": 2}
-    with pytest.raises(ValueError, match=r"(?s)more than the 3.6 usable.*smallest world that fits has \d+") as raised:
+    message = r"(?s)GiB more than the 3.6 usable.*smallest world that fits has \d+"
+    with pytest.raises(ValueError, match=message) as raised:
         plan(LLAMA_1B, **settings)
     size = int(str(raised.value).split()[-2])
     assert plan(LLAMA_1B, **settings | {"world_size": size})[0].memory_gb <= 3.6
