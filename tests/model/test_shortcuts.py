@@ -307,7 +307,7 @@ def train_and_count_graphs(trainer):
         ("llama", {"context_parallel_degree": 2}, {}),
     ],
 )
-@pytest.mark.wide(but=["layout3"])
+@pytest.mark.wide(but=["layout3", "layout4"])
 def test_a_compiled_layer_is_one_graph_at_any_length(name, layout, args):
     class CompiledOnLayouts(Script):
         def trainer(self, layout, folder):

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import TrainingArguments
 
 from strategies import compat
-from strategies.ops.linear import SplitLayer, split_layer_of
+from strategies.ops.linear import SplitLayer
 from strategies.strategy import SplitModel
 
 
@@ -19,8 +19,9 @@ def compile_layers(split: SplitModel, args: TrainingArguments) -> None:
         # Ranks with uneven shares would order their collectives differently.
         settings["options"] = compat.inductor_options(settings.pop("mode")) | {"reorder_for_peak_memory": False}
     for module in split.structure.model.modules():
-        if layer := split_layer_of(module):  # the compiler ties a graph to a callable object, and to a method's code
-            module.forward = layer.__call__  # type: ignore[operator]
+        forward: Any = vars(module).get("forward")
+        if isinstance(forward, SplitLayer) or type(forward).__module__.startswith("strategies."):
+            module.forward = forward.__call__  # the compiler ties a graph to a callable object, and to a method's code
     for module in split.structure.layers or [split.structure.model]:
         module.forward = CompiledForward(module, split, settings)  # type: ignore[assignment]
 
