@@ -227,7 +227,8 @@ def test_a_rank_holds_its_share_of_the_bytes(settings, layout, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 2}
     model = functools.partial(adapted, save(tmp_path, **sizes), settings)
     layers = [module for module in model().modules() if type(module).__module__.startswith("bitsandbytes")]
-    whole = sum(tensor.nbytes for layer in layers for key, tensor in layer.state_dict().items() if "quant_" not in key)
+    stored = [item for layer in layers for item in layer.state_dict().items()]
+    whole = sum(tensor.nbytes for key, tensor in stored if "quant_" not in key and key != "weight_format")  # no tags
 
     def held(trainer):
         weights = [module.weight for module in trainer.model.modules() if packing_of(module)]
