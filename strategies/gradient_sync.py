@@ -3,6 +3,7 @@
 The gradient of an offloaded weight is on the host, and collectives take tensors on the device.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -99,7 +100,8 @@ def _sum_shared_spans(placements: Placements, placement: Placement, axis: str) -
 
 
 def _sum_tied(group: Group, placement: Placement, holders: tuple[int, ...], device: torch.device) -> None:
-    """The two ends of a pipeline swap gradients."""
+    """The stages that hold a weight swap gradients, and add them in one order so that all get the same bits."""
     if (gradient := _local_gradient(placement)).numel():
-        (peer,) = set(holders) - {group.rank}
-        gradient.add_(group.swap(gradient.to(device).contiguous(), peer).to(gradient.device))
+        own = gradient.to(device).contiguous()
+        terms = [own if holder == group.rank else group.swap(own, holder) for holder in holders]
+        gradient.copy_(functools.reduce(Tensor.add_, terms))

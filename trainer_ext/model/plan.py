@@ -1,6 +1,5 @@
 """Chooses the strategies for a model and a layout, and refuses what cannot be. Changes nothing and sends nothing."""
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,11 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from strategies.context.strategy import ContextParallel
-from strategies.conv.layers import is_convolutional
-from strategies.conv.strategy import WidthParallel
 from strategies.layout import Layout
 from strategies.pipeline.strategy import PipelineParallel
 from strategies.refusal import Refusal, refuse
@@ -21,14 +17,14 @@ from strategies.sharding.base import Reduction
 from strategies.sharding.strategy import ShardedDataParallel
 from strategies.stack import ModelStructure
 from strategies.strategy import Strategy
-from strategies.tensor.plan import known_styles
-from strategies.tensor.strategy import TensorParallel
 from trainer_ext.config.options import ParallelOptions, divisors
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.context_access import TransformersAccess
 from trainer_ext.model.light_copy import light_copy
+from trainer_ext.model.pipeline_plan import plan_pipeline
 from trainer_ext.model.quantization import quantization_problems, quantized_layers
-from trainer_ext.model.trial import portable_attention, trial_forward
+from trainer_ext.model.tensor_plan import plan_tensor
+from trainer_ext.model.trial import portable_attention
 
 
 @dataclass
@@ -118,8 +114,8 @@ def _plan(
 ) -> ParallelPlan:
     model = structure.model
     planners: dict[str, Callable[..., Strategy]] = {
-        "pipeline": _pipeline,
-        "tensor": functools.partial(_tensor, styles=styles),
+        "pipeline": plan_pipeline,
+        "tensor": functools.partial(plan_tensor, styles=styles),
         "context": _context,
     }
     plan = ParallelPlan(
@@ -144,47 +140,6 @@ def _plan(
 
 def _either(names: list[str]) -> str:
     return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
-@contextlib.contextmanager
-def _pipeline_trial(structure: ModelStructure) -> Iterator[Callable[[], Any]]:
-    """Names a model's own use of hidden states, of which the trial would see only the effect."""
-
-    def check(module: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
-        if kwargs.get("output_hidden_states"):
-            raise Refusal("its own forward asks for output_hidden_states, and a stage has only its own layers'")
-
-    if getattr(structure.config, "output_hidden_states", False):
-        raise Refusal("its configuration sets output_hidden_states, and a stage has only its own layers'")
-    with contextlib.ExitStack() as hooks, trial_forward(structure) as forward:
-        for module in structure.model.modules():
-            if isinstance(module, PreTrainedModel) and structure.stacks[0] in module.modules():
-                hooks.enter_context(module.register_forward_pre_hook(check, with_kwargs=True))
-        yield forward
-
-
-def _pipeline(structure: ModelStructure, options: ParallelOptions, layout: Layout, args: Any) -> Strategy:
-    return PipelineParallel(
-        structure,
-        layout.pipeline,
-        functools.partial(_pipeline_trial, structure),
-        schedule=options.pipeline_schedule_mode or "1F1B",
-        chunks_per_stage=options.virtual_pp_degree,
-        layer_counts=options.pipeline_layers,
-        min_last=int(bool(options.sequence_parallel) or layout.context > 1),
-        num_micro_batches=getattr(args, "gradient_accumulation_steps", 1),
-    )
-
-
-def _tensor(
-    structure: ModelStructure, options: ParallelOptions, layout: Layout, args: Any, styles: Mapping[str, str] | None
-) -> Strategy:
-    shared = {"splits_tokens": bool(options.sequence_parallel), "overlaps": options.tensor_parallel_overlap}
-    if not known_styles(structure.base, styles) and is_convolutional(structure.core):
-        return WidthParallel(structure, layout, compiles=getattr(args, "torch_compile", False), **shared)
-    return TensorParallel(
-        structure, layout.tensor, styles, splits_forward=options.tensor_parallel_split_forward, **shared
-    )
 
 
 def _context(structure: ModelStructure, options: ParallelOptions, layout: Layout, args: Any) -> Strategy:
