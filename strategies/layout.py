@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
 RANK_ORDERS = ("pp_first", "sharding_first")
@@ -30,6 +30,7 @@ class Layout:
     order: str = "pp_first"
     context: int = axis(3, sums_gradients=True)
     on_host: bool = False  # the layers' weights wait in host memory, so that not even one rank has an ordinary model
+    expert: int = 1  # adds no ranks, so it is an axis only in `of_experts`
 
     @classmethod
     @functools.cache
@@ -60,6 +61,29 @@ class Layout:
         """Their ranks compute the same loss and sum their gradients, so each takes a share of it."""
         return [name for name in self.model_axes if name in self.gradient_axes]
 
+    @property
+    def stage_axes(self) -> list[str]:
+        """Their ranks hold the same layers. Innermost first."""
+        return [name for name in reversed(self.axes) if name != "pipeline"]
+
+    @functools.cached_property
+    def expert_factors(self) -> dict[str, int]:
+        """How many neighbours along each axis share a layer's experts. The innermost axes give all that they can."""
+        factors, left = {}, self.expert
+        for name in self.stage_axes:
+            factors[name] = math.gcd(left, getattr(self, name))
+            left //= factors[name]
+        return factors
+
+    @property
+    def experts_span_replicas(self) -> bool:
+        """Then a replica's forward needs other replicas, as it does at stage 3."""
+        return any(self.expert_factors[name] > 1 for name in self.batch_axes)
+
+    def of_experts(self) -> "ExpertLayout":
+        left = {name: getattr(self, name) // factor for name, factor in self.expert_factors.items()}
+        return ExpertLayout(**asdict(self) | left, dense=self)
+
     def size(self, axes: Iterable[str]) -> int:
         return math.prod(getattr(self, name) for name in axes)
 
@@ -74,7 +98,7 @@ class Layout:
 
     @property
     def splits_model(self) -> bool:
-        return self.world_size > self.data or self.on_host
+        return self.world_size > self.data or self.on_host or self.expert > 1
 
     @property
     def is_plain(self) -> bool:
@@ -96,6 +120,31 @@ class Layout:
 
     def replica_of(self, rank: int) -> int:
         return self.rank_at(self.batch_axes, **self.coordinates(rank))
+
+
+@dataclass(frozen=True)
+class ExpertLayout(Layout):
+    """The same ranks as the experts' weights see them. Each axis keeps what the expert axis has not taken from it."""
+
+    tensor: int = axis(4, sums_gradients=True)  # tensor ranks send different tokens to the experts
+    expert: int = axis(5)
+    dense: Layout = Layout()
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        coordinates = self.dense.coordinates(rank) | {"expert": 0}
+        for name, factor in reversed(self.dense.expert_factors.items()):
+            coordinates[name], place = divmod(coordinates[name], factor)
+            coordinates["expert"] = coordinates["expert"] * factor + place
+        return coordinates
+
+    def rank_at(self, within: Iterable[str] | None = None, **coordinates: int) -> int:
+        if within is not None:
+            return super().rank_at(within, **coordinates)
+        left, dense = coordinates.pop("expert", 0), self.dense
+        for name, factor in dense.expert_factors.items():
+            left, place = divmod(left, factor)
+            coordinates[name] = coordinates.get(name, 0) * factor + place
+        return dense.rank_at(None, **coordinates)
 
 
 def split_evenly(count: int, num_parts: int) -> list[range]:
