@@ -5,10 +5,11 @@ start-up, and `make test-versions` runs the tests on the oldest and the newest v
 """
 
 import contextlib
+import functools
 import inspect
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -122,6 +123,22 @@ def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> 
     hooked: Any = torch.optim.Optimizer.profile_hook_step(noted)
     hooked._wrapped_by_lr_sched = True
     optimizer.step = types.MethodType(hooked, optimizer)  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def calls_through(modules: Iterable[torch.nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside, calling one of `modules` calls `wrapper(module, call, *args, **kwargs)`. Only `call` runs its hooks."""
+    name = "_compiled_call_impl"
+    before = {module: vars(module).get(name) for module in modules}
+    for module, compiled in before.items():
+        vars(module)[name] = functools.partial(wrapper, module, compiled or module._call_impl)
+    try:
+        yield
+    finally:
+        for module, compiled in before.items():
+            vars(module)[name] = compiled
+            if compiled is None:
+                del vars(module)[name]
 
 
 def is_in_backward() -> bool:
