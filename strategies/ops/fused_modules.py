@@ -15,6 +15,29 @@ from strategies.ops.linear import SplitLayer
 from strategies.ops.products import LayerState
 
 
+class _RMSNormOnCPU(torch.autograd.Function):
+    """There torch has no kernel, and its formula keeps two copies of the input and takes twice the passes."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.epsilon = epsilon
+        ctx.save_for_backward(inputs, weight)
+        return (inputs * _inverse_rms(inputs, epsilon)).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        inputs, weight = ctx.saved_tensors
+        scale = _inverse_rms(inputs, ctx.epsilon)
+        scaled = grad * scale
+        terms = scaled * inputs
+        along = (terms * weight).mean(-1, keepdim=True) * scale.square()
+        return (scaled * weight).addcmul_(inputs, along, value=-1), terms.sum_to_size(weight.shape), None
+
+
+def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
+    return (torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square() / inputs.shape[-1] + epsilon).rsqrt()
+
+
 class FusedRMSNorm(SplitLayer):
     offset = 0.0
 
@@ -25,8 +48,11 @@ class FusedRMSNorm(SplitLayer):
         if inputs.dtype != weight.dtype or (self.offset and not is_wide) or not compat.is_plain_tensor(inputs):
             return type(module).forward(module, inputs)
         epsilon = getattr(module, "variance_epsilon", None) or module.eps
+        weight = weight + self.offset if self.offset else weight
+        if is_wide and inputs.is_cpu and weight.ndim == 1 and not torch.compiler.is_compiling():
+            return _RMSNormOnCPU.apply(inputs, weight, epsilon)
         if is_wide:
-            return F.rms_norm(inputs, weight.shape, weight + self.offset if self.offset else weight, epsilon)
+            return F.rms_norm(inputs, weight.shape, weight, epsilon)
         with torch.autocast(inputs.device.type, enabled=False):
             return F.rms_norm(inputs, weight.shape, weight, epsilon)
 
