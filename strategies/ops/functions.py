@@ -40,18 +40,48 @@ class SumOverGroup(torch.autograd.Function):
         return None, grad
 
 
+class SumGradient(torch.autograd.Function):
+    """The other way round: for what all ranks hold, and each uses for its own part of the work."""
+
+    @staticmethod
+    def forward(ctx: Any, group: Group, whole: Tensor) -> Tensor:
+        ctx.group = group
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, term: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.group.all_reduce(term.clone(memory_format=torch.contiguous_format)).wait()
+
+
 class JoinAlong(torch.autograd.Function):
     """Joins the ranks' uneven parts along `dim`, for work that every rank then repeats."""
 
     @staticmethod
     def forward(ctx: Any, group: Group, part: Tensor, dim: int, ranges: Sequence[range]) -> Tensor:
         ctx.dim, ctx.own = dim, ranges[group.rank]
-        longest = max(map(len, ranges))
-        padded = part.new_zeros(1, *part.shape[:dim], longest, *part.shape[dim + 1 :])
-        padded[0].narrow(dim, 0, len(ctx.own)).copy_(part)
-        gathered = group.all_gather(padded).wait()
-        return torch.cat([block.narrow(dim, 0, len(kept)) for block, kept in zip(gathered, ranges, strict=True)], dim)
+        return _join(group, part, dim, ranges)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
         return None, grad.narrow(ctx.dim, ctx.own.start, len(ctx.own)).contiguous(), None, None
+
+
+class TakePart(torch.autograd.Function):
+    """The other way round: this rank's part of what all of them hold."""
+
+    @staticmethod
+    def forward(ctx: Any, group: Group, whole: Tensor, dim: int, ranges: Sequence[range]) -> Tensor:
+        ctx.group, ctx.dim, ctx.ranges, own = group, dim, ranges, ranges[group.rank]
+        return whole.narrow(dim, own.start, len(own)).clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
+        return None, _join(ctx.group, grad, ctx.dim, ctx.ranges), None, None
+
+
+def _join(group: Group, part: Tensor, dim: int, ranges: Sequence[range]) -> Tensor:
+    longest = max(map(len, ranges))
+    padded = part.new_zeros(1, *part.shape[:dim], longest, *part.shape[dim + 1 :])
+    padded[0].narrow(dim, 0, part.shape[dim]).copy_(part)
+    gathered = group.all_gather(padded).wait()
+    return torch.cat([block.narrow(dim, 0, len(kept)) for block, kept in zip(gathered, ranges, strict=True)], dim)

@@ -86,6 +86,11 @@ def use_fused_modules(model: nn.Module, state: LayerState) -> None:
             module.forward = fused(module, state)  # type: ignore[assignment]
 
 
+def is_plain_rms_norm(module: nn.Module) -> bool:
+    is_named = "RMSNorm" in type(module).__name__ and type(module).__module__.startswith(("transformers.", "torch."))
+    return is_named and _computes_alike(module, FusedRMSNorm, None)
+
+
 def kind_of(module: nn.Module) -> tuple[Any, ...]:
     """Equal for modules that differ only in their weights' values and their place in the model."""
     return tuple(
@@ -103,7 +108,7 @@ def _is_setting(name: str, value: Any) -> bool:
 
 
 @torch.no_grad()
-def _computes_alike(module: nn.Module, candidate: Callable[..., Any], state: LayerState) -> bool:
+def _computes_alike(module: nn.Module, candidate: Callable[..., Any], state: LayerState | None) -> bool:
     parameters, forward = dict(module.named_parameters()), type(module).forward
     if len(inspect.signature(forward).parameters) != 2 or parameters.keys() - {"weight"} or list(module.buffers()):
         return False

@@ -18,8 +18,9 @@ class Share:
 
     token_shape: tuple[int, ...]  # (rows, length)
     join: Callable[[Tensor], Tensor]  # a rank's tokens, to whole rows
-    pick: Callable[[Tensor], Tensor]  # labels on the CPU, to those of a rank's tokens
-    add_up: Callable[[Tensor], Tensor]
+    # For the head, where it runs on a rank's tokens.
+    pick: Callable[[Tensor], Tensor] = NotImplemented  # labels on the CPU, to those of a rank's tokens
+    add_up: Callable[[Tensor], Tensor] = NotImplemented
 
 
 class _Shell(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Dropout masks that differ between the ranks of a replica where their activations do."""
 
+import functools
 import zlib
 from collections.abc import Callable
 
@@ -32,6 +33,14 @@ class OwnDropout:
         own = randomness.seeded_state(self.device, zlib.crc32(common.numpy().tobytes(), self.group.rank))
         randomness.set_state(self.device, own)
         self._states = common, own
+
+    def stay_in(self) -> None:
+        if self._states is None:
+            self.enter()
+
+    def bookmark(self) -> Callable[[], None]:
+        """For a recomputation that begins inside the present region. Checkpointing restores the generator itself."""
+        return functools.partial(setattr, self, "_states", self._states)
 
     def leave(self) -> None:
         """Does nothing where the own state is not in use."""

@@ -1,87 +1,190 @@
 """Sequence parallelism: between its blocks, a layer holds 1/tp of the tokens.
 
 The tokens of a micro-batch are flattened and split into equal runs, so the hidden state is
-(1, ceil(batch * length / tp), width). It is split at the first layer and joined after the last; the
+(1, ceil(batch * length / tp), width). It is split at the first layer and joined after the last norm; the
 model's own forward sees full tensors, and its masks and positions stay right.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from strategies import compat
 from strategies.collectives import Group
+from strategies.ops.functions import SumGradient
+from strategies.ops.lazy_rows import LazyRows, Share
 from strategies.ops.own_dropout import OwnDropout
 from strategies.ops.products import LayerState
 from strategies.placements import is_placeholder, placeholder
 from strategies.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
+from strategies.tensor.plan import TensorPlan, TokenPlan, is_norm
+from strategies.tensor.settings import argument, with_argument
 
 
-def _own_tokens(group: Group, full: Tensor) -> Tensor:
-    rows = full.flatten(0, -2)
+def _own_tokens(group: Group, full: Tensor, dim: int) -> Tensor:
+    rows = full.flatten(dim, dim + 1).movedim(dim, 0)
     size = -(-len(rows) // group.size)
     own = rows[group.rank * size : (group.rank + 1) * size]
-    local = rows.new_zeros(1, size, rows.shape[-1])
-    local[0, : len(own)] = own
+    local = rows.new_zeros(*full.shape[:dim], 1, size, *full.shape[dim + 2 :])
+    local.squeeze(dim).movedim(dim, 0)[: len(own)] = own
     return local
 
 
-def _all_tokens(group: Group, local: Tensor, token_shape: torch.Size) -> Tensor:
-    return group.all_gather(local[0]).wait()[: token_shape.numel()].unflatten(0, token_shape)
+def _all_tokens(group: Group, local: Tensor, dim: int, token_shape: torch.Size) -> Tensor:
+    rows = group.all_gather(local.squeeze(dim).movedim(dim, 0)).wait()[: token_shape.numel()]
+    return rows.movedim(0, dim).unflatten(dim, token_shape)
 
 
 class _SplitTokens(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, group: Group, full: Tensor) -> Tensor:
-        ctx.group, ctx.token_shape = group, full.shape[:-1]
-        return _own_tokens(group, full)
+    """`dim` is the batch's, and the length's follows it."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, _all_tokens(ctx.group, grad, ctx.token_shape)
+    def forward(ctx: Any, group: Group, full: Tensor, dim: int) -> Tensor:
+        ctx.group, ctx.dim, ctx.token_shape = group, dim, full.shape[dim : dim + 2]
+        return _own_tokens(group, full, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        return None, _all_tokens(ctx.group, grad, ctx.dim, ctx.token_shape), None
 
 
 class _JoinTokens(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, group: Group, local: Tensor, token_shape: torch.Size) -> Tensor:
-        ctx.group = group
-        return _all_tokens(group, local, token_shape).clone()  # a view could not be changed in place
+    def forward(ctx: Any, group: Group, local: Tensor, dim: int, token_shape: tuple[int, ...]) -> Tensor:
+        ctx.group, ctx.dim = group, dim
+        full = _all_tokens(group, local, dim, torch.Size(token_shape))
+        return full.clone(memory_format=torch.contiguous_format)  # a view could not be changed in place
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
-        return None, _own_tokens(ctx.group, grad), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
+        return None, _own_tokens(ctx.group, grad, ctx.dim), None, None
 
 
-def split_tokens_in(stack: nn.ModuleList, state: LayerState, dropout: OwnDropout) -> None:
-    def split(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        full = hidden_input(args, kwargs)
-        state.tokens.shape = full.shape[:-1]
-        return with_hidden_input(args, kwargs, _SplitTokens.apply(state.group, full))
+class StackOnTokens:
+    """Splits the hidden state where a run of layers that take a rank's tokens begins, and joins it where that ends."""
 
-    def after_layer(_: nn.Module, __: Any, output: Any) -> None:
-        dropout.leave()
-        # Checkpointing recomputes the layer when other micro-batches may have passed through since.
+    def __init__(self, stack: nn.ModuleList, plan: TensorPlan, state: LayerState, dropout: OwnDropout) -> None:
+        self.stack, self.state, self.dropout = stack, state, dropout
+        self._bookmark: Callable[[], None] = dropout.forget
+        self._last = plan[stack[-1]].tokens
+        state.tokens.are_split, is_split = True, False
+        for layer, following in zip(stack, [*list(stack)[1:], None], strict=True):
+            if (tokens := plan[layer].tokens) is None:
+                continue
+            layer.register_forward_pre_hook(functools.partial(self._enter, tokens.dim, is_split), with_kwargs=True)
+            layer.register_forward_hook(self._leave)
+            is_split = following is None or (plan[following].tokens is not None and not tokens.is_read)
+            if not is_split:
+                layer.register_forward_hook(functools.partial(self._join, tokens.dim))
+
+    def close(self, owner: nn.Module, may_wait: bool) -> None:
+        """Last of all hooks, as sharding's must see the real output. With `may_wait`, the last norm comes first."""
+        if self._last is None:
+            return
+        if not (may_wait and self._last.dim == 0):
+            self.stack[-1].register_forward_hook(functools.partial(self._join, self._last.dim))
+            return
+        self.stack[-1].register_forward_hook(self._join_lazily)
+        for norm in filter(is_norm, owner.children()):
+            norm.forward = _NormOnOwnTokens(norm, self.state)  # type: ignore[assignment]
+        owner.register_forward_hook(_join_at_last, prepend=True)
+
+    def _enter(self, dim: int, is_split: bool, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tokens, hidden = self.state.tokens, hidden_input(args, kwargs)
+        if self.dropout.dropouts.are_on:
+            self.dropout.enter()
+        self._bookmark = self.dropout.bookmark()
+        if not is_split:
+            tokens.shape = hidden.shape[dim : dim + 2]
+            return with_hidden_input(args, kwargs, _SplitTokens.apply(self.state.group, hidden, dim))
+        if len(tokens.shape) > 2:  # as a pipeline or a context rank has it, with the model's streams
+            tokens.shape = tokens.shape[dim : dim + 2]
+        return None
+
+    def _leave(self, _: nn.Module, __: Any, output: Any) -> None:
+        self.dropout.leave()
+        # Checkpointing recomputes the layer, without its hooks, when other micro-batches may have passed through since.
         if hidden_output(output).requires_grad:
-            hidden_output(output).register_hook(functools.partial(restore_shape, state.tokens.shape))
+            hidden_output(output).register_hook(
+                functools.partial(self._restore, self.state.tokens.shape, self._bookmark)
+            )
 
-    def restore_shape(token_shape: tuple[int, ...], _: Tensor) -> None:
-        state.tokens.shape = token_shape
+    def _restore(self, token_shape: tuple[int, ...], bookmark: Callable[[], None], _: Tensor) -> None:
+        self.state.tokens.shape = token_shape
+        bookmark()
 
-    def join(_: nn.Module, __: Any, output: Any) -> Any:
-        full = _JoinTokens.apply(state.group, hidden_output(output), torch.Size(state.tokens.shape))
+    def _join(self, dim: int, _: nn.Module, __: Any, output: Any) -> Any:
+        full = _JoinTokens.apply(self.state.group, hidden_output(output), dim, self.state.tokens.shape)
         return with_hidden_output(output, full)
 
-    state.tokens.are_split = True
-    stack[0].register_forward_pre_hook(split, with_kwargs=True)
-    for layer in stack:
-        layer.register_forward_pre_hook(dropout.hook(dropout.enter))
-        layer.register_forward_hook(after_layer)
-    stack[-1].register_forward_hook(join)
+    def _join_lazily(self, layer: nn.Module, args: Any, output: Any) -> Any:
+        own, group, shape = hidden_output(output), self.state.group, tuple(self.state.tokens.shape)
+        if own.ndim != 3:
+            return self._join(0, layer, args, output)
+        share = Share(shape, lambda local: _JoinTokens.apply(group, local, 0, shape))
+        return with_hidden_output(output, LazyRows.of(own, share))
 
 
-def show_full_shape(attention: nn.Module, projections: Sequence[nn.Module], state: LayerState) -> None:
+class _NormOnOwnTokens:
+    """It may also be given whole rows, so its weights' gradients are summed here and not once a step."""
+
+    def __init__(self, module: nn.Module, state: LayerState) -> None:
+        self.module, self.forward, self.group = module, module.forward, state.group
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not isinstance(hidden, LazyRows) or hidden.joined is not None or args or kwargs:
+            return self.forward(hidden, *args, **kwargs)
+        held = self.module._parameters
+        weights = {name: weight for name, weight in held.items() if weight is not None}
+        held.update({name: SumGradient.apply(self.group, weight) for name, weight in weights.items()})
+        try:
+            return hidden.share.join(self.forward(hidden.own))
+        finally:
+            held.update(weights)
+
+
+def _join_at_last(_: nn.Module, __: Any, output: Any) -> None:
+    """The ranks split the head by vocabulary, so it needs all tokens."""
+    for leaf in compat.tree_leaves(output):
+        if isinstance(leaf, LazyRows):
+            leaf.whole()
+
+
+def gather_inside(layer: nn.Module, plan: TokenPlan, state: LayerState, dropout: OwnDropout) -> None:
+    """Gives all tokens to those of a layer's modules that need them."""
+    group, tokens = state.group, state.tokens
+
+    def split_arguments(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for key in plan.arguments:
+            if (whole := argument(args, kwargs, key)) is not None:
+                args, kwargs = with_argument(args, kwargs, key, _SplitTokens.apply(group, whole, 0))
+        return args, kwargs
+
+    @torch.compiler.disable
+    def gather(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dropout.leave()
+        return with_hidden_input(args, kwargs, _JoinTokens.apply(group, hidden_input(args, kwargs), 0, tokens.shape))
+
+    @torch.compiler.disable
+    def cut(_: nn.Module, __: Any, output: Any) -> Any:
+        whole = hidden_output(output)
+        return with_hidden_output(output, _SplitTokens.apply(group, whole.view(*tokens.shape, whole.shape[-1]), 0))
+
+    if plan.arguments:
+        layer.register_forward_pre_hook(split_arguments, with_kwargs=True)
+    for attention, columns in plan.shown.items():
+        _show_full_shape(attention, columns, state)
+    for module, is_cut in plan.gathered.items():
+        module.register_forward_pre_hook(gather, with_kwargs=True, prepend=True)
+        module.register_forward_hook(dropout.hook(dropout.stay_in))
+        if is_cut:
+            module.register_forward_hook(cut)
+
+
+def _show_full_shape(attention: nn.Module, projections: Sequence[nn.Module], state: LayerState) -> None:
     """An attention module takes batch and length from its input, so it gets a placeholder of the full
     shape, which its projections swap back for this rank's tokens."""
     local: list[Tensor] = []

@@ -1,40 +1,128 @@
-"""Applies a tensor plan: cuts the weights, records the cuts, and puts the split layers in place."""
+"""Applies a layer's plan: cuts the weights, records the cuts, and puts the split layers in place."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from strategies import registry
+from strategies.collectives import Group
 from strategies.ops.dora import Dora, magnitudes_of
-from strategies.ops.heads import HeadShare, split_heads
+from strategies.ops.functions import JoinAlong, TakePart
 from strategies.ops.own_dropout import OwnDropout
 from strategies.ops.products import LayerState, is_transposed
 from strategies.ops.quantized import packing_of, set_packing
-from strategies.overlay import Overlay
-from strategies.placements import Placements, Slot, Span
+from strategies.placements import Placement, Placements, Slot, Span
+from strategies.tensor.experts import SplitExperts
 from strategies.tensor.layers import ColumnLinear
-from strategies.tensor.plan import Block, Planned, TensorPlan
-from strategies.tensor.sequence import show_full_shape, split_tokens_in
+from strategies.tensor.plan import Block, Cut, LayerPlan, Linear, Shares
+from strategies.tensor.sequence import gather_inside
 
 AXIS = "tensor"
 
 
-def split_blocks(
-    plan: TensorPlan, stack: nn.ModuleList | None, state: LayerState, placements: Placements, dropout: OwnDropout
-) -> None:
-    for block in plan.blocks:
-        _split_block(block, state, placements)
-        if not state.splits_tokens:
-            _use_own_dropout(block, dropout)
-        elif block.head_size:
-            show_full_shape(block.owner, [column.module for column in block.columns], state)
-    if state.splits_tokens:
-        assert stack is not None
-        split_tokens_in(stack, state, dropout)
-        for placement in placements.within(stack):
+class LayerSplitter:
+    def __init__(self, state: LayerState, placements: Placements, dropout: OwnDropout) -> None:
+        self.state, self.placements, self.dropout, self.group = state, placements, dropout, state.group
+
+    def split(self, layer: nn.Module, plan: LayerPlan) -> None:
+        for block in plan.blocks:
+            self._split_block(block)
+        for column in plan.lone_columns:
+            self._split_column(column)
+            _gather_outputs(column, self.group)
+        for row in plan.lone_rows:
+            self._split_row(row)
+            _scatter_inputs(row, self.group)
+        for experts in plan.experts:
+            for cut in experts.cuts:
+                self._cut(cut)
+            experts.module.forward = SplitExperts(experts.module, self.state, experts.output_bias)
+        self._use_own_dropout(plan)
+        if plan.tokens:
+            gather_inside(layer, plan.tokens, self.state, self.dropout)
+            self._sum_unless_split(self.placements[slot] for slot in plan.tokens.local)
+        for linear in plan.linears:
+            self._sum_unless_split(self.placements.within(linear.module) if linear.splits_tokens else ())
+
+    def _split_block(self, block: Block) -> None:
+        for siblings in block.columns:
+            for column in siblings:
+                self._split_column(column)
+            ColumnLinear.make_siblings([column.base.forward for column in siblings])  # type: ignore[misc]
+        for linear in block.inner:
+            self._cut_outputs(linear)
+            self._sum_unless_split(self.placements.within(linear.module))
+        self._split_row(block.row)
+        for cut in block.cuts:
+            self._cut(cut)
+        for norm, factors in block.norms.items():
+            norm.forward = registry.lookup("layer", "norm_across_heads")(norm, self.state, factors[self.group.rank])
+        for setting in block.settings:
+            setting.apply(self.group.rank, contextlib.ExitStack())  # for good
+
+    def _split_column(self, column: Linear) -> None:
+        """LoRA's B has the layer's outputs. Its A stays unsplit, and B's backward sums A's gradient."""
+        self._cut_outputs(column)
+        layer = self._layer_for(column)
+        for linear in (column.base, *getattr(column.module, "lora_B", {}).values()):
+            linear.forward = layer(linear, self.state)
+        for magnitude in magnitudes_of(column.module):
+            magnitude.forward = Dora(magnitude, self.state, layer(column.base, self.state))
+
+    def _cut_outputs(self, linear: Linear) -> None:
+        for module in (linear.base, *getattr(linear.module, "lora_B", {}).values(), *magnitudes_of(linear.module)):
+            if linear.shares is None:
+                self._sum_unless_split(self.placements.within(module))
+            else:
+                spans, is_partial = linear.shares[self.group.rank], _has_copies(linear.shares)
+                cut_linear(module, spans, self.placements, by_output=True, is_partial=is_partial)
+
+    def _split_row(self, row: Linear) -> None:
+        assert row.shares is not None
+        for linear in (row.base, *getattr(row.module, "lora_A", {}).values()):
+            cut_linear(linear, row.shares[self.group.rank], self.placements, by_output=False)
+            linear.forward = self._layer_for(row)(linear, self.state)
+        for magnitude in magnitudes_of(row.module):
+            magnitude.forward = Dora(magnitude, self.state, row.base.forward, is_row=True)
+
+    def _cut(self, cut: Cut) -> None:
+        spans = cut.shares and cut.shares[self.group.rank]
+        if spans and cut.slot.name in cut.slot.module._non_persistent_buffers_set:  # and so it has no placement
+            cut.slot.set(
+                torch.cat([cut.slot.get().narrow(cut.dim, span.start, span.length) for span in spans], cut.dim)
+            )
+            return
+        if spans:
+            self.placements[cut.slot].split(AXIS, cut.dim, spans)
+        if cut.shares is None or _has_copies(cut.shares):
+            self.placements[cut.slot].partial_over.add(AXIS)
+
+    def _sum_unless_split(self, placements: Iterable[Placement]) -> None:
+        for placement in placements:
             if AXIS not in placement.splits:
                 placement.partial_over.add(AXIS)
+
+    def _layer_for(self, linear: Linear) -> Any:
+        return registry.lookup("layer", f"sequence_{linear.style}" if linear.splits_tokens else linear.style)
+
+    def _use_own_dropout(self, plan: LayerPlan) -> None:
+        """From a column's output to the row's, ranks hold different features. Where they split tokens, all differs."""
+        dropout = self.dropout
+        for start in (
+            () if plan.tokens else (*(each.owner for each in plan.blocks), *(each.module for each in plan.lone_rows))
+        ):
+            start.register_forward_pre_hook(dropout.hook(dropout.forget))
+        for column in (each for block in plan.blocks for each in block.all_columns if not each.splits_tokens):
+            column.module.register_forward_pre_hook(dropout.hook(dropout.leave))
+            column.module.register_forward_hook(dropout.hook(dropout.enter))
+        for row in plan.lone_rows:
+            row.module.register_forward_pre_hook(dropout.hook(dropout.stay_in))
+        for row in (*(block.row for block in plan.blocks), *plan.lone_rows):
+            if not row.splits_tokens:
+                row.module.register_forward_hook(dropout.hook(dropout.leave))
 
 
 def cut_linear(
@@ -60,78 +148,29 @@ def cut_linear(
             placement.partial_over.add(AXIS)
 
 
-def _split_block(block: Block, state: LayerState, placements: Placements) -> None:
-    shares = split_heads(block.num_units, block.num_kv_units, state.group.size)
-    share, size = shares[state.group.rank], block.head_size or 1
-    has_copies = shares[0].num_copies > 1
-    # Read every size first, since the cuts change them.
-    sections = [block.sections(column) or [] for column in block.columns]
-    counts = {False: block.num_units, True: block.num_kv_units}
-
-    def spans_of(runs: Iterable[tuple[bool, int]]) -> tuple[Span, ...]:
-        spans, offset = [], 0
-        for is_kv, each in runs:
-            units = share.key_value if is_kv else share.query
-            spans.append(Span(offset + units.start * each, len(units) * each, share.is_first_copy or not is_kv))
-            offset += counts[is_kv] * each
-        return tuple(spans)
-
-    siblings: list[Any] = []
-    for column, runs in zip(block.columns, sections, strict=True):
-        # LoRA's B has the layer's outputs. Its A stays unsplit, and B's backward sums A's gradient.
-        for linear in (column.base, *getattr(column.module, "lora_B", {}).values()):
-            is_partial = has_copies and any(is_kv for is_kv, _ in runs)
-            cut_linear(linear, spans_of(runs), placements, by_output=True, is_partial=is_partial)
-            linear.forward = _layer_for(column, state)(linear, state)
-        for magnitude in magnitudes_of(column.module):
-            cut_linear(magnitude, spans_of(runs), placements, by_output=True, is_partial=is_partial)
-            magnitude.forward = Dora(magnitude, state, _layer_for(column, state)(column.base, state))
-        siblings.append(column.base.forward)
-    ColumnLinear.make_siblings(siblings)
-    for linear in (block.row.base, *getattr(block.row.module, "lora_A", {}).values()):
-        cut_linear(linear, spans_of([(False, size)]), placements, by_output=False)
-        linear.forward = _layer_for(block.row, state)(linear, state)
-    for magnitude in magnitudes_of(block.row.module):
-        magnitude.forward = Dora(magnitude, state, block.row.base.forward, is_row=True)
-
-    for planned in block.inside:
-        is_kv = planned.is_key_value
-        for placement in placements.within(planned.module):
-            if planned.style == "norm_across_heads":
-                placement.split(AXIS, 0, spans_of([(is_kv, size)]))
-            if AXIS not in placement.splits or (is_kv and has_copies):
-                placement.partial_over.add(AXIS)
-        if planned.style == "norm_across_heads":
-            weight = 1 / (counts[is_kv] * size * (share.num_copies if is_kv else 1))
-            planned.module.forward = registry.lookup("layer", planned.style)(planned.module, state, weight)
-
-    if block.head_size:
-        _set_head_counts(block.owner, share, size)
+def _has_copies(shares: Shares) -> bool:
+    return not all(span.is_primary for spans in shares for span in spans)
 
 
-def _layer_for(planned: Planned, state: LayerState) -> Any:
-    name = planned.style.removeprefix("fused_")
-    if not state.splits_tokens:
-        return registry.lookup("layer", name)
-    return registry.lookup("layer", f"sequence_{name}")
+def _gather_outputs(column: Linear, group: Group) -> None:
+    runs = _runs(column)
+
+    @torch.compiler.disable
+    def gather(_: nn.Module, __: Any, own: Tensor) -> Tensor:
+        return JoinAlong.apply(group, own, own.ndim - 1, runs)
+
+    column.module.register_forward_hook(gather, prepend=True)
 
 
-def _set_head_counts(attention: nn.Module, share: HeadShare, head_size: int) -> None:
-    num_heads, num_kv_heads = len(share.query), len(share.key_value)
-    counts = {"num_heads": num_heads, "num_attention_heads": num_heads, "num_key_value_heads": num_kv_heads}
-    derived = {"num_key_value_groups": num_heads // num_kv_heads}
-    widths = dict.fromkeys(("split_size", "all_head_size"), num_heads * head_size)
-    for name, value in (counts | derived | widths).items():
-        if hasattr(attention, name):
-            setattr(attention, name, value)
-    if hasattr(attention, "config"):
-        vars(attention)["config"] = Overlay(attention.config, **counts)
+def _scatter_inputs(row: Linear, group: Group) -> None:
+    runs = _runs(row)
+
+    @torch.compiler.disable
+    def scatter(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return TakePart.apply(group, args[0], args[0].ndim - 1, runs), *args[1:]
+
+    row.module.register_forward_pre_hook(scatter)
 
 
-def _use_own_dropout(block: Block, dropout: OwnDropout) -> None:
-    """From a column layer's output to the row layer's output, ranks hold different features."""
-    block.owner.register_forward_pre_hook(dropout.hook(dropout.forget))
-    for column in block.columns:
-        column.module.register_forward_pre_hook(dropout.hook(dropout.leave))
-        column.module.register_forward_hook(dropout.hook(dropout.enter))
-    block.row.module.register_forward_hook(dropout.hook(dropout.leave))
+def _runs(linear: Linear) -> list[range]:
+    return [range(span.start, span.start + span.length) for (span,) in linear.shares or ()]

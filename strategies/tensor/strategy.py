@@ -1,14 +1,16 @@
 """Tensor parallelism, with or without sequence parallelism."""
 
 import dataclasses
-from collections.abc import Mapping
+import zlib
 
+from strategies.layout import Layout
 from strategies.ops.own_dropout import OwnDropout
 from strategies.refusal import Refusal
-from strategies.stack import ModelStructure
 from strategies.strategy import SplitModel, Strategy
-from strategies.tensor.plan import find_styles, read_plan, sequence_problems
-from strategies.tensor.split import AXIS, split_blocks
+from strategies.tensor.choice import PlanChooser
+from strategies.tensor.plan import TensorPlan
+from strategies.tensor.sequence import StackOnTokens
+from strategies.tensor.split import AXIS, LayerSplitter
 from strategies.tensor.vocabulary import split_vocabulary
 
 
@@ -16,32 +18,29 @@ class TensorParallel(Strategy):
     axis = AXIS
 
     def __init__(
-        self,
-        structure: ModelStructure,
-        degree: int,
-        styles: Mapping[str, str] | None,
-        *,
-        splits_tokens: bool,
-        splits_forward: bool,
-        overlaps: bool,
+        self, chooser: PlanChooser, layout: Layout, *, splits_tokens: bool, splits_forward: bool, overlaps: bool
     ) -> None:
         super().__init__()
         self.splits_tokens, self.splits_forward, self.overlaps = splits_tokens, splits_forward, overlaps
-        self.stack = structure.stacks[0] if len(structure.stacks) == 1 else None
+        self.structure, self.layout = chooser.structure, layout
+        self.plan: TensorPlan = {}
+        self._stacks: list[StackOnTokens] = []
+        self._whole_share = 0.0
         self.partial_outputs = {"output_attentions": "sharding"}
         if splits_tokens:
             self.partial_outputs["output_hidden_states"] = "sharding, or tensor parallelism alone"
         try:
-            self.plan = read_plan(structure.base, find_styles(structure.base, styles), degree)
+            self.plan = chooser.choose(layout.tensor, splits_tokens=splits_tokens, splits_experts=layout.expert == 1)
         except Refusal as refusal:
             self.problems = [str(refusal)]
-            return
-        self.problems = self.plan.problems
-        if splits_tokens and not self.problems:
-            self.problems = sequence_problems(self.plan, structure.base, self.stack)
 
     def apply(self, split: SplitModel) -> None:
         placements, topology = split.placements, split.placements.topology
+        if len(set(topology.cpu_world.all_gather_object(self._digest()))) > 1:
+            raise Refusal(
+                "The ranks' trials found different ways to split the model. Check that all have the same model and "
+                "the same packages, or give the trainer a tensor_plan."
+            )
         state = dataclasses.replace(
             split.state,
             group=topology.tensor,
@@ -50,9 +49,32 @@ class TensorParallel(Strategy):
             splits_forward=self.splits_forward,
         )
         dropout = OwnDropout(topology.tensor, topology.device, split.dropouts)
-        split_blocks(self.plan, self.stack, state, placements, dropout)
+        splitter = LayerSplitter(state, placements, dropout)
+        for layer, plan in self.plan.items():
+            splitter.split(layer, plan)
+        if self.splits_tokens:
+            self._stacks = [StackOnTokens(stack, self.plan, state, dropout) for stack in self.structure.stacks]
         split.head, reader = split_vocabulary(*split.structure.embedding_and_head, state, placements)
         split.call_contexts.append(reader.active)
 
+    def finish(self, split: SplitModel) -> None:
+        for each in self._stacks:  # a context rank's last norm has its own tokens already
+            each.close(self.structure.owner_of(each.stack), may_wait=self.layout.context == 1)
+        sizes = [(p.shape.numel(), not p.splits) for p in split.placements.parameters]
+        self._whole_share = sum(size for size, is_whole in sizes if is_whole) / sum(size for size, _ in sizes)
+
     def describe(self) -> str | None:
-        return "sequence parallel" if self.splits_tokens else None
+        notes = ["sequence parallel"] * self.splits_tokens
+        if self.splits_tokens and (count := sum(self.plan[layer].tokens is None for layer in self.structure.layers)):
+            notes[0] += f" but for {count} of {len(self.structure.layers)} layers"
+        if self._whole_share >= 0.005:
+            notes.append(f"{self._whole_share:.0%} of the weights whole")
+        return ", ".join(notes) or None
+
+    def _digest(self) -> int:
+        """Of all that decides which collectives run."""
+        layers = [
+            ([(each.shares, each.splits_tokens) for each in plan.linears], len(plan.experts), plan.tokens is None)
+            for plan in self.plan.values()
+        ]
+        return zlib.crc32(repr(layers).encode())

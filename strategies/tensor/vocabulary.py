@@ -57,6 +57,9 @@ def split_vocabulary(
     is_linear_in_rows = embedding is not None and (is_plain_embedding(embedding) or _only_scales(embedding))
     plain = [embedding] * is_linear_in_rows + [head] * (isinstance(head, nn.Linear) and is_plain_linear(head))
     modules = [module for module in plain if module is not None]
+    if embedding in modules:  # an encoder and a decoder may each have a module for the one table
+        tied = (slot.module for slot in placements[Slot(embedding, "weight")].slots)  # type: ignore[arg-type]
+        modules += [each for each in dict.fromkeys(tied) if each not in modules and type(each) is type(embedding)]
 
     def is_tied_elsewhere(module: nn.Module) -> bool:
         placement = placements[Slot(module, "weight")]

@@ -1,24 +1,50 @@
 """Plans tensor parallelism for a transformers model."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from strategies.conv.layers import is_convolutional
 from strategies.conv.strategy import WidthParallel
 from strategies.layout import Layout
 from strategies.stack import ModelStructure
 from strategies.strategy import Strategy
-from strategies.tensor.plan import known_styles
+from strategies.tensor.choice import PlanChooser
+from strategies.tensor.finding import Finder
 from strategies.tensor.strategy import TensorParallel
+from strategies.tensor.styles import own_styles, registered_styles
 from trainer_ext.config.options import ParallelOptions
+from trainer_ext.model.light_copy import light_copy
+from trainer_ext.model.trial import portable_attention, tiny_forward
+
+_ROWS, _LENGTH, _DECODER_LENGTH = 2, 11, 7  # unlike each other, so that a tensor's shape tells what it is
 
 
 def plan_tensor(
     structure: ModelStructure, options: ParallelOptions, layout: Layout, args: Any, styles: Mapping[str, str] | None
 ) -> Strategy:
     shared = {"splits_tokens": bool(options.sequence_parallel), "overlaps": options.tensor_parallel_overlap}
-    if not known_styles(structure.base, styles) and is_convolutional(structure.core):
+    has_styles = styles or registered_styles(structure.base) or own_styles(structure.base)
+    if not has_styles and is_convolutional(structure.core):
         return WidthParallel(structure, layout, compiles=getattr(args, "torch_compile", False), **shared)
-    return TensorParallel(
-        structure, layout.tensor, styles, splits_forward=options.tensor_parallel_split_forward, **shared
-    )
+    chooser = plan_chooser(structure, styles, getattr(args, "device", torch.device("cpu")))
+    return TensorParallel(chooser, layout, splits_forward=options.tensor_parallel_split_forward, **shared)
+
+
+def plan_chooser(structure: ModelStructure, styles: Mapping[str, str] | None, device: torch.device) -> PlanChooser:
+    return PlanChooser(structure, styles, functools.partial(_finder, structure, device))
+
+
+def _finder(structure: ModelStructure, device: torch.device) -> Finder:
+    with portable_attention(structure.core):
+        light = light_copy(structure.core, device)
+    if getattr(light, "main_input_name", "input_ids") != "input_ids":
+        return Finder(structure, light, tiny_forward(light, light), ())
+    positions = torch.arange(_LENGTH, device=device)
+    ids = 3 + torch.arange(_ROWS * _LENGTH, device=device).view(_ROWS, _LENGTH) * 5 % 7
+    inputs = {"input_ids": ids, "attention_mask": torch.stack([positions < _LENGTH - 2, positions >= 0]).long()}
+    if structure.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids[:, :_DECODER_LENGTH].contiguous()
+    return Finder(structure, light, functools.partial(light, **inputs, use_cache=False), ids.shape)

@@ -18,8 +18,9 @@ from strategies.pipeline.balance import balance, layer_ranges
 from strategies.placements import Slot, named_slots
 from strategies.refusal import Refusal
 from strategies.stack import ModelStructure
-from strategies.tensor.plan import TensorPlan, find_styles, read_plan, sequence_problems
+from strategies.tensor.plan import LayerPlan, TensorPlan
 from trainer_ext.model.quantization import quantized_layers
+from trainer_ext.model.tensor_plan import plan_chooser
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.tracing import Trace, trace_layer
 from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
@@ -90,9 +91,9 @@ class Profile:
         if any(packing.threshold for packing in quantized_layers(model).values()):
             self.limits["context"] = "its 8-bit layers look for outliers among all tokens"
         self.is_traced, self.max_tensor = True, 1
-        self._plan = TensorPlan([], [], [])
+        self._chooser = plan_chooser(structure, styles, torch.device("cpu"))
         self._sort_weights()
-        for name in ("_trace", "_layer", "_ends", "_cut", "_chunk", "_chunks"):
+        for name in ("_plan", "_trace", "_layer", "_ends", "_cut", "_chunk", "_chunks"):
             setattr(self, name, functools.cache(getattr(self, name)))
         try:
             if not self.stack or getattr(self.config, "is_encoder_decoder", False):
@@ -106,7 +107,7 @@ class Profile:
             reason = f"the activations of {type(self.core).__name__} cannot be traced ({first_sentence(error)})"
             self.limits = dict.fromkeys(("tensor", "sequence", "context", "pipeline"), reason)
         else:
-            self._read_tensor_plan(styles)
+            self._find_tensor_limits()
 
     @property
     def is_half(self) -> bool:
@@ -144,18 +145,20 @@ class Profile:
             self._kinds.append(seen.setdefault((type(layer), shapes, needs_gradient), index))
             self._needs_gradient.append(needs_gradient)
 
-    def _read_tensor_plan(self, styles: Mapping[str, str] | None) -> None:
-        base = getattr(self.core, "base_model", self.core)
+    def _find_tensor_limits(self) -> None:
         try:
-            plan = read_plan(base, find_styles(base, styles), 2)
+            blocks = [block for layer in self._plan(2, False).values() for block in layer.blocks]
+            self.max_tensor = min((block.num_units for block in blocks), default=8)
         except Refusal as refusal:
-            plan = TensorPlan([], [], [str(refusal)])
-        if plan.problems:
-            self.limits |= dict.fromkeys(("tensor", "sequence"), first_sentence(plan.problems[0]))
+            self.limits |= dict.fromkeys(("tensor", "sequence"), first_sentence(refusal))
             return
-        self._plan, self.max_tensor = plan, min(block.num_units for block in plan.blocks)
-        if problems := sequence_problems(plan, base, self.stack):
-            self.limits["sequence"] = first_sentence(problems[0])
+        try:
+            self._plan(2, True)
+        except Refusal as refusal:
+            self.limits["sequence"] = first_sentence(refusal)
+
+    def _plan(self, tensor: int, splits_tokens: bool) -> TensorPlan:
+        return self._chooser.choose(tensor, splits_tokens=splits_tokens)
 
     def _cut(self, num_chunks: int, splits_tokens: bool) -> list[int]:
         if num_chunks == 1:
@@ -172,16 +175,13 @@ class Profile:
 
     def _trace(self, kind: int, tensor: int, splits_tokens: bool, splits_rows: bool) -> Trace:
         layer = self.stack[kind]
-        modules = set(layer.modules())
-        blocks = [block for block in self._plan.blocks if block.owner in modules]
         return trace_layer(
             self.model,
             self.stack,
             layer,
-            blocks,
+            self._plan(tensor, splits_tokens)[layer] if tensor > 1 else LayerPlan(),
             self.setting,
             tensor=tensor,
-            splits_tokens=splits_tokens,
             splits_rows=splits_rows,
             needs_input_gradient=self._needs_gradient[kind],
         )

@@ -28,8 +28,8 @@ from strategies.ops.quantized import set_packing
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.placements import Placements
 from strategies.stack import hidden_input, hidden_output, with_hidden_input
-from strategies.tensor.plan import Block, TensorPlan
-from strategies.tensor.split import split_blocks
+from strategies.tensor.plan import LayerPlan
+from strategies.tensor.split import LayerSplitter
 from strategies.topology import Topology
 from trainer_ext.model.context_access import TransformersAccess
 from trainer_ext.model.quantization import quantized_layers, use_packed_layers, without_quantization_state
@@ -199,23 +199,21 @@ def trace_layer(
     model: nn.Module,
     stack: nn.ModuleList,
     layer: nn.Module,
-    blocks: list[Block],
+    plan: LayerPlan,
     setting: Setting,
     *,
     tensor: int,
-    splits_tokens: bool,
     splits_rows: bool,
     needs_input_gradient: bool,
 ) -> Trace:
-    """`blocks` are those of the tensor plan that lie in `layer`. The model itself is left alone."""
-    model, layer, blocks = _weightless_copy(model, stack, layer, blocks)
+    """`plan` is the layer's tensor plan. The model itself is left alone."""
+    model, layer, plan = _weightless_copy(model, stack, layer, plan)
     group, gradients, num_rows = _TracedGroup(tensor), _TracedGradients(), _MARK * tensor
-    state = LayerState(gradients, group=group, splits_tokens=splits_tokens)
+    state = LayerState(gradients, group=group)
     state.tokens.shape = num_rows, setting.seq_len
     if tensor > 1:
-        inner = nn.ModuleList([nn.Identity(), layer, nn.Identity()])  # tokens are split and joined at the ends
-        placements = Placements(layer, Topology(Layout(), _CPU))
-        split_blocks(TensorPlan(blocks, [], []), inner, state, placements, OwnDropout(group, _CPU, Dropouts([])))
+        placements = Placements(model, Topology(Layout(), _CPU))
+        LayerSplitter(state, placements, OwnDropout(group, _CPU, Dropouts([]))).split(layer, plan)
     use_packed_layers(model, LayerState(gradients))
     use_local_layers(layer, LayerState(gradients))
     weights = Weights.of(layer.parameters(), is_cast=setting.autocast is not None)
@@ -228,7 +226,9 @@ def trace_layer(
         with _forward_modes(setting):
             args, kwargs = _layer_arguments(model, layer, num_rows, setting)
         full = hidden_input(args, kwargs)
-        shape = (1, num_rows * setting.seq_len // tensor, full.shape[-1]) if splits_tokens else full.shape
+        shape = list(full.shape)
+        if plan.tokens:
+            shape[plan.tokens.dim : plan.tokens.dim + 2] = 1, num_rows * setting.seq_len // tensor
         leaf = full.new_empty(shape, requires_grad=needs_input_gradient)
         with trace:
             with _forward_modes(setting):
@@ -254,8 +254,8 @@ def _call(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Te
 
 
 def _weightless_copy(
-    model: nn.Module, stack: nn.ModuleList, layer: nn.Module, blocks: list[Block]
-) -> tuple[nn.Module, nn.Module, list[Block]]:
+    model: nn.Module, stack: nn.ModuleList, layer: nn.Module, plan: LayerPlan
+) -> tuple[nn.Module, nn.Module, LayerPlan]:
     """On the meta device, with `layer` alone in its stack."""
     others = {id(tensor) for each in stack if each is not layer for tensor in each.parameters()}
     memo: dict[int, Any] = {id(buffer): torch.empty_like(buffer, device="meta") for buffer in model.buffers()}
@@ -266,7 +266,7 @@ def _weightless_copy(
     memo |= {id(module.weight): nn.Parameter(each.packed_like(), False) for module, each in quantized.items()}
     memo |= without_quantization_state(quantized)
     memo[id(stack)] = nn.ModuleList([copy.deepcopy(layer, memo)])
-    model, layer, blocks = copy.deepcopy((model, layer, blocks), memo)
+    model, layer, plan = copy.deepcopy((model, layer, plan), memo)
     for module in (module for module in quantized if id(module) in memo):
         set_packing(memo[id(module)], quantized[module])
     for module in model.modules():
@@ -276,7 +276,7 @@ def _weightless_copy(
         config: Any = getattr(module, "config", None)
         if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
             config._attn_implementation_internal = "sdpa"  # as lean as flash attention, and it runs here
-    return model, layer, blocks
+    return model, layer, plan
 
 
 def _make_fake(model: nn.Module) -> None:

@@ -1,0 +1,136 @@
+"""A mixture's experts, split as an MLP is: a rank keeps some inner features of every expert, and the group sums."""
+
+import contextlib
+import copy
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from strategies import compat
+from strategies.layout import split_evenly
+from strategies.ops.experts import is_experts, wrappers_of
+from strategies.ops.kernel_trials import is_close
+from strategies.ops.linear import SplitLayer
+from strategies.ops.multiply import sum_over_group
+from strategies.ops.products import LayerState, Products
+from strategies.overlay import Overlay
+from strategies.placements import Slot, Span, is_plain_parameter
+from strategies.tensor.plan import Cut, Experts, Shares
+
+_ALIGNMENT = 8  # grouped products need rows of whole 16 bytes
+_DOWN, _OUTPUT_BIAS = "down_proj", "down_proj_bias"
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, handle: Tensor, whole: Tensor) -> Tensor:
+        ctx.save_for_backward(handle)
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, term: Tensor) -> tuple[None, Tensor]:
+        return None, sum_over_group(*ctx.saved_tensors, term)
+
+
+class _Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, handle: Tensor, term: Tensor) -> Tensor:
+        return sum_over_group(handle, term)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
+class SplitExperts(SplitLayer):
+    """Runs the module's own forward. The hidden state and the routing weights each get a term of their gradient."""
+
+    def __init__(self, module: nn.Module, state: LayerState, output_bias: str | None) -> None:
+        super().__init__(module, state)
+        self.products, self.muted = Products(state, [], state.group), output_bias if state.group.rank else None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        module, handle = self.module, self.products.handle
+
+        def enter(value: Any) -> Any:
+            return _Enter.apply(handle, value) if isinstance(value, Tensor) and value.requires_grad else value
+
+        own = Overlay(module, **{self.muted: 0 * getattr(module, self.muted)}) if self.muted else module
+        term = type(module).forward(own, *map(enter, args), **{name: enter(each) for name, each in kwargs.items()})
+        return _Leave.apply(handle, term)
+
+
+def has_stacked_experts(module: nn.Module) -> bool:
+    return is_experts(module) or getattr(module._parameters.get(_DOWN), "ndim", 0) == 3
+
+
+def plan_experts(module: nn.Module, layer: nn.Module, light: nn.Module, arguments: Any, degree: int) -> Experts | None:
+    """For `light`, its twin in a light copy, which was called with `arguments`. None where no cut is proved."""
+    weights = dict(module.named_parameters(recurse=False))
+    is_plain = all(map(is_plain_parameter, weights.values())) and "forward" not in vars(module)
+    if _DOWN not in weights or not is_plain:
+        return None
+    for inner_dim, is_interleaved in itertools.product((2, 1), (False, True)):  # of the down projection
+        width = weights[_DOWN].shape[inner_dim]
+        dims = {name: -1 if each.ndim == 2 else 3 - inner_dim for name, each in weights.items() if "up_proj" in name}
+        dims = {name: dim % weights[name].ndim for name, dim in dims.items()} | {_DOWN: inner_dim}
+        repeats = {name: weights[name].shape[dim] // width for name, dim in dims.items()}
+        unit = math.gcd(width, _ALIGNMENT)
+        with contextlib.suppress(Exception):  # the model's own code may raise anything
+            if width // unit >= degree and _is_proved(light, arguments, dims, repeats, is_interleaved):
+                runs = [range(run.start * unit, run.stop * unit) for run in split_evenly(width // unit, degree)]
+                cuts = [
+                    Cut(Slot(light, name), dims[name], _shares(runs, repeats[name], is_interleaved)) for name in dims
+                ]
+                cuts += [Cut(Slot(light, name)) for name in weights if name not in dims]
+                cuts += _adapter_cuts(light, layer, cuts)
+                return Experts(light, cuts, _OUTPUT_BIAS if _OUTPUT_BIAS in weights else None)
+    return None
+
+
+def _shares(runs: list[range], repeats: int, is_interleaved: bool) -> Shares:
+    """Of a gate and an up projection that lie feature by feature, or one after the other."""
+    if is_interleaved:
+        return tuple((Span(run.start * repeats, len(run) * repeats),) for run in runs)
+    return tuple(tuple(Span(part * runs[-1].stop + run.start, len(run)) for part in range(repeats)) for run in runs)
+
+
+@torch.no_grad()
+def _is_proved(light: Any, arguments: Any, dims: dict[str, int], repeats: dict[str, int], is_interleaved: bool) -> bool:
+    """On experts with four inner features. The sum holds for any weights and inputs, so the gradients' does too."""
+    generator, runs = torch.Generator().manual_seed(0), [range(1), range(1, 4)]
+    whole = {}
+    for name, weight in light.named_parameters(recurse=False):
+        shape = [4 * repeats[name] if dim == dims.get(name) else size for dim, size in enumerate(weight.shape)]
+        noise = torch.randn(shape[1:], generator=generator, device="cpu") / max(shape[1:], default=1) ** 0.5
+        whole[name] = noise.to(weight.device).expand(shape)
+
+    def run(weights: dict[str, Tensor]) -> Tensor:
+        small = copy.copy(light)
+        small._parameters = weights
+        args, kwargs = compat.tree_map_only(Tensor, Tensor.clone, arguments)
+        return type(light).forward(small, *args, **kwargs)
+
+    def share(rank: int) -> dict[str, Tensor]:
+        own = {name: each * (name != _OUTPUT_BIAS or rank == 0) for name, each in whole.items() if name not in dims}
+        for name, dim in dims.items():
+            spans = _shares(runs, repeats[name], is_interleaved)[rank]
+            own[name] = torch.cat([whole[name].narrow(dim, span.start, span.length) for span in spans], dim)
+        return own
+
+    return is_close(run(share(0)) + run(share(1)), run(whole), 2e-3)
+
+
+def _adapter_cuts(experts: nn.Module, layer: nn.Module, cuts: list[Cut]) -> list[Cut]:
+    """Of LoRA's two factors, one has the features that are cut, and the other gets a term of its gradient."""
+    found = []
+    wrapper: Any
+    for wrapper in wrappers_of(experts, layer):
+        cut = next(each for each in cuts if each.slot.name == wrapper.parameter_name)
+        has_outputs = (cut.dim == 1) == wrapper._did_swap_in_out_features
+        for factors, dim, is_cut in ((wrapper.lora_A, 1, not has_outputs), (wrapper.lora_B, 0, has_outputs)):
+            found += [Cut(Slot(each, "weight"), dim, cut.shares if is_cut else None) for each in factors.values()]
+    return found

@@ -1,0 +1,102 @@
+"""What a module must be told once it holds some of its heads: counts, widths, and its share of a bias for each head."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from torch import Tensor, nn
+
+from strategies.ops.heads import HeadShare
+from strategies.overlay import Overlay
+
+_HEAD_COUNT = re.compile(r"(num|n)_(\w+_)?heads?|\w+_heads")
+_KEY_VALUE = re.compile(r"kv|key|_k_")
+
+
+@dataclass(eq=False)
+class Attribute:
+    module: nn.Module
+    name: str
+    values: tuple[int, ...]  # by rank
+    is_in_config: bool = False
+
+    def apply(self, rank: int, undo: contextlib.ExitStack) -> None:
+        own, name, value = vars(self.module), self.name, self.values[rank]
+        if self.is_in_config:  # which all layers share
+            name, value = "config", Overlay(own["config"], **{name: value})  # type: ignore[assignment]
+        undo.callback(own.update, {name: own[name]})
+        own[name] = value
+
+
+@dataclass(eq=False)
+class Argument:
+    """One that has a run of `dim` for each head, and perhaps again for each row, as ALiBi's slopes do."""
+
+    module: nn.Module
+    key: int | str
+    dim: int
+    size: int  # for one row
+    runs: tuple[range, ...]  # by rank
+
+    def apply(self, rank: int, undo: contextlib.ExitStack) -> None:
+        key, dim, size, run = self.key, self.dim, self.size, self.runs[rank]
+
+        def cut(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            whole = argument(args, kwargs, key)
+            if not isinstance(whole, Tensor) or whole.shape[dim] == 1:
+                return None
+            own = whole.unflatten(dim, (-1, size)).narrow(dim + 1, run.start, len(run))
+            return with_argument(args, kwargs, key, own.flatten(dim, dim + 1))
+
+        undo.enter_context(self.module.register_forward_pre_hook(cut, with_kwargs=True))
+
+
+Setting = Attribute | Argument
+
+
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], key: int | str) -> Any:
+    return kwargs.get(key) if isinstance(key, str) else args[key] if key < len(args) else None
+
+
+def with_argument(
+    args: tuple[Any, ...], kwargs: dict[str, Any], key: int | str, value: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return (args, kwargs | {key: value}) if isinstance(key, str) else ((*args[:key], value, *args[key + 1 :]), kwargs)
+
+
+def scaled(value: int, fractions: Sequence[Fraction]) -> tuple[int, ...] | None:
+    """None where that changes nothing, or isn't whole."""
+    values = [value * fraction for fraction in fractions]
+    is_new = any(each != value for each in values) and all(each.denominator == 1 for each in values)
+    return tuple(map(int, values)) if is_new else None
+
+
+def head_fractions(heads: Sequence[HeadShare]) -> tuple[list[Fraction], list[Fraction]]:
+    """Each rank's part of the query heads, and of the key-value heads."""
+    return (
+        [Fraction(len(each.query), heads[-1].query.stop) for each in heads],
+        [Fraction(len(each.key_value), heads[-1].key_value.stop) for each in heads],
+    )
+
+
+def head_counts(attention: nn.Module, heads: Sequence[HeadShare]) -> Iterator[Attribute]:
+    """By their names, since generation and other kernels read some that training doesn't."""
+    queries, keys = head_fractions(heads)
+    config = vars(attention).get("config")
+    for values, is_in_config in ((vars(attention), False), (getattr(config, "__dict__", {}), True)):
+        for name, value in values.items():
+            if type(value) is not int:
+                continue
+            if name == "num_key_value_groups":
+                own = scaled(value, [query / key for query, key in zip(queries, keys, strict=True)])
+            elif name in ("num_attention_heads", "num_key_value_heads") or not is_in_config:
+                own = (
+                    scaled(value, keys if _KEY_VALUE.search(name) else queries) if _HEAD_COUNT.fullmatch(name) else None
+                )
+            else:
+                own = None
+            if own:
+                yield Attribute(attention, name, own, is_in_config)
