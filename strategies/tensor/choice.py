@@ -51,7 +51,8 @@ class PlanChooser:
             if styles := own_styles(base):
                 return read_plan(self.structure, match_styles(base, styles), degree, splits_tokens)
         cause = f"it has no linear layer that {degree} ranks could share" if isinstance(finder, Finder) else finder
-        raise Refusal(f"A trial found no way to split {type(base).__name__}: {cause}. {how_to_register(base)}")
+        name = type(base).__name__
+        raise Refusal(f"There is no tensor plan for {name}, and a trial found none: {cause}. {how_to_register(base)}")
 
     def _follow(
         self, matched: list[Planned], degree: int, splits_tokens: bool, splits_experts: bool

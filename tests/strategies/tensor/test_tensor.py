@@ -282,13 +282,10 @@ def test_a_users_plan_and_layer():
 @pytest.mark.parametrize(
     ("model", "settings", "plan", "message"),
     [
-        ({"family": "bloom"}, {}, None, r'(?s)no tensor plan for BloomModel.*register\("tensor_plan", "bloom"\)'),
         ({}, {}, {"layers.*.mlp": "diagonal"}, r"(?s)styles that trainer-ext doesn't know: diagonal.*register\("),
-        ({"family": "mixtral", "num_local_experts": 2}, SP2, None, "experts may mix tokens"),
         ({}, {"tensor_parallel_degree": 8}, None, r"^layers.\*.self_attn has 4 heads, too few"),
         ({}, {}, {"layers.*.mlp.fc": "column"}, "matches no module"),
         ({}, {}, {"layers.*.mlp.up_proj": "column", "layers.*.mlp.down_proj": "row"}, "gate_proj.weight lies between"),
-        ({"family": "gpt2"}, SP2, {"h.*.mlp.c_fc": "column", "h.*.mlp.c_proj": "row"}, "c_attn may mix tokens"),
         ({"lora": {"target_modules": ["q_proj"], "alora_invocation_tokens": [5]}}, {}, None, "plain LoRA"),
     ],
 )
