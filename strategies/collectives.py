@@ -96,6 +96,11 @@ class Group:
 
         return Pending(out, works, add_up)
 
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Pending:
+        """Runs of `rows` go to the ranks in turn, and theirs are joined. The lists have the lengths of the runs."""
+        rows, out = rows.contiguous(), rows.new_empty((sum(received), *rows.shape[1:]))
+        return Pending(out, [dist.all_to_all_single(out, rows, received, sent, self.process_group, async_op=True)])
+
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
         """In place. Every rank ends with the same bits."""
         if self.size == 1:
@@ -139,6 +144,15 @@ class GlooGroup(Group):
             return super().all_reduce(tensor, op)
         other, (peer,) = torch.empty_like(tensor), self.peers
         return Pending(tensor, self.exchange({peer: tensor}, {peer: other}), lambda: tensor.add_(other))
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Pending:
+        out = rows.new_empty((sum(received), *rows.shape[1:]))
+        runs, places = rows.contiguous().split(sent), out.split(received)
+        works = self.exchange(
+            *({peer: side[peer] for peer in self.peers if len(side[peer])} for side in (runs, places))
+        )
+        places[self.rank].copy_(runs[self.rank])
+        return Pending(out, works)
 
     def _gather_into(self, full: Tensor, part: Tensor) -> Pending:
         blocks = full.tensor_split(self.size)

@@ -186,6 +186,13 @@ def fully_shard(module: torch.nn.Module, **settings: Any) -> None:
         new.__defaults__ = defaults
 
 
+def as_replicated(local: Tensor, mesh: Any) -> Tensor:
+    """A DTensor over the same memory. `from_local` would copy an offloaded tensor to the mesh's device."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor(local, DTensor.from_local(local.to("meta"), mesh)._spec, requires_grad=False)
+
+
 def before_fsdp_post_backward(unit: Any, hook: Callable[[], None]) -> None:
     """Run `hook` whenever FSDP2 is about to take a unit's gradients."""
     for group in _fsdp_param_groups(unit):

@@ -38,7 +38,8 @@ class WholeGradientHooks:
             hooks = before, after = compat.gradient_hooks(tensor)
             if not (before or after) or not tensor.requires_grad:
                 continue
-            sees_terms = self._num_chunks[placement] > 1  # each chunk has a backward pass of its own
+            # Each chunk has a backward pass of its own, and experts get the tokens of several micro-batches at once.
+            sees_terms = self._num_chunks[placement] > 1 or placement.unit is not None
             is_reduced = self.topology.gradient.size > 1 or placement.sharded_over
             is_summed_here = not (sees_terms or self._axes_of(placement) or is_reduced)
             moved = {} if is_summed_here else after or {}
@@ -56,6 +57,8 @@ class WholeGradientHooks:
 
     def _axes_of(self, placement: Placement) -> list[str]:
         """Along which ranks have different parts or terms of one micro-batch's gradient."""
+        if placement.unit is not None:  # its hooks are linear, so terms need no joining
+            return list(placement.splits)
         axes = {*placement.splits, *placement.partial_over, *placement.averaged_over, *self._sharing}
         return [axis for axis in self.topology.axis if axis in axes]
 
@@ -63,7 +66,7 @@ class WholeGradientHooks:
         axes = self._axes_of(placement)
         if gradient is None or not axes:
             return None if gradient is None else run(gradient)
-        groups = {axis: self.topology.axis[axis] for axis in axes}
+        groups = {axis: self.placements.topology_of(placement).axis[axis] for axis in axes}
         pieces = cut_pieces(placement.shape, placement.splits.values(), 0, 1)
         has_terms = not placement.partial_over.isdisjoint(placement.splits)
         whole = gradient.new_zeros(placement.shape)
@@ -76,7 +79,8 @@ class WholeGradientHooks:
                 whole /= group.size
         whole, result = run(whole), torch.zeros_like(gradient)
         # Terms are summed again as the step ends, so one of their ranks keeps the result.
-        if all(groups[axis].rank == 0 for axis in (placement.partial_over | self._sharing) - placement.splits.keys()):
+        summed = (placement.partial_over | self._sharing) - placement.splits.keys()
+        if all(group.rank == 0 for axis, group in groups.items() if axis in summed):
             for piece in pieces:
                 if piece.is_primary or not has_terms:
                     result[piece.local] = whole[piece.full]
@@ -87,9 +91,12 @@ class WholeGradientHooks:
         problems = []
         if before and not self._suits_terms(placement, functools.partial(_run_hooks, before, {}), is_repeated=False):
             problems.append(
-                f"Several pipeline chunks use {placement.name}, so its gradient hook would see their terms one by one, "
-                "and it is not linear, as a mask or a factor is. Use sharding or tensor parallelism in place of the "
-                "pipeline."
+                f"{placement.name} gets the tokens of several micro-batches at once, and its gradient hook is not "
+                "linear, as a mask or a factor is. Use sharding in place of expert_parallel_degree."
+                if placement.unit is not None
+                else f"Several pipeline chunks use {placement.name}, so its gradient hook would see their terms one "
+                "by one, and it is not linear, as a mask or a factor is. Use sharding or tensor parallelism in place "
+                "of the pipeline."
             )
         if after and not self._suits_terms(placement, functools.partial(_run_hooks, {}, after), is_repeated=True):
             problems.append(

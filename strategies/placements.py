@@ -1,8 +1,8 @@
 """The record of which part of each original tensor this rank holds, and who else holds it.
 
-Along an axis, a tensor may be held by some ranks only (a pipeline), or split into spans of one dim (tensor
-parallelism). Sharding then keeps a block of what is left along dim 0. Gradient sync, clipping, checkpoints and
-export all read the outcome as `Piece`s: boxes with explicit offsets into the original.
+Along an axis, a tensor may be held by some ranks only (a pipeline), or split into spans of one dim (tensor and
+expert parallelism). Sharding then keeps a block of what is left along dim 0. Gradient sync, clipping, checkpoints
+and export all read the outcome as `Piece`s: boxes with explicit offsets into the original.
 """
 
 import itertools
@@ -72,6 +72,9 @@ class Placement:
     partial_over: set[str] = field(default_factory=set)  # ranks with the same elements each get a term of the gradient
     averaged_over: set[str] = field(default_factory=set)  # the gradient is the mean of theirs
     aliases: dict["Placement", View] = field(default_factory=dict, repr=False)  # all that share its memory, itself too
+    # The experts' weights see the ranks in another arrangement than the model's. The axes above are then its axes.
+    topology: Topology | None = field(default=None, repr=False)
+    unit: nn.Module | None = field(default=None, repr=False)  # sharding gathers it for this module, not for its layer
 
     @property
     def name(self) -> str:
@@ -131,18 +134,22 @@ class Placements:
     def within(self, module: nn.Module) -> list[Placement]:
         return list(dict.fromkeys(self._by_slot[slot] for _, slot in named_slots(module)))
 
+    def topology_of(self, placement: Placement) -> Topology:
+        return placement.topology or self.topology
+
     def is_held(self, placement: Placement) -> bool:
         return all(self.topology.axis[axis].rank in ranks for axis, ranks in placement.holders.items())
 
     def cut_axes(self, placement: Placement) -> list[str]:
         """Those along which ranks hold different parts of it."""
-        return [axis for axis in (*placement.splits, *placement.sharded_over) if self.topology.axis[axis].size > 1]
+        groups = self.topology_of(placement).axis
+        return [axis for axis in (*placement.splits, *placement.sharded_over) if groups[axis].size > 1]
 
     def pieces(self, placement: Placement) -> list[Piece]:
         """The boxes of the original that this rank holds between steps."""
         if not self.is_held(placement):
             return []
-        layout, sharded_over = self.topology.layout, placement.sharded_over
+        layout, sharded_over = self.topology_of(placement).layout, placement.sharded_over
         at = layout.coordinates(self.topology.rank)
         copied_over = at.keys() - {*placement.splits, *sharded_over}
         is_primary = all(at[axis] == placement.holders.get(axis, (0,))[0] for axis in copied_over)

@@ -39,6 +39,10 @@ class Topology:
             raise AttributeError(name)
         return self.axis[name]
 
+    def of_experts(self) -> "Topology":
+        """The same ranks as the experts' weights see them. Collective."""
+        return Topology(self.layout.of_experts(), self.device, self._timeout)
+
     def rank_beside(self, **coordinates: int) -> int:
         """The world rank that differs from this one in these coordinates alone."""
         return self.layout.rank_at(None, **self.layout.coordinates(self.rank) | coordinates)

@@ -29,7 +29,8 @@ _MAIN_SETTINGS = (
     *("model_name_or_path", "train_file", "validation_file", "dataset_name", "max_length", "output_dir"),
     *("max_steps", "num_train_epochs", "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps"),
     *("bf16", "activation_checkpointing", "sharding", "tensor_parallel_degree", "pipeline_parallel_degree"),
-    *("context_parallel_degree", "offload", "auto_parallel", "save_steps", "resume_from_checkpoint", "use_cpu"),
+    *("context_parallel_degree", "expert_parallel_degree", "offload", "auto_parallel", "save_steps"),
+    *("resume_from_checkpoint", "use_cpu"),
 )
 
 

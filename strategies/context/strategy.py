@@ -17,6 +17,7 @@ from strategies.context.survey import TOLERANCE, Survey, Surveyor, sample
 from strategies.context.tiles import TiledForward
 from strategies.layout import Layout
 from strategies.ops.dropouts import Dropouts
+from strategies.ops.experts import find_experts
 from strategies.ops.fused_modules import kind_of
 from strategies.ops.heads import split_heads
 from strategies.ops.kernel_trials import is_close
@@ -88,7 +89,9 @@ class ContextParallel(Strategy):
         names = {module: name for name, module in split.structure.core.named_modules()}
         for layer in split.structure.layers:
             for block in layer.children():
-                if names[block] in self.survey.blocks and "forward" not in vars(block):
+                # Ranks that share experts must call them equally often, and their numbers of tiles may differ.
+                is_shared = topology.layout.expert > 1 and find_experts(block)
+                if names[block] in self.survey.blocks and "forward" not in vars(block) and not is_shared:
                     block.forward = TiledForward(block, layer)  # type: ignore[assignment]
 
     def finish(self, split: SplitModel) -> None:

@@ -19,7 +19,7 @@ def is_experts(module: nn.Module) -> bool:
     if not isinstance(count, int) or count < 1 or hasattr(module, "get_base_layer"):
         return False
     arguments = list(inspect.signature(type(module).forward).parameters.values())[1:]
-    is_routed = len(arguments) == 3 and all(each.default is each.empty for each in arguments)
+    is_routed = len(arguments) == 3 and all(each.kind is each.POSITIONAL_OR_KEYWORD for each in arguments)
     has_layers = any(isinstance(each, nn.Linear | nn.ModuleList | nn.ModuleDict) for each in module.modules())
     return is_routed and not has_layers and bool(stacked_parameters(module))
 

@@ -1,8 +1,9 @@
 """What data parallelism wraps, and what it is told. It knows nothing of pipelines."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +58,11 @@ class Part(nn.Module):
                 holder._parameters = _WriteThrough(member)
                 member = holder
             self.add_module(str(index), member)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """Its own, which those that are left out are not."""
+        others = {slot.get() for slot in self.left_out}
+        return (each for each in super().named_parameters(*args, **kwargs) if each[1] not in others)
 
     def forward(self, produce: Callable[[], Tensor | None]) -> Tensor | None:
         """The model's own forward does the computing. This call is for the hooks that hang on it."""

@@ -77,7 +77,8 @@ class Replicated(DataParallel):
         return weight in self._parameters
 
     def before_backward(self, output: Tensor, *, is_complete: bool, is_last: bool) -> Tensor:
-        self._is_last = is_last and is_complete
+        # A replica that waited for a bucket could hold up the all-to-all which another needs in order to fill it.
+        self._is_last = is_last and is_complete and not self.topology.layout.experts_span_replicas
         return output
 
     def run_deferred(self, gradients: Sequence[DeferredGradient], *, is_last: bool) -> None:

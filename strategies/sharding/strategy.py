@@ -2,15 +2,19 @@
 
 from collections import Counter
 
+from torch import nn
+
 from strategies import registry
 from strategies.aliases import rejoin
 from strategies.layout import Layout
-from strategies.placements import Placement
+from strategies.placements import Placement, Placements
+from strategies.sharding.at_rest import Wrap, resting_on
 from strategies.sharding.base import SHARD_AXES, DataParallel, Part, Reduction
 from strategies.sharding.parts import divide, trainable_dtype
-from strategies.sharding.unsharded import Unsharded
+from strategies.sharding.replicated import Replicated
 from strategies.stack import ModelStructure
-from strategies.strategy import Chunk, SplitModel, Strategy
+from strategies.strategy import Autocast, Chunk, SplitModel, Strategy
+from strategies.topology import Topology
 
 
 class ShardedDataParallel(Strategy):
@@ -46,17 +50,42 @@ class ShardedDataParallel(Strategy):
             # Backward ends with the last one first, and that must be the one with the layers.
             self.wrappers[chunk] = shared_wrappers * any(uses[p] > 1 for p in chunk.placements) + own
 
+    def policy_for_experts(self, topology: Topology, of_experts: Topology) -> tuple[Wrap, bool]:
+        """It serves the ranks that hold the same experts. Also says whether it shards them. Collective."""
+        if not self.policy.shards_parameters:
+            return self.policy, False
+        shards = of_experts.layout.size(SHARD_AXES) > 1 or topology.layout.on_host
+        return resting_on(topology, self.policy if shards else Replicated), shards
+
     def _wrap(self, placements: list[Placement], split: SplitModel) -> list[DataParallel]:
         topology, is_sharded = split.placements.topology, self.policy.shards_parameters
+        experts = [placement for placement in placements if placement.unit is not None]
         whole = [placement for placement in placements if placement.aliases and is_sharded]
-        placements = [placement for placement in placements if placement not in whole]
-        wrappers: list[DataParallel] = []
+        wrappers = self._wrap_experts(experts, split.placements) if experts else []
         if whole:
-            wrappers.append(Unsharded(Part([slot for p in whole for slot in p.slots]), topology, self.reduction))
-        for placement in placements:
-            placement.sharded_over = SHARD_AXES if is_sharded else ()
-        parts = divide(placements, split.structure, trainable_dtype if is_sharded else None, split.autocast)
+            part = Part([slot for placement in whole for slot in placement.slots])
+            wrappers.append(resting_on(topology, Replicated)(part, topology, self.reduction))
+        others = [placement for placement in placements if placement.unit is None and placement not in whole]
+        parts = _parts_of(others, split.structure, is_sharded, split.autocast)
         return wrappers + [self.policy(part, topology, self.reduction) for part in parts]
+
+    def _wrap_experts(self, experts: list[Placement], placements: Placements) -> list[DataParallel]:
+        """As a model of their own, whose layers are their units."""
+        topology = placements.topology_of(experts[0])
+        wrap, shards = self.policy_for_experts(placements.topology, topology)
+        for tensor in (placement.tensor for placement in experts if not (shards or placement.tensor.is_meta)):
+            tensor.data = tensor.data.to(topology.device)
+        units = nn.ModuleList(dict.fromkeys(placement.unit for placement in experts if placement.unit))
+        parts = _parts_of(experts, ModelStructure(nn.Sequential(units), None, [units]), shards, None)
+        return [wrap(part, topology, self.reduction) for part in parts]
 
     def describe(self) -> str | None:
         return self.stage
+
+
+def _parts_of(
+    placements: list[Placement], structure: ModelStructure, shards: bool, autocast: Autocast | None
+) -> list[Part]:
+    for placement in placements:
+        placement.sharded_over = SHARD_AXES if shards else ()
+    return divide(placements, structure, trainable_dtype if shards else None, autocast)

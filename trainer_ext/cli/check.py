@@ -65,4 +65,6 @@ def _fewest_ranks(settings: dict) -> int:
     degrees["context"] = max(degrees["context"], settings.get("sep_parallel_degree", -1))
     if degrees["sharding"] == -1 and ParallelOptions(sharding=settings.get("sharding")).shards:
         degrees["sharding"] = 2
-    return max(2, math.prod(max(degree, 1) for degree in degrees.values()))
+    num_stages = max(degrees.pop("pipeline"), 1)
+    stage_size = math.prod(max(degree, 1) for degree in degrees.values())
+    return max(2, num_stages * math.lcm(stage_size, max(settings.get("expert_parallel_degree", 1), 1)))

@@ -19,7 +19,7 @@ from trainer_ext.config.offload import offload_problems, read_offload, words_of
 PLANNED = (
     *("tensor_parallel_degree", "sequence_parallel", "sharding", "sharding_parallel_degree"),
     *("pipeline_parallel_degree", "virtual_pp_degree", "pipeline_schedule_mode", "pipeline_layers"),
-    *("context_parallel_degree", "hybrid_parallel_topo_order"),
+    *("context_parallel_degree", "expert_parallel_degree", "hybrid_parallel_topo_order"),
 )
 
 
@@ -80,6 +80,9 @@ class ParallelOptions:
     )
     sep_parallel_degree: int = _option(-1, "Another name for context_parallel_degree.")
     context_parallel_degree: int = _option(-1, "Ranks that each hold a run of every row's tokens. -1 means 1.")
+    expert_parallel_degree: int = _option(
+        -1, "Ranks that each hold some of a layer's experts. It adds none: it divides those of a stage. -1 means 1."
+    )
 
     @classmethod
     def of(cls, args: object) -> Self:
@@ -158,7 +161,8 @@ class ParallelOptions:
             raise Refusal("With auto_parallel=True, the layout is known once the trainer is built. Ask then.")
         degrees: dict[str, Any] = self.degrees(axis for axis in Layout.declared_axes() if axis != "data")
         order, on_host = self.hybrid_parallel_topo_order, "parameters" in self.offloaded
-        return Layout(world_size // math.prod(degrees.values()), order=order, on_host=on_host, **degrees)
+        data = world_size // math.prod(degrees.values())
+        return Layout(data, order=order, on_host=on_host, **degrees, **self.degrees(["expert"]))
 
     def degrees(self, axes: Iterable[str]) -> dict[str, int]:
         """As far as they are given; any other counts as 1."""
@@ -201,6 +205,13 @@ class ParallelOptions:
             return [
                 f"sharding_parallel_degree={self.sharding_parallel_degree} doesn't divide the {num_replicas} "
                 f"replicas that {world_size} processes give with {given}. It can be {_either(divisors(num_replicas))}."
+            ]
+        if (stage_size := world_size // degrees["pipeline"]) % self.expert_parallel_degree:
+            where = " in a pipeline stage" * (degrees["pipeline"] > 1)
+            return [
+                f"expert_parallel_degree={self.expert_parallel_degree} must divide the number of processes{where}, "
+                f"which is {stage_size}. It can be {_either(divisors(stage_size))}."
+                + (" Start more with torchrun, or with trainer_ext.launch." if world_size == 1 else "")
             ]
         return []
 

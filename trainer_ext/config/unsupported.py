@@ -126,11 +126,12 @@ RULES = [
 def refused_fields(args: Any, world_size: int) -> list[str]:
     options = ParallelOptions.of(args)
     ranks_per_replica = math.prod(options.degrees(Layout().model_axes).values())
+    is_split = ranks_per_replica > 1 or options.shards or options.degrees(["expert"])["expert"] > 1
     applies = {
         ALWAYS: True,
         PROCESSES: world_size > 1,
         REPLICAS: world_size > ranks_per_replica,
-        SPLIT: (world_size > 1 and (ranks_per_replica > 1 or options.shards)) or "parameters" in options.offloaded,
+        SPLIT: (world_size > 1 and is_split) or "parameters" in options.offloaded,
     }
     problems = impossible_numbers(args) + [
         f"{rule.field}={getattr(args, rule.field)!r} is refused"

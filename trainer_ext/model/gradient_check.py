@@ -11,7 +11,8 @@ from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import Deferred, WeightGradients
 from strategies.placements import Slot, local_part
 from strategies.refusal import Refusal
-from strategies.sharding.base import SHARD_AXES, DataParallel, Part, Reduction
+from strategies.sharding.at_rest import Wrap
+from strategies.sharding.base import SHARD_AXES, Part, Reduction
 from strategies.topology import Topology
 from trainer_ext.model.plan import ParallelPlan
 
@@ -26,6 +27,9 @@ def check_gradient_path(plan: ParallelPlan, topology: Topology, compiles: bool) 
     try:
         with torch.enable_grad():
             is_right = _Trial(policy, topology, reduction, dtype, compiles).is_right()
+            if topology.layout.expert > 1:
+                wrap, _ = plan.data_parallel.policy_for_experts(topology, of_experts := topology.of_experts())
+                is_right &= _Trial(wrap, of_experts, reduction, dtype, compiles).is_right()
     except Exception as error:
         is_right, failure = False, error
     if topology.cpu_world.any([not is_right])[0]:
@@ -40,9 +44,7 @@ def check_gradient_path(plan: ParallelPlan, topology: Topology, compiles: bool) 
 class _Trial:
     """All values are small whole numbers and at most two replicas add to a sum, so it is exact in any dtype."""
 
-    def __init__(
-        self, policy: type[DataParallel], topology: Topology, reduction: Reduction, dtype: torch.dtype, compiles: bool
-    ):
+    def __init__(self, policy: Wrap, topology: Topology, reduction: Reduction, dtype: torch.dtype, compiles: bool):
         self.topology = topology
         with torch.device("meta"):  # draws no random number
             model = nn.Sequential(nn.Embedding(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH))

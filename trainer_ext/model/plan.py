@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from strategies.context.strategy import ContextParallel
+from strategies.expert.strategy import ExpertParallel
 from strategies.layout import Layout
 from strategies.pipeline.strategy import PipelineParallel
 from strategies.refusal import Refusal, refuse
@@ -117,6 +118,7 @@ def _plan(
         "pipeline": plan_pipeline,
         "tensor": functools.partial(plan_tensor, styles=styles),
         "context": _context,
+        "expert": lambda structure, options, layout, args: ExpertParallel(structure, layout),
     }
     plan = ParallelPlan(
         structure,
@@ -175,7 +177,7 @@ def _general_problems(model: nn.Module, config: Any, layout: Layout) -> list[str
             "llm_int8_threshold=0."
         )
     settings = vars(config) if config is not None else {}
-    if layout.sharding * layout.pipeline * layout.context > 1:
+    if layout.sharding * layout.pipeline * layout.context * layout.expert > 1:
         problems += [
             f"With {name}={value}, ranks would skip different layers and wait for each other. Set it to 0."
             for name, value in settings.items()

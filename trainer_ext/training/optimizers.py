@@ -109,7 +109,7 @@ def _problems(optimizer: optim.Optimizer, placements: Placements, gathers: bool,
         )
     if gathers and not is_per_parameter(optimizer):
         problems.append(
-            f"{name} may need whole matrices, and with sharding or tensor parallelism a rank holds parts. Use AdamW "
+            f"{name} may need whole matrices, and on this layout a rank holds parts. Use AdamW "
             f"or SGD, or plain data parallelism. If {name} updates each element by itself, set "
             f"`is_elementwise = True` on its class. If it {_OPT_IN}."
         )

@@ -31,6 +31,8 @@ class Owners:
     def __init__(self, placements: Placements, optimizer: optim.Optimizer) -> None:
         self.placements, topology = placements, placements.topology
         used = {axis for placement in placements for axis in placements.cut_axes(placement)}
+        if topology.layout.expert > 1:  # the experts' axes cut across those of a stage
+            used = set(topology.layout.stage_axes)
         self._axes = [axis for axis in topology.layout.axes if axis in used]
         self.group = topology.along(self._axes)
         cut = [p for p in placements.parameters if placements.is_held(p) and placements.cut_axes(p)]
@@ -91,7 +93,7 @@ class Owners:
     def _share_of(self, placement: Placement) -> _Share:
         placements = self.placements
         copied_over = set(self._axes) - set(placements.cut_axes(placement))
-        is_sent = all(placements.topology.axis[axis].rank == 0 for axis in copied_over)
+        is_sent = all(placements.topology_of(placement).axis[axis].rank == 0 for axis in copied_over)
         return _Share(local_part(placement.tensor).shape, placements.pieces(placement), is_sent)
 
     def _exchange(

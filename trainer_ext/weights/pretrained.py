@@ -1,7 +1,8 @@
 """Reads safetensors files of transformers' format under the names that the model has in memory.
 
 Most tensors are only renamed, and a rank reads just its boxes of them. A few families fuse or reshape
-tensors as they load; those are converted in full, one at a time.
+tensors as they load; those are converted in full, one at a time. Experts are converted one by one, so a rank reads
+only its own.
 """
 
 import copy
@@ -14,7 +15,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.tensor_files import box_reader, read_meta_state_dict
@@ -38,6 +47,24 @@ class _Conversion(NamedTuple):
     name: str  # of its first result
     converter: WeightConverter
     sources: list[tuple[str, str]]  # keys in the files, each with the pattern that it matched
+
+    @property
+    def stacks(self) -> bool:
+        """The files have a tensor for each expert."""
+        return isinstance(first := self.converter.operations[0], MergeModulelist) and first.dim == 0
+
+    def keeps_experts_apart(self, result: Tensor) -> bool:
+        """Each index of the result's dim 0 is made from that index of the sources alone."""
+        return result.ndim == 3 and all(
+            (type(op) is Concatenate and op.dim > 0) or (type(op) is Transpose and min(op.dim0, op.dim1) > 0)
+            for op in self.converter.operations[self.stacks :]
+        )
+
+    def of_expert(self, expert: int) -> "_Conversion":
+        by_pattern = defaultdict(list)
+        for source in self.sources:
+            by_pattern[source[1]].append(source)
+        return self._replace(sources=[each[expert] for each in by_pattern.values()]) if self.stacks else self
 
 
 class PretrainedTensors:
@@ -77,32 +104,44 @@ class PretrainedTensors:
         for name, sources in groups.items():
             converter = next(each for each in converters if sources[0][1] in each.source_patterns)
             conversion = _Conversion(name, converter, sources)
-            results = self._convert(conversion, self._stored.__getitem__)
+            results = self._convert(conversion, self._stored.__getitem__, self._model)
             self.meta_state_dict |= results
             self._sources |= dict.fromkeys(results, conversion)
 
     def read_into(self, tensors: dict[str, Boxes]) -> None:
         with box_reader() as read:
 
-            def read_full(key: str) -> Tensor:
-                full = torch.empty_like(self._stored[key], device="cpu")
-                read(self._file_of[key], key, (), full)
-                return full
+            def read_rows(key: str, rows: slice | None = None) -> Tensor:
+                box = () if rows is None else (rows,)
+                out = torch.empty_like(self._stored[key][box], device="cpu")
+                read(self._file_of[key], key, box, out)
+                return out
 
             for name, boxes in tensors.items():
-                source, converted = self._sources[name], None
-                for box, part in boxes.slices():
-                    if isinstance(source, str):
+                source = self._sources[name]
+                if isinstance(source, str):
+                    for box, part in boxes.slices():
                         read(self._file_of[source], source, box, part)
-                    else:
-                        converted = self._convert(source, read_full)[name] if converted is None else converted
+                elif source.keeps_experts_apart(self.meta_state_dict[name]):
+                    for box, part in boxes.slices():
+                        for expert, room in zip(range(box[0].start, box[0].stop), part, strict=True):
+                            room.copy_(self._convert_expert(source, expert, read_rows)[name][0][box[1:]])
+                elif boxes.parts:
+                    converted = self._convert(source, read_rows, self._model)[name]
+                    for box, part in boxes.slices():
                         part.copy_(converted[box])
 
-    def _convert(self, conversion: _Conversion, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+    def _convert_expert(self, conversion: _Conversion, expert: int, read: Callable[..., Tensor]) -> dict[str, Tensor]:
+        """As a stack of one."""
+        rows = None if conversion.stacks else slice(expert, expert + 1)
+        shapes = self._model._replace(tensors={conversion.name: self._model.tensors[conversion.name][:1]})
+        return self._convert(conversion.of_expert(expert), lambda key: read(key, rows), shapes)
+
+    def _convert(self, conversion: _Conversion, read: Callable[[str], Tensor], model: "_Shapes") -> dict[str, Tensor]:
         converter: Any = copy.deepcopy(conversion.converter)
         for key, pattern in conversion.sources:
             converter.add_tensor(conversion.name, key, pattern, read(key))
-        results = converter.convert(conversion.name, model=self._model, config=self._model.config)
+        results = converter.convert(conversion.name, model=model, config=model.config)
         return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
 
 

@@ -1,0 +1,78 @@
+"""Takes the place of an experts module's `forward`. No token is dropped.
+
+    1. Sort the (token, expert) pairs by expert, and tell the group how many each expert gets.
+    2. An all-to-all carries each pair's row to the rank that holds its expert.
+    3. The module's own forward runs on what arrived, as if each row had chosen one expert with weight 1.
+    4. An all-to-all carries the results back, where they are weighted and summed.
+
+So the experts compute in their own way and dtype, and the router gets its gradient where it ran.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from strategies import compat
+from strategies.collectives import Group
+from strategies.expert.exchange import OwnTokens, Permute
+from strategies.expert.routes import Route
+from strategies.expert.shares import Experts
+from strategies.layout import split_evenly
+from strategies.ops.functions import JoinAlong
+from strategies.ops.linear import SplitLayer
+from strategies.ops.products import LayerState
+
+
+class Unit(nn.Module):
+    """Holds one layer's experts for sharding to gather. It is no part of the model, where a layer would claim it."""
+
+    def __init__(self, experts: nn.Module) -> None:
+        super().__init__()
+        self.experts, self.run = experts, experts.forward
+
+    def forward(self, rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return compat.reshape_as_new(self.run(rows, ids, weights), (len(rows), -1))
+
+
+class Dispatch(SplitLayer):
+    """The ranks of `tensor` hold the same tokens, so each sends a run of them."""
+
+    def __init__(
+        self, experts: Experts, state: LayerState, tensor: Group, find_route: Callable[[Tensor, bool], Route]
+    ) -> None:
+        super().__init__(experts.called, state)
+        self.unit, self.tensor, self.find_route = Unit(experts.called), tensor, find_route
+        self._names = list(inspect.signature(type(experts.module).forward).parameters)[1:]
+
+    @torch.compiler.disable
+    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        hidden, index, weights = (*args, *(kwargs[name] for name in self._names[len(args) :]))
+        tokens, index, weights = (each.flatten(0, -2) for each in (hidden, index, weights))
+        if self.tensor.size == 1:
+            output = self._mix(tokens, index, weights)
+        else:
+            own = (OwnTokens.apply(self.tensor, each) for each in (tokens, index, weights))
+            output = JoinAlong.apply(self.tensor, self._mix(*own), 0, split_evenly(len(tokens), self.tensor.size))
+        return compat.reshape_as_new(output, (*hidden.shape[:-1], output.shape[-1]))
+
+    def _mix(self, tokens: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        order = index.flatten().argsort(stable=True)
+        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        route = self.find_route(index.flatten(), tokens.requires_grad and torch.is_grad_enabled())
+        if route.needs_gradient and not tokens.requires_grad:  # another rank's do, say for an image, and wait for us
+            tokens = tokens.detach().requires_grad_()
+        rows = route.send(Permute.apply(tokens, order, inverse, index.shape[1]))
+        rows = run_as_top_1(self.unit, rows, route.ids, weights.dtype)
+        rows = Permute.apply(route.send_back(rows), inverse, order, 1)
+        return (rows.unflatten(0, index.shape) * weights[..., None]).sum(1).to(rows.dtype)
+
+
+def run_as_top_1(experts: Callable[..., Any], rows: Tensor, ids: Tensor, weight_dtype: torch.dtype) -> Tensor:
+    """Without any row they run on one of zeros. So backward still comes here, and their gradient is zero, not None."""
+    if len(rows):
+        return experts(rows, ids[:, None], rows.new_ones((len(rows), 1), dtype=weight_dtype))
+    padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
+    return run_as_top_1(experts, padded, ids.new_zeros(1), weight_dtype)[:0]
