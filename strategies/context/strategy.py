@@ -61,7 +61,9 @@ class ContextParallel(Strategy):
             self.problems.append(f"Context parallelism cannot split the rows of {name}: {cause}.")
             return
         module = structure.core.get_submodule
-        self.by_heads = {each for each in self.survey.mixers if can_split_heads(module(each), layout.context)}
+        self.by_heads = {
+            each for each in self.survey.mixers if can_split_heads(module(each), layout.context * layout.tensor)
+        }
         shares = (share for heads in self.survey.attentions.values() for share in split_heads(*heads, layout.tensor))
         if (fewest := min((len(share.query) for share in shares), default=layout.context)) < layout.context:
             self.problems.append(

@@ -102,7 +102,12 @@ def test_it_proposes_only_what_the_model_and_the_trainer_support():
             train, {"pipeline_parallel_degree": 1}, SLOW_LINK, optimizer_cls_and_kwargs=(UnknownOptimizer, {})
         ),
         functools.partial(train, {}, SLOW_LINK, albert),
-        functools.partial(train, {"tensor_parallel_degree": 2}, SLOW_LINK, functools.partial(tiny_model, "bloom")),
+        functools.partial(
+            train,
+            {"tensor_parallel_degree": 2},
+            SLOW_LINK,
+            functools.partial(tiny_model, num_attention_heads=1, num_key_value_heads=1),
+        ),
         functools.partial(train, {}, dataclasses.replace(SLOW_LINK, memory_bytes=2e5)),
     )
     assert own_step["layout"]["pipeline_parallel_degree"] == 1  # which this link would otherwise call for
@@ -110,8 +115,21 @@ def test_it_proposes_only_what_the_model_and_the_trainer_support():
     assert "UnknownOptimizer may need whole matrices" in whole_matrices["printed"]
     assert list(untraced["layout"].values())[:2] == [1, 1]
     assert "Only data parallelism and sharding" in untraced["printed"]
-    assert "There is no tensor plan" in impossible["refusal"]
+    assert "too few" in impossible["refusal"]
     assert "Nothing fits on 2 x cpu" in cramped["refusal"]
+
+
+def test_it_sends_tokens_to_experts_whose_gradients_would_cost_more():
+    build = functools.partial(tiny_model, "mixtral", intermediate_size=512)
+    settings = {"pipeline_parallel_degree": 1, "tensor_parallel_degree": 1}
+    chosen, without, dense = outcomes(
+        functools.partial(train, settings, SLOW_LINK, build),
+        functools.partial(train, settings | {"expert_parallel_degree": 1}, SLOW_LINK, build),
+        functools.partial(train, {"expert_parallel_degree": 2}, SLOW_LINK),
+    )
+    assert "experts over 2" in chosen["printed"] and "experts over" not in without["printed"]
+    assert_alike(chosen["logs"], without["logs"])
+    assert "LlamaForCausalLM has none" in dense["refusal"]
 
 
 def test_open_settings_stay_open_until_the_trainer_is_built(tmp_path):

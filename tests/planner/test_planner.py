@@ -112,6 +112,34 @@ def test_predicted_weights_and_cut_are_the_trainers(layout):
         assert [sum(count for _, count in chunk.layers) for chunk in chunks] == (cut or [6])
 
 
+@pytest.mark.parametrize("layout", [STAGE3, pytest.param(TP2, marks=pytest.mark.wide)], ids=["stage3", "tp2"])
+def test_predicted_experts_are_the_trainers(layout):
+    build, layout = (
+        functools.partial(tiny_model, "mixtral", vocab_size=68, intermediate_size=48),
+        layout | {"expert_parallel_degree": 2},
+    )
+
+    def held(trainer):
+        sizes = {name: local_part(each).nbytes for name, each in trainer.model.named_parameters()}
+        return sum(sizes.values()), sum(size for name, size in sizes.items() if ".experts." in name)
+
+    options = ParallelOptions(**layout)
+    choice = Choice.of(options, options.resolve(4), 2, 4, recomputes=False)
+    model = Profile(build(), Setting(8, is_gpu=False)).uncut(choice)
+    experts = model.experts.in_layers.total / choice.of_experts.num_shards
+    total = held_weights((model,)).total / choice.num_shards + experts
+    assert on_ranks(Script(build), layout, held, ranks=4) == [(total, experts)] * 4
+    assert model.layers[0][0].dispatches == (2 * 8 * 2 * 32 * 4 / choice.layout.tensor,) * 2
+
+
+def test_experts_that_sum_in_chunks_are_priced_by_the_row():
+    sizes = {"num_hidden_layers": 1, "hidden_size": 2048, "num_experts": 8, "num_experts_per_tok": 8}
+    with torch.device("meta"):
+        profile = Profile(transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes)), Setting(4096, True))
+    ((layer, _),) = profile.uncut(Choice(Layout(), 1, 1)).layers
+    assert layer.scratch < 10 * (4096 * 8 * 2048 * 4)  # a few copies of the routed rows
+
+
 def test_each_saving_lowers_the_predicted_memory():
     def memory(layout, count=8, **settings):
         return Search(profile_1b(), DEVICES["h100"], 4, 32).estimate(Choice(layout, 1, count, **settings)).memory
@@ -212,11 +240,11 @@ def test_a_loaded_model_is_traced_and_left_alone(tmp_path, family):
 
 
 def test_it_leaves_out_what_a_model_cannot_do():
-    config = tiny_model("bloom").config
+    config = tiny_model(num_attention_heads=1, num_key_value_heads=1).config
     plans = plan(config, world_size=2, seq_len=16, global_batch=4, top=20)
     assert {each.arguments["tensor_parallel_degree"] for each in plans} == {1}
     assert {each.arguments["pipeline_parallel_degree"] for each in plans} == {1, 2}
-    assert "There is no tensor plan" in repr(plans)
+    assert "too few" in repr(plans)
     with pytest.raises(ValueError, match="tensor_parallel_degree=2 cannot be planned"):
         plan(config, world_size=2, seq_len=16, global_batch=4, **TP2)
 

@@ -31,6 +31,7 @@ CLUSTERS = {
     "llama3-long": (2, ["--context_parallel_degree", "2"]),
     "llama3-70b": (8, ["--tensor_parallel_degree", "2"]),
     "llama3-70b-qlora": (2, []),
+    "qwen3-30b-a3b": (4, ["--expert_parallel_degree", "4"]),
 }
 
 
@@ -40,6 +41,7 @@ def models(tmp_path_factory):
     return {
         "gpt2": save_tiny_model(folder / "gpt2", "gpt2", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0),
         "llama": save_tiny_model(folder / "llama", num_hidden_layers=8),
+        "mixture": save_tiny_model(folder / "mixture", "qwen3_moe", num_experts=12, moe_intermediate_size=16),
     }
 
 
@@ -236,14 +238,15 @@ def test_dpo_learns_to_prefer_the_chosen_answers(models, tmp_path):
 @pytest.mark.wide(but=["qlora"])
 def test_cluster_settings_on_a_tiny_model(models, tmp_path, name):
     num_ranks, shrunk = CLUSTERS[name]
-    flags = [*short_run(models["llama"], tmp_path), *shrunk, "--gradient_accumulation_steps=4", "--use_cpu"]
+    model = models["mixture" if "--expert_parallel_degree" in shrunk else "llama"]
+    flags = [*short_run(model, tmp_path), *shrunk, "--gradient_accumulation_steps=4", "--use_cpu"]
     before, after = train(num_ranks, tmp_path, name, *flags)["eval_loss"]
     assert after < before
 
 
 def test_every_cluster_setting_is_tested_and_marked():
     texts = {name: path.read_text() for name, path in shipped_recipes().items()}
-    assert {name for name, text in texts.items() if "meta-llama/" in text} == set(CLUSTERS)
+    assert {name for name, text in texts.items() if "meta-llama/" in text or "30B" in text} == set(CLUSTERS)
     assert all("Not run on GPUs" in texts[name] for name in CLUSTERS)
 
 

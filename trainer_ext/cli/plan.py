@@ -42,9 +42,10 @@ def main(argv: list[str]) -> None:
     add("top", "how many layouts to show (default: 5)", type=int, metavar="N")
     add("json", "print a list for programs, best first", action="store_true")
     kept = parser.add_argument_group("settings to keep, as in `train`")
-    for name in ("tensor-parallel", "context-parallel", "pipeline-parallel", "sharding-parallel", "virtual-pp"):
-        add(f"{name}-degree", "", kept, type=int, metavar="N")
-    add("per-device-train-batch-size", "", kept, type=int, metavar="N")
+    for name in ("tensor", "context", "expert", "pipeline", "sharding"):
+        add(f"{name}-parallel-degree", "", kept, type=int, metavar="N")
+    for name in ("virtual-pp-degree", "per-device-train-batch-size"):
+        add(name, "", kept, type=int, metavar="N")
     for name in ("sharding", "offload", "pipeline-schedule-mode", "hybrid-parallel-topo-order"):
         add(name, "", kept, metavar="NAME")
     for name in ("sequence-parallel", "activation-checkpointing"):

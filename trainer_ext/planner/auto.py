@@ -38,6 +38,7 @@ _TRIALS = {
     "sharding": ("sharding", Layout(sharding=2)),
     "tensor": ("tensor_parallel_degree", Layout(tensor=2)),
     "context": ("context_parallel_degree", Layout(context=2)),
+    "expert": ("expert_parallel_degree", Layout(data=2, expert=2)),
     "pipeline": ("pipeline_parallel_degree", Layout(pipeline=2)),
 }
 
@@ -108,6 +109,7 @@ class _Chooser:
 
     def choose(self) -> tuple[dict[str, Any], str]:
         self._note_limits()
+        self.profile.check_expert_degree(self.given.get("expert_parallel_degree", 1))
         # A pipeline refuses a loss that calls the model twice, and a split by token one that reads hidden states.
         # Only a step would show that, so for a user's loss these two are the last resort.
         cautious = dataclasses.replace(self.search, ruled_out=frozenset({"pipeline", "sequence"}))
@@ -160,7 +162,7 @@ class _Chooser:
         if axis == "pipeline":
             problems += self.overrides.problems(layout)
         elif not suits_cut_weights(self.optimizer) and (
-            axis == "sharding" or (axis == "tensor" and self.profile.is_traced)
+            axis in ("sharding", "expert") or (axis == "tensor" and self.profile.is_traced)
         ):
             problems.append(f"{self.optimizer.__name__} may need whole matrices.")
         styles = self.styles if axis == "tensor" else None

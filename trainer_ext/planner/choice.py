@@ -2,10 +2,10 @@
 
 import functools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from strategies.layout import Layout
+from strategies.layout import ExpertLayout, Layout
 from strategies.pipeline import schedules
 from strategies.pipeline.jobs import Schedule, chunk_ranks
 from strategies.pipeline.program import prove
@@ -44,6 +44,7 @@ class Choice:
             "tensor_parallel_degree": layout.tensor,
             "sequence_parallel": self.splits_tokens,
             "context_parallel_degree": layout.context,
+            "expert_parallel_degree": layout.expert,
             "pipeline_parallel_degree": layout.pipeline,
             "virtual_pp_degree": self.num_chunks,
             "pipeline_schedule_mode": self.schedule if layout.pipeline > 1 else None,
@@ -53,6 +54,12 @@ class Choice:
             "gradient_accumulation_steps": self.num_micro_batches,
             "activation_checkpointing": self.recomputes,
         } | ({"offload": ",".join(self.offload)} if self.offload else {})
+
+    @functools.cached_property
+    def of_experts(self) -> "Choice | None":
+        """As the experts' weights see it, where that differs."""
+        is_apart = self.layout.expert > 1 and not isinstance(self.layout, ExpertLayout)
+        return replace(self, layout=self.layout.of_experts()) if is_apart else None
 
     @property
     def num_shards(self) -> int:

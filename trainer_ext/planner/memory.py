@@ -6,6 +6,7 @@ where all gradients exist and sharding reduces those of the root weights.
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -41,7 +42,11 @@ def peak_memory(chunks: Sequence[ChunkUsage], choice: Choice, setting: Setting, 
     peak = Memory(0, 0, 0, 0, 0)
     for own, ranks in alike.items():
         for rank in dict.fromkeys([ranks[0], ranks[-1]]):
-            peak = max(peak, *_Rank(own, choice, setting).instants(rank), key=sum)
+            most = max(_Rank(own, choice, setting).instants(rank), key=sum)
+            if choice.of_experts:
+                experts = _Rank(tuple(chunk.experts for chunk in own), choice.of_experts, setting)
+                most = Memory(*map(operator.add, most, max(experts.instants(rank), key=sum)))
+            peak = max(peak, most, key=sum)
             if peak.total > limit:
                 return peak
     return peak
@@ -52,9 +57,10 @@ def least_memory(model: ChunkUsage, choice: Choice, setting: Setting) -> float:
     num_stages, count = choice.layout.pipeline, choice.num_micro_batches
     held = (model.in_layers + model.root) / num_stages
     shard = held / choice.num_shards
+    state = least_memory(model.experts, choice.of_experts, setting) if choice.of_experts else 0.0
     if choice.offload:
-        return shard.gradients * (count > num_stages)
-    state = shard.total + setting.optimizer_bytes(shard)
+        return state + shard.gradients * (count > num_stages)
+    state += shard.total + setting.optimizer_bytes(shard)
     if choice.num_shards > 1 and choice.sharding != "stage3":
         state += held.gathered
     in_flight = (min(count, num_stages) + 1) / 2

@@ -20,7 +20,7 @@ def layers_on_host(chunks: Sequence[ChunkUsage], choice: Choice) -> Weights:
 def update_buffers(shard: Weights, choice: Choice, setting: Setting) -> float:
     """Of an update in turns. With 8-bit state, a tensor's owner holds all of it and its gradient, as they came too."""
     layout, largest = choice.layout, setting.largest_trained
-    is_whole = setting.has_8bit_state and choice.num_shards * layout.tensor > 1
+    is_whole = setting.has_8bit_state and choice.num_shards * layout.tensor * layout.expert > 1
     turn = min(max(TURN_BYTES, largest if is_whole else largest / choice.num_shards), shard.trained)
     copies = setting.num_optimizer_states * ("optimizer" in choice.offload) + 2 * ("parameters" in choice.offload)
     return _TURNS_AT_ONCE * turn * copies + 4 * largest * is_whole
@@ -33,7 +33,8 @@ def host_bytes(chunks: Sequence[ChunkUsage], choice: Choice, setting: Setting) -
     saved = sum(chunk.saved_in_layers(choice.recomputes) for chunk in chunks)
     state = setting.optimizer_bytes(shard) * ("optimizer" in choice.offload)
     activations = saved * min(choice.num_micro_batches, layout.pipeline) * ("activations" in choice.offload)
-    return (state + layers.total + layers.trained + activations) / layout.pipeline
+    experts = host_bytes([chunk.experts for chunk in chunks], choice.of_experts, setting) if choice.of_experts else 0
+    return (state + layers.total + layers.trained + activations) / layout.pipeline + experts
 
 
 def pass_seconds(computing: float, layer: Usage, choice: Choice, device: Device) -> float:

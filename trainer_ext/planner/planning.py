@@ -32,6 +32,7 @@ _SETTING_OF = {
     "tensor": "tensor_parallel_degree",
     "sequence": "sequence_parallel",
     "context": "context_parallel_degree",
+    "expert": "expert_parallel_degree",
     "pipeline": "pipeline_parallel_degree",
 }
 
@@ -110,6 +111,7 @@ def plan(
         for axis, name in _SETTING_OF.items()
         if axis in profile.limits and given.get(name, 0) > (axis != "sequence")
     )
+    profile.check_expert_degree(given.get("expert_parallel_degree", 1))
     search = Search(profile, device, world_size, global_batch, given)
     best = search.best(top)
     if not best:

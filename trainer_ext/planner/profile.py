@@ -12,16 +12,20 @@ from torch import nn
 
 from strategies.context.delta import can_split_heads
 from strategies.costs import Work, weights_cost
+from strategies.expert.shares import Experts, experts_of
+from strategies.expert.strategy import ExpertParallel
+from strategies.layout import Layout
 from strategies.ops.cross_entropy import CHUNK_ELEMENTS, GPU_CHUNK_FACTOR
 from strategies.ops.linear import is_plain_embedding
 from strategies.pipeline.balance import balance, layer_ranges
 from strategies.placements import Slot, named_slots
-from strategies.refusal import Refusal
+from strategies.refusal import Refusal, refuse
 from strategies.stack import ModelStructure
 from strategies.tensor.plan import LayerPlan, TensorPlan
 from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.model.tensor_plan import plan_chooser
 from trainer_ext.planner.choice import Choice
+from trainer_ext.planner.experts import with_experts
 from trainer_ext.planner.tracing import Trace, trace_layer
 from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
 
@@ -49,6 +53,12 @@ class ChunkUsage:
         return sum((usage.weights for usage, count in self.layers for _ in range(count)), Weights())
 
     @functools.cached_property
+    def experts(self) -> "ChunkUsage":
+        """Their weights alone, as a model of its own. Sharding treats them so."""
+        layers = tuple((Usage(usage.experts), count) for usage, count in self.layers if usage.experts.total)
+        return ChunkUsage(layers, None, None, Weights())
+
+    @functools.cached_property
     def deferred(self) -> float:
         return sum(usage.deferred * count for usage, count in self.layers) + sum(end.deferred for end in self.ends)
 
@@ -62,7 +72,7 @@ class ChunkUsage:
 
     @functools.cached_property
     def hidden(self) -> float:
-        return max(usage.hidden for usage in (*self.ends, *(usage for usage, _ in self.layers)))
+        return max((usage.hidden for usage in (*self.ends, *(usage for usage, _ in self.layers))), default=0.0)
 
 
 class _Share(NamedTuple):
@@ -72,6 +82,7 @@ class _Share(NamedTuple):
     splits_tokens: bool
     num_rows: int
     context: int
+    expert: int
 
 
 class Profile:
@@ -91,6 +102,7 @@ class Profile:
         if any(packing.threshold for packing in quantized_layers(model).values()):
             self.limits["context"] = "its 8-bit layers look for outliers among all tokens"
         self.is_traced, self.max_tensor = True, 1
+        self.max_expert = self._count_experts(structure)
         self._chooser = plan_chooser(structure, styles, torch.device("cpu"))
         self._sort_weights()
         for name in ("_plan", "_trace", "_layer", "_ends", "_cut", "_chunk", "_chunks"):
@@ -101,17 +113,21 @@ class Profile:
             if getattr(self.core, "main_input_name", "input_ids") != "input_ids":
                 raise Refusal("its input is not text")
             for kind in set(self._kinds):
-                self._trace(kind, 1, False, False)
+                self._trace(kind, 1, False, False, False)
         except Exception as error:  # the model's own code, which may need real values
             self.is_traced = False
             reason = f"the activations of {type(self.core).__name__} cannot be traced ({first_sentence(error)})"
-            self.limits = dict.fromkeys(("tensor", "sequence", "context", "pipeline"), reason)
+            self.limits = dict.fromkeys(("tensor", "sequence", "context", "expert", "pipeline"), reason)
         else:
             self._find_tensor_limits()
 
     @property
     def is_half(self) -> bool:
         return (self.setting.autocast or self.dtype).itemsize == 2
+
+    def check_expert_degree(self, degree: int) -> None:
+        if degree > self.max_expert:
+            refuse(ExpertParallel(ModelStructure.of(self.model), Layout(expert=degree)).problems)
 
     def chunks_of(self, choice: Choice) -> tuple[ChunkUsage, ...]:
         """The model as the trainer would cut it."""
@@ -145,20 +161,27 @@ class Profile:
             self._kinds.append(seen.setdefault((type(layer), shapes, needs_gradient), index))
             self._needs_gradient.append(needs_gradient)
 
+    def _count_experts(self, structure: ModelStructure) -> int:
+        """Of the layer with the fewest."""
+        strategy = ExpertParallel(structure, Layout(expert=2))
+        if strategy.layers and strategy.problems:
+            self.limits["expert"] = first_sentence(strategy.problems[0])
+        return min((each.module.num_experts for each in strategy.layers), default=1)
+
     def _find_tensor_limits(self) -> None:
         try:
-            blocks = [block for layer in self._plan(2, False).values() for block in layer.blocks]
+            blocks = [block for layer in self._plan(2, False, False).values() for block in layer.blocks]
             self.max_tensor = min((block.num_units for block in blocks), default=8)
         except Refusal as refusal:
             self.limits |= dict.fromkeys(("tensor", "sequence"), first_sentence(refusal))
             return
         try:
-            self._plan(2, True)
+            self._plan(2, True, False)
         except Refusal as refusal:
             self.limits["sequence"] = first_sentence(refusal)
 
-    def _plan(self, tensor: int, splits_tokens: bool) -> TensorPlan:
-        return self._chooser.choose(tensor, splits_tokens=splits_tokens)
+    def _plan(self, tensor: int, splits_tokens: bool, dispatches: bool) -> TensorPlan:
+        return self._chooser.choose(tensor, splits_tokens=splits_tokens, splits_experts=not dispatches)
 
     def _cut(self, num_chunks: int, splits_tokens: bool) -> list[int]:
         if num_chunks == 1:
@@ -173,38 +196,45 @@ class Profile:
             layers, first if is_first else None, last if is_last else None, tied if is_first or is_last else Weights()
         )
 
-    def _trace(self, kind: int, tensor: int, splits_tokens: bool, splits_rows: bool) -> Trace:
+    def _trace(self, kind: int, tensor: int, splits_tokens: bool, splits_rows: bool, dispatches: bool) -> Trace:
         layer = self.stack[kind]
         return trace_layer(
             self.model,
             self.stack,
             layer,
-            self._plan(tensor, splits_tokens)[layer] if tensor > 1 else LayerPlan(),
+            self._plan(tensor, splits_tokens, dispatches)[layer] if tensor > 1 else LayerPlan(),
             self.setting,
             tensor=tensor,
             splits_rows=splits_rows,
+            dispatches=dispatches,
             needs_input_gradient=self._needs_gradient[kind],
         )
 
     def _layer(self, kind: int, share: _Share) -> Usage:
-        tensor, splits_tokens, num_rows, context = share
+        experts = experts_of(self.stack[kind]) if share.expert > 1 else None
+        usage = self._beside_experts(kind, share, experts)
+        return with_experts(usage, experts, share.expert) if experts else usage
+
+    def _beside_experts(self, kind: int, share: _Share, experts: Experts | None) -> Usage:
+        tensor, splits_tokens, num_rows, context, _ = share
         if self.is_traced:
-            trace = self._trace(kind, tensor, splits_tokens, context > 1)
+            trace = self._trace(kind, tensor, splits_tokens, context > 1, experts is not None)
             usage = trace.usage(num_rows / context)
             if (
                 context == 1
                 or trace.exchanges
-                or any(can_split_heads(each, context) for each in self.stack[kind].children())
+                or any(can_split_heads(each, context * tensor) for each in self.stack[kind].children())
             ):
                 return usage
             return dataclasses.replace(trace.usage(num_rows), hidden=usage.hidden)  # it runs on gathered rows
         slots = [slot for _, slot in named_slots(self.stack[kind])]
         product = Work(2 * weights_cost(slots) * num_rows * self.setting.seq_len)
-        return Usage(Weights.of(self.stack[kind].parameters()), product, product, product)
+        apart = {slot.get() for slot in experts.splits(range(1))} if experts else set()
+        return Usage(Weights.of(set(self.stack[kind].parameters()) - apart), product, product, product)
 
     def _ends(self, share: _Share) -> tuple[Usage, Usage, Weights]:
         """By formula, since the head's loss counts the labels, and a fake tensor has none."""
-        tensor, splits_tokens, num_rows, context = share
+        tensor, splits_tokens, num_rows, context, _ = share
         first, last = ({slot.get() for slot in slots} for slots in (self._first, self._last))
         width = getattr(self.config, "hidden_size", 0) if self.is_traced else 0
         vocabulary = getattr(self.config, "vocab_size", 0)
@@ -276,7 +306,8 @@ class Profile:
 
 
 def _share_of(choice: Choice) -> _Share:
-    return _Share(choice.layout.tensor, choice.splits_tokens, choice.num_rows, choice.layout.context)
+    layout = choice.layout
+    return _Share(layout.tensor, choice.splits_tokens, choice.num_rows, layout.context, layout.expert)
 
 
 def first_sentence(problem: object) -> str:

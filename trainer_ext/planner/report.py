@@ -1,6 +1,7 @@
 """The planner's answer: a list that prints as a table, in a terminal and in Jupyter."""
 
 import html
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from trainer_ext.planner.profile import Profile, first_sentence
 from trainer_ext.planner.search import Estimate, Search
 
 _COLUMNS = (
-    *("data", "sharding", "context", "tensor", "pipeline", "batches", "checkpointing"),
+    *("data", "sharding", "context", "tensor", "expert", "pipeline", "batches", "checkpointing"),
     *("weights", "gradients", "optimizer", "activations", "buffers", "GiB", "step", "idle"),
 )
 
@@ -51,6 +52,7 @@ class Plan:
             f"{settings['sharding_parallel_degree']} {settings['sharding'] or ''}".strip(),
             str(settings["context_parallel_degree"]),
             f"{settings['tensor_parallel_degree']}{' sequence' * settings['sequence_parallel']}",
+            str(settings["expert_parallel_degree"]),
             f"{settings['pipeline_parallel_degree']} {settings['pipeline_schedule_mode'] or ''}{chunks}".strip(),
             f"{settings['gradient_accumulation_steps']} of {settings['per_device_train_batch_size']}",
             "yes" if settings["activation_checkpointing"] else "no",
@@ -70,15 +72,21 @@ class Plans(list[Plan]):
         super().__init__(plans)
         self.title, self.notes = title, notes
 
+    def _rows(self) -> list[list[str]]:
+        """Most models have no experts, and their table no such column."""
+        has_experts = any(plan.arguments["expert_parallel_degree"] > 1 for plan in self)
+        shown = [name != "expert" or has_experts for name in _COLUMNS]
+        return [list(itertools.compress(row, shown)) for row in (_COLUMNS, *(plan.cells() for plan in self))]
+
     def __repr__(self) -> str:
-        table = text_table([list(_COLUMNS), *(plan.cells() for plan in self)])
+        table = text_table(self._rows())
         return "\n".join([self.title, "", *table, "", *self.notes, "", *(plan.flags for plan in self[:1])])
 
     def _repr_html_(self) -> str:
         def tagged(tag: str, texts: Iterable[str]) -> str:
             return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
 
-        rows = [tagged("th", _COLUMNS), *(tagged("td", plan.cells()) for plan in self)]
+        rows = [tagged("td" if index else "th", row) for index, row in enumerate(self._rows())]
         table = f"<table>{tagged('caption', [self.title])}{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
         return table + tagged("p", self.notes) + tagged("code", (plan.flags for plan in self[:1]))
 
@@ -105,7 +113,8 @@ def in_words(choice: Choice) -> str:
     extras = " with checkpointing" * choice.recomputes + f" ({', '.join(choice.offload)} offloaded)" * bool(
         choice.offload
     )
-    return " x ".join(text for text, is_used in parts.items() if is_used) + extras
+    experts = f", experts over {layout.expert}" * (layout.expert > 1)
+    return " x ".join(text for text, is_used in parts.items() if is_used) + experts + extras
 
 
 def limit_notes(profile: Profile) -> list[str]:

@@ -61,12 +61,13 @@ class Search:
             if self._least_memory(branch) <= self.memory_limit:
                 clock = self._clock(branch)
                 floors.append((clock.floor(self.profile.uncut(branch)), branch, clock))
-        found: dict[tuple[int, int, int, str | None], Estimate] = {}
+        found: dict[tuple[object, ...], Estimate] = {}
         to_beat = math.inf
         for floor, branch, clock in sorted(floors, key=lambda entry: entry[0]):
             if floor >= to_beat:
                 break
-            family = branch.layout.tensor, branch.layout.context, branch.layout.pipeline, branch.sharding
+            layout = branch.layout
+            family = layout.tensor, layout.context, layout.expert, layout.pipeline, branch.sharding
             bar = min(to_beat, found[family].timing.seconds) if family in found else to_beat
             for choice in self.leaves(branch) if floor < bar else ():
                 chunks, summary = self.profile.chunks_of(choice), choice.summary
@@ -127,13 +128,16 @@ class Search:
             sequences = [
                 each for each in pick("sequence_parallel", [False, True], "sequence") if tensor > 1 or not each
             ]
-            for rows, splits_tokens, recomputes, (stage, degree) in itertools.product(
+            stage_sizes = divisors(world // pipeline)
+            experts = pick("expert_parallel_degree", stage_sizes, "expert")
+            for rows, splits_tokens, recomputes, (stage, degree), expert in itertools.product(
                 sizes[kept][::-1],
                 sequences[kept],
                 pick("activation_checkpointing", [False, True])[kept],
                 self._shardings(num_replicas, context)[kept],
+                [degree for degree in experts if degree in stage_sizes and degree <= profile.max_expert][kept],
             ):
-                layout = Layout(num_replicas // degree, degree, tensor, pipeline, order, context)
+                layout = Layout(num_replicas // degree, degree, tensor, pipeline, order, context, expert=expert)
                 cut = tuple(counts) if counts else None
                 choice = Choice(layout, rows, share // rows, stage, splits_tokens, recomputes, layer_counts=cut)
                 if "parameters" not in offload or stage in (None, "stage3"):

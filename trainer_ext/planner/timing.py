@@ -13,6 +13,7 @@ from trainer_ext.planner.profile import ChunkUsage
 from trainer_ext.planner.usage import Setting, Usage, Weights
 
 _CALLS_PER_TENSOR = 8  # about what FSDP2 makes to copy a parameter into a collective and out of it
+_CALLS_AFTER_A_WAIT = 20  # that a device idles through, once the host has read the experts' counts
 
 
 class Timing(NamedTuple):
@@ -41,6 +42,7 @@ class Clock:
         # Neighbouring stages talk one to one, so a rank has only its own way out of the node.
         spans_nodes = choice.stride("pipeline") * layout.pipeline > device.ranks_per_node
         self.pipeline_link = device.between if spans_nodes else device.inside
+        self.experts = Clock(choice.of_experts, device, setting, is_half) if choice.of_experts else None
         self._costs: dict[tuple[ChunkUsage, bool], JobCosts] = {}
 
     def floor(self, model: ChunkUsage) -> float:
@@ -93,6 +95,13 @@ class Clock:
             back += ahead * (is_layer and self.choice.recomputes)
             if is_layer and self.choice.offload:
                 ahead, back = (pass_seconds(each, usage, self.choice, self.device) for each in (ahead, back))
+            if self.experts and usage.experts.total:
+                ahead, back = (
+                    pass_seconds(each, Usage(usage.experts), self.experts.choice, self.device) for each in (ahead, back)
+                )
+                ahead, back, late = self.experts._with_sharding(
+                    usage.experts, ahead, back, late, defers, is_hidden=True
+                )
             if is_layer:
                 ahead, back, late = self._with_sharding(usage.weights, ahead, back, late, defers, is_hidden=True)
             forward, backward_input = forward + ahead * count, backward_input + back * count
@@ -113,6 +122,10 @@ class Clock:
         seconds, link = functools.partial(self.device.seconds, is_half=self.is_half), self.links["tensor"]
         # An all-to-all sends as much as a ring gathers.
         waits = [sum(self._collective("context", "all_gather", size) for size in usage.exchanges)] * 2
+        if self.experts and usage.dispatches:
+            sending = sum(map(self.experts._all_to_all, usage.dispatches))
+            counting = self.experts._all_to_all(0) + _CALLS_AFTER_A_WAIT * self.device.operation_seconds
+            waits = [waits[0] + sending + counting, waits[1] + sending]
         for kind, size, is_backward, input_flops, weight_flops in usage.transfers:
             beside = seconds(Work(input_flops + weight_flops * (not defers)))
             waits[is_backward] += link.exposed(self._collective("tensor", kind, size), beside)
@@ -144,15 +157,19 @@ class Clock:
         # Zeroing, the norm and clipping pass over the gradients; the update reads and writes weights and state.
         update = 5 * shard.gradients + 2 * (1 + self.setting.num_optimizer_states) * shard.trained
         seconds = self.device.seconds(Work(0, update, held.num_tensors))
+        if self.experts:
+            seconds += self.experts._once_a_step(tuple(chunk.experts for chunk in chunks), beside, is_floor)
         if self.choice.offload:
             seconds += update_seconds(chunks, shard, self.choice, self.device, self.setting)
         if self.setting.has_8bit_state:  # weights and gradients go to their owners, and weights come back
             link = self.links["sharding" if num_shards > 1 else "tensor"]
-            seconds += link.send_seconds(3 * shard.trained) * (num_shards * self.choice.layout.tensor > 1)
+            seconds += link.send_seconds(3 * shard.trained) * (
+                num_shards * self.choice.layout.size(["tensor", "expert"]) > 1
+            )
         # The first end's gradient is the last to be ready, so nothing is left to hide its reduction.
         last_ready = sum((c.first.weights + c.tied for c in chunks if c.first is not None), Weights())
         across, late = (self._collective("data", "all_reduce", w.gradients / num_shards) for w in (held, last_ready))
-        if self.stage is None or self.device.is_gpu:
+        if not self.choice.layout.experts_span_replicas if self.stage is None else self.device.is_gpu:
             across = max(self.links["data"].exposed(across, beside), 0 if is_floor else late)
         seconds += across
         units = [(usage.weights, count, True) for chunk in chunks for usage, count in chunk.layers]
@@ -175,6 +192,15 @@ class Clock:
     def _waiting(self, sending: float, copying: float, beside: float) -> float:
         """On a CPU, FSDP2 has no second stream, and waits for each collective."""
         return copying + self.links["sharding"].exposed(sending, beside * self.device.is_gpu)
+
+    def _all_to_all(self, num_bytes: float) -> float:
+        """Each rank sends straight to the others, and so has only its own way out of the node."""
+        degree, device = self.choice.layout.expert, self.device
+        last = self.choice.layout.rank_at(None, expert=degree - 1)
+        if last < device.ranks_per_node:
+            return device.inside.send_seconds(num_bytes * (1 - 1 / degree))
+        num_nodes = min(last // device.ranks_per_node + 1, degree)
+        return device.between.send_seconds(num_bytes * (1 - 1 / num_nodes))
 
     def _collective(self, axis: str, kind: Collective, num_bytes: float) -> float:
         link: Link = self.links[axis]

@@ -33,6 +33,7 @@ from strategies.tensor.split import LayerSplitter
 from strategies.topology import Topology
 from trainer_ext.model.context_access import TransformersAccess
 from trainer_ext.model.quantization import quantized_layers, use_packed_layers, without_quantization_state
+from trainer_ext.planner.experts import trace_dispatch
 from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
 
 # A prime that is in no weight's shape. A tensor whose size it divides grows with the micro-batch.
@@ -54,6 +55,7 @@ class Trace(TorchDispatchMode):
         self.live, self.peak, self.saved = ({False: 0, True: 0} for _ in range(3))
         self.hidden = self.deferred = 0
         self.exchanges: list[int] = []
+        self.dispatches: list[int] = []
 
     def usage(self, num_rows: float) -> Usage:
         scale = num_rows / self.num_rows
@@ -74,6 +76,7 @@ class Trace(TorchDispatchMode):
             transfers,
             *sizes,
             tuple(size * scale for size in self.exchanges),
+            tuple(size * scale for size in self.dispatches),
         )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -173,6 +176,16 @@ class _GpuKernels(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _OneChunk(TorchFunctionMode):
+    """Chunks of a fixed number of tokens, as experts sum their results in, would not be seen to grow."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_by_size = func is Tensor.split and isinstance(args[-1], int) and len(args) == 2
+        if is_by_size and not (kwargs or {}).get("dim") and len(args[0]) % _MARK == 0 and args[1] % _MARK:
+            return args[:1]
+        return func(*args, **kwargs or {})
+
+
 class _TracedUlysses:
     """A rank's share of the heads for all tokens is as large as all heads for its share of the rows."""
 
@@ -204,9 +217,10 @@ def trace_layer(
     *,
     tensor: int,
     splits_rows: bool,
+    dispatches: bool,
     needs_input_gradient: bool,
 ) -> Trace:
-    """`plan` is the layer's tensor plan. The model itself is left alone."""
+    """`plan` is the layer's tensor plan, and `dispatches` means expert parallelism. The model itself is left alone."""
     model, layer, plan = _weightless_copy(model, stack, layer, plan)
     group, gradients, num_rows = _TracedGroup(tensor), _TracedGradients(), _MARK * tensor
     state = LayerState(gradients, group=group)
@@ -216,7 +230,10 @@ def trace_layer(
         LayerSplitter(state, placements, OwnDropout(group, _CPU, Dropouts([]))).split(layer, plan)
     use_packed_layers(model, LayerState(gradients))
     use_local_layers(layer, LayerState(gradients))
-    weights = Weights.of(layer.parameters(), is_cast=setting.autocast is not None)
+    apart = trace_dispatch(layer, state, group, lambda size: trace.dispatches.append(size)) if dispatches else set()
+    weights = Weights.of(
+        (each for each in layer.parameters() if each not in apart), is_cast=setting.autocast is not None
+    )
     group.trace = gradients.trace = trace = Trace(num_rows, weights, setting.is_gpu)
     for module in layer.modules() if splits_rows else ():
         TransformersAccess.route_attention(module, _TracedUlysses(trace))
@@ -315,6 +332,7 @@ def _forward_modes(setting: Setting) -> Iterator[None]:
     with (
         torch.autocast("cpu", setting.autocast, enabled=setting.autocast is not None, cache_enabled=False),
         _GpuKernels() if setting.is_gpu else contextlib.nullcontext(),
+        _OneChunk(),
     ):
         yield
 

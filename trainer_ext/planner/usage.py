@@ -93,3 +93,5 @@ class Usage:
     deferred: float = 0.0  # from backward_input to backward_weight
     scratch: float = 0.0  # the most that it holds while it runs, beyond `saved`
     exchanges: tuple[float, ...] = ()  # the context group's all-to-alls, in forward and again in backward
+    dispatches: tuple[float, ...] = ()  # the expert group's, likewise
+    experts: Weights = Weights()  # a rank's under expert parallelism, which `weights` then leaves out

@@ -1,0 +1,51 @@
+"""What expert parallelism makes of a traced layer. Routing is taken to be even.
+
+A rank then gets as many rows as it sends, whatever the degree. So a layer is traced once, with one expert, and the
+passes over a rank's other experts are added by formula.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from strategies.collectives import Group
+from strategies.costs import Work
+from strategies.expert.dispatch import Dispatch
+from strategies.expert.routes import Route
+from strategies.expert.shares import Experts, experts_of
+from strategies.ops.products import LayerState
+from trainer_ext.planner.usage import Usage, Weights
+
+
+def trace_dispatch(layer: nn.Module, state: LayerState, tensor: Group, note: Callable[[int], None]) -> set[Tensor]:
+    """Changes a weightless `layer` for good, and returns its expert's weights. `note` gets each all-to-all's bytes."""
+
+    def send(rows: Tensor) -> Tensor:
+        note(rows.nbytes)
+        return rows.clone()
+
+    if (experts := experts_of(layer)) is None:
+        return set()
+    slots = experts.keep(range(1))
+    experts.called.forward = Dispatch(
+        experts, state, tensor, lambda ids, needs_gradient: Route(send, send, torch.zeros_like(ids), needs_gradient)
+    )
+    return {slot.get() for slot in slots}
+
+
+def with_experts(usage: Usage, experts: Experts, degree: int) -> Usage:
+    """Each pass reads the weights. Backward also builds a gradient for each whole stack, and then adds it."""
+    tensors = [slot.get() for slot in experts.splits(range(1))]
+    held = Weights.of(tensors) / degree
+    largest = max(tensor.nbytes for tensor in tensors) / degree
+    folded = held.total * bool(experts.wrappers)  # peft adds its adapters into a copy, which backward needs
+    return dataclasses.replace(
+        usage,
+        experts=held,
+        forward=usage.forward + Work(0, held.total + 2 * folded),
+        backward_input=usage.backward_input + Work(0, held.total + 4 * held.trained + 3 * folded),
+        saved=usage.saved + folded,
+        scratch=usage.scratch + largest * bool(held.trained),
+    )
