@@ -74,7 +74,7 @@ class PlanChooser:
                     return None
                 linear.style = styles.get(linear.module, role).removeprefix("fused_")
         split = {linear.module for layer in plan.values() for linear in layer.linears}
-        return plan if split and named.keys() <= split else None
+        return plan if (split or experts) and named.keys() <= split else None
 
     @functools.cached_property
     def _finder(self) -> Finder | str:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
+import re
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from strategies.placements import Slot, Span, is_plain_parameter
 from strategies.tensor.plan import Cut, Experts, Shares
 
 _ALIGNMENT = 8  # grouped products need rows of whole 16 bytes
-_DOWN, _OUTPUT_BIAS = "down_proj", "down_proj_bias"
+_UP, _DOWN, _OUTPUT_BIAS = re.compile("(gate_up|gate|up)_proj"), "down_proj", "down_proj_bias"
 
 
 class _Enter(torch.autograd.Function):
@@ -75,7 +76,7 @@ def plan_experts(module: nn.Module, layer: nn.Module, light: nn.Module, argument
         return None
     for inner_dim, is_interleaved in itertools.product((2, 1), (False, True)):  # of the down projection
         width = weights[_DOWN].shape[inner_dim]
-        dims = {name: -1 if each.ndim == 2 else 3 - inner_dim for name, each in weights.items() if "up_proj" in name}
+        dims = {name: -1 if each.ndim == 2 else 3 - inner_dim for name, each in weights.items() if _UP.match(name)}
         dims = {name: dim % weights[name].ndim for name, dim in dims.items()} | {_DOWN: inner_dim}
         repeats = {name: weights[name].shape[dim] // width for name, dim in dims.items()}
         unit = math.gcd(width, _ALIGNMENT)
@@ -105,8 +106,8 @@ def _is_proved(light: Any, arguments: Any, dims: dict[str, int], repeats: dict[s
     whole = {}
     for name, weight in light.named_parameters(recurse=False):
         shape = [4 * repeats[name] if dim == dims.get(name) else size for dim, size in enumerate(weight.shape)]
-        noise = torch.randn(shape[1:], generator=generator, device="cpu") / max(shape[1:], default=1) ** 0.5
-        whole[name] = noise.to(weight.device).expand(shape)
+        noise = torch.randn(shape[1:], generator=generator) / max(shape[1:], default=1) ** 0.5
+        whole[name] = noise.expand(shape)
 
     def run(weights: dict[str, Tensor]) -> Tensor:
         small = copy.copy(light)

@@ -1,5 +1,6 @@
 """Finds a tensor plan by trial, on a light copy of the model that runs one layer of each kind."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -39,9 +40,7 @@ class Finder:
             each: kinds.setdefault(kind_of(self._twin[each]), self._twin[each]) for each in structure.layers
         }
         self._shapes = {self._twin[each]: linear_shape(base_of(each)) for each in splittable_linears(structure)}
-        device = next(light.parameters()).device
-        self._own_rng = lambda: torch.random.fork_rng([device] if device.type == "cuda" else [])
-        with self._own_rng(), torch.enable_grad():
+        with _apart_from_training():
             widths = {module: shape[0] for module, shape in self._shapes.items()}
             self.recording = Recording(ModelStructure.of(light), forward, widths)
             self.recording.replay(lambda module, _: self.recording.products[module].clone())
@@ -53,7 +52,7 @@ class Finder:
         recording = self.recording
         chosen = None if styles is None else {self._twin[module]: style for module, style in styles.items()}
         plans = {layer: LayerPlan() for layer in recording.layers}
-        with self._own_rng(), torch.enable_grad():
+        with _apart_from_training():
             regions = [each for each in find_regions(recording, degree) if self._is_wanted(each, chosen)]
             for block in (block for group in _groups(regions) for block in prove(group) or ()):
                 plans[recording.layer_of[block.row.module]].blocks.insert(0, block)
@@ -63,7 +62,10 @@ class Finder:
                     self._add_experts(layer, plan, degree)
                 if splits_tokens and (dim := self._token_dim(layer)) is not None:
                     plan.tokens = survey_tokens(recording, layer, plan, degree, dim)
-        return {layer: self._for_layer(layer, plans[self._first_of[layer]]) for layer in self.structure.layers}
+        return {
+            layer: self._for_layer(layer, plans.get(self._first_of[layer], LayerPlan()))
+            for layer in self.structure.layers
+        }
 
     def _is_wanted(self, region: Region, chosen: Mapping[nn.Module, str] | None) -> bool:
         if chosen is None:
@@ -103,6 +105,7 @@ class Finder:
         own = copy.deepcopy(plan, {id(twin): module for twin, module in real.items()})
         if own.tokens:
             own.tokens.is_read = self._twin[layer] in self.recording.read_layers
+            own.tokens.familiar |= self.recording.float_arguments
         return own
 
 
@@ -119,3 +122,9 @@ def _groups(regions: list[Region]) -> Iterator[list[Region]]:
         groups = [group for group in groups if not group[0] & marks]
         groups.append((marks.union(*(each for each, _ in joined)), [region, *(r for _, each in joined for r in each)]))
     return (members for _, members in groups)
+
+
+@contextlib.contextmanager
+def _apart_from_training() -> Iterator[None]:
+    with torch.device("cpu"), torch.random.fork_rng([]), torch.autocast("cpu", enabled=False), torch.enable_grad():
+        yield

@@ -75,6 +75,7 @@ class TokenPlan:
     gathered: dict[nn.Module, bool] = field(default_factory=dict)  # and whether their output is whole, and is cut
     local: list[Slot] = field(default_factory=list)  # weights that see this rank's tokens alone
     is_read: bool = False  # the model does more with the layer's output than pass it to the next
+    familiar: frozenset[str] = frozenset({"inputs_embeds", "attention_mask"})  # features with which that is known
 
 
 @dataclass(eq=False)

@@ -100,7 +100,7 @@ def _block_of(region: Region) -> Block:
 
 def _factors_in_mean(shares: Shares, width: int) -> tuple[float, ...]:
     """Each feature counts once, which a rank's one factor can see to only if all of its own have as many holders."""
-    indices = [_indices(spans, torch.device("cpu")) for spans in shares]
+    indices = [_indices(spans) for spans in shares]
     holders = [torch.cat(indices).bincount()[own].unique() for own in indices]
     if any(len(each) > 1 for each in holders):
         raise Mismatch
@@ -120,7 +120,7 @@ def _possible_changes(region: Region, block: Block) -> Iterator[tuple[Any, Setti
     for path, module in [("", owner)] if owner in recording.layers else owner.named_modules():
         if path and not any(cut.slot.module is module and cut.shares for cut in block.cuts):
             continue
-        for name in sorted(recording.numbers[module] - is_set):
+        for name in sorted(recording.numbers[module] - (set() if path else is_set)):
             value = vars(module)[name]
             widths = [Fraction(each, value) for each in by_width.get(value, ())]
             ways = dict.fromkeys(filter(None, (scaled(value, each) for each in (queries, keys, widths))))
@@ -191,8 +191,8 @@ def _replay(
 
 
 def _own(whole: Tensor, dim: int, shares: Shares | None, rank: int) -> Tensor:
-    return whole.clone() if shares is None else whole.index_select(dim, _indices(shares[rank], whole.device))
+    return whole.clone() if shares is None else whole.index_select(dim, _indices(shares[rank]))
 
 
-def _indices(spans: tuple[Span, ...], device: torch.device) -> Tensor:
-    return torch.cat([torch.arange(span.start, span.start + span.length, device=device) for span in spans])
+def _indices(spans: tuple[Span, ...]) -> Tensor:
+    return torch.cat([torch.arange(span.start, span.start + span.length) for span in spans])

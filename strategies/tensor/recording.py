@@ -26,9 +26,11 @@ from strategies.placements import Slot, named_slots
 from strategies.refusal import Refusal
 from strategies.stack import ModelStructure, hidden_output, with_hidden_input, with_hidden_output
 from strategies.tensor.experts import has_stacked_experts
+from strategies.tensor.settings import float_arguments
 
 TOLERANCE = 2e-3  # TF32 stays below it, and a head or a token that is out of place is far above
 _SELECTIONS = ("topk", "sort", "argsort", "argmax", "argmin", "kthvalue")
+_DRAWS = ("rand", "uniform_", "normal", "exponential_", "bernoulli", "multinomial")
 
 
 class Mismatch(Exception):
@@ -59,6 +61,7 @@ class Recording:
         self.stream: set[Tensor] = set()  # leaves that stand for the hidden state
         self.ends: list[Tensor] = []  # what enters a layer or leaves the model
         self.read_layers: set[nn.Module] = set()  # whose output is not just the next one's input
+        self.float_arguments: set[str] = set()  # of the modules that loop over the layers
         self.selections: list[Tensor] = []
         self.on_product: Callable[[nn.Module, Tensor], Tensor] = self._record_product
         self._noise = torch.Generator().manual_seed(0)
@@ -68,16 +71,17 @@ class Recording:
             forward()
         self.numbers, self.unread = survey.numbers, set(self.slots) - survey.used
         self._once = {module for module, count in survey.num_calls.items() if count == 1}
-        if not set(self.layers) <= survey.num_calls.keys() or not self._once.issuperset(self.layers):
+        self.layers = [layer for layer in self.layers if layer in survey.num_calls]  # not those for images alone
+        if not self.layers or not self._once.issuperset(self.layers):
             raise Refusal("its layers don't each run once")
         self._widths = {each: widths[each] for each in widths if each in self._once and not survey.is_pinned(each)}
         self.products: dict[nn.Module, Tensor] = {}  # their outputs, in order
-        self.norms = {each for each in survey.after_products if each in self._once and is_plain_rms_norm(each)}
+        self.norms = {each for each in survey.on_rows if each in self._once and is_plain_rms_norm(each)}
         self._record()
 
     def noise_like(self, like: Tensor, width: int | None = None) -> Tensor:
         shape = (*like.shape[:-1], width or like.shape[-1])
-        return (0.5 * torch.randn(shape, generator=self._noise, device="cpu")).to(like.device)
+        return 0.5 * torch.randn(shape, generator=self._noise)
 
     def replay(self, on_product: Callable[[nn.Module, Tensor], Tensor]) -> None:
         """Raises unless every layer returns what it did, and every selection has the same scores to choose from."""
@@ -100,7 +104,6 @@ class Recording:
         self, on_product: Callable[[nn.Module, Tensor], Tensor], on_selection: Callable[[Tensor], None]
     ) -> Iterator[None]:
         self.on_product = on_product
-        torch.manual_seed(0)  # for a router that adds noise
         with _Watch(on_selection):
             yield
 
@@ -137,6 +140,8 @@ class Recording:
         with contextlib.ExitStack() as hooks:
             if (embedding := self.structure.embedding_and_head[0]) is not None:
                 hooks.enter_context(embedding.register_forward_hook(lambda *call: self._cut_off(call[2]).clone()))
+            for owner in map(self.structure.owner_of, self.structure.stacks):
+                hooks.enter_context(owner.register_forward_pre_hook(self._note_arguments, with_kwargs=True))
             for layer in self.structure.layers:
                 hooks.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
             for module in self._once:
@@ -153,6 +158,9 @@ class Recording:
                 leaf, hidden = passed_on.get(layer, (None, None))
                 if leaf is None or leaf in read or taken.get(following) is not hidden or not torch.equal(leaf, hidden):  # type: ignore[arg-type]
                     self.read_layers.add(layer)
+
+    def _note_arguments(self, _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+        self.float_arguments |= float_arguments(kwargs)
 
     def _cut_off(self, hidden: Tensor) -> Tensor:
         self.stream.add(leaf := hidden.detach().clone().requires_grad_())
@@ -182,6 +190,8 @@ class _Watch(TorchFunctionMode):
         name = compat.called_name(func)
         if name == "relu":  # a feature that is off for these few tokens would seem unused
             return F.leaky_relu(args[0])
+        if name.startswith(_DRAWS):  # as of a router's jitter, which a replay must meet again
+            torch.default_generator.manual_seed(0)
         if name in _SELECTIONS and args and args[0].is_floating_point():
             self.on_selection(args[0])
         return func(*args, **kwargs or {})
@@ -195,13 +205,12 @@ class _Survey(TorchFunctionMode):
         self.modules, self.parameters = list(modules), parameters
         self.num_calls: Counter[nn.Module] = Counter()
         self.numbers: dict[nn.Module, set[str]] = defaultdict(set)
-        self.after_products: set[nn.Module] = set()  # that take a linear layer's output as it is
+        self.on_rows: set[nn.Module] = set()  # that take (rows, tokens, features)
         self.used: set[Tensor] = set()
         self._fetched: set[Tensor] = set()
         self._described: set[Tensor] = set()
         self._misused: set[Tensor] = set()
         self._running: list[nn.Module] = []
-        self._outputs: set[Tensor] = set()
 
     def is_pinned(self, linear: nn.Module) -> bool:
         """Mamba hands a weight to a kernel, where one is installed. Asking for a dtype is harmless."""
@@ -244,16 +253,15 @@ class _Survey(TorchFunctionMode):
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self.num_calls[module] += 1
-        if args and isinstance(args[0], Tensor) and args[0] in self._outputs:
-            self.after_products.add(module)
+        if args and isinstance(args[0], Tensor) and args[0].ndim == 3:
+            self.on_rows.add(module)
         if _is_product(module):
             self._running.append(module)
 
-    def _after(self, module: nn.Module, _: Any, output: Any) -> None:
+    def _after(self, module: nn.Module, *_: Any) -> None:
         if _is_product(module):
             self._running.pop()
             self.used.update(module.parameters())
-            self._outputs.update(tensors_in(output))
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -293,7 +301,7 @@ def _is_product(module: nn.Module) -> bool:
 
 def _experts(hidden: Tensor, *routing: Any, **named: Any) -> Tensor:
     weights = [each for each in tensors_in((routing, named)) if each.is_floating_point()]
-    return hidden.tanh() * (weights[0].sum(-1, keepdim=True) if weights else 1)
+    return hidden.tanh() * (weights[0].reshape(*hidden.shape[:-1], -1).sum(-1, keepdim=True) if weights else 1)
 
 
 def _depend_on_weights(module: nn.Module, _: Any, output: Any) -> Any:

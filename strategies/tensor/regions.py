@@ -119,7 +119,7 @@ def _find_cut(support: Tensor, is_output: bool) -> tuple[int, Shares | None]:
     if (support == support[0]).all() and (support.all() or not is_output):
         return 0, None
     for dim in range(support.ndim - 1):
-        held = support.movedim(dim + 1, 1).reshape(len(support), support.shape[dim + 1], -1).any(2).cpu()
+        held = support.movedim(dim + 1, 1).reshape(len(support), support.shape[dim + 1], -1).any(2)
         if held.any(0).all() and held.any(1).all() and not held.all():
             is_first = held & (held.cumsum(0) == 1)
             return dim, tuple(map(_spans, (held.int() + is_first).tolist()))

@@ -21,7 +21,7 @@ from strategies.ops.products import LayerState
 from strategies.placements import is_placeholder, placeholder
 from strategies.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
 from strategies.tensor.plan import TensorPlan, TokenPlan, is_norm
-from strategies.tensor.settings import argument, with_argument
+from strategies.tensor.settings import argument, float_arguments, with_argument
 
 
 def _own_tokens(group: Group, full: Tensor, dim: int) -> Tensor:
@@ -64,23 +64,32 @@ class _JoinTokens(torch.autograd.Function):
 
 
 class StackOnTokens:
-    """Splits the hidden state where a run of layers that take a rank's tokens begins, and joins it where that ends."""
+    """Splits the hidden state where a run of layers that take a rank's tokens begins, and joins it where that ends.
 
-    def __init__(self, stack: nn.ModuleList, plan: TensorPlan, state: LayerState, dropout: OwnDropout) -> None:
-        self.stack, self.state, self.dropout = stack, state, dropout
+    Given features that no trial had, as Qwen3-VL is with an image, a model may add them between any two layers.
+    In such a call, each layer is a run of its own.
+    """
+
+    def __init__(
+        self, owner: nn.Module, stack: nn.ModuleList, plan: TensorPlan, state: LayerState, dropout: OwnDropout
+    ) -> None:
+        self.owner, self.stack, self.state, self.dropout = owner, stack, state, dropout
+        self._is_familiar = True
         self._bookmark: Callable[[], None] = dropout.forget
         self._last = plan[stack[-1]].tokens
         state.tokens.are_split, is_split = True, False
+        familiar = {name for layer in stack if (tokens := plan[layer].tokens) for name in tokens.familiar}
+        owner.register_forward_pre_hook(functools.partial(self._check_arguments, familiar), with_kwargs=True)
         for layer, following in zip(stack, [*list(stack)[1:], None], strict=True):
             if (tokens := plan[layer].tokens) is None:
                 continue
             layer.register_forward_pre_hook(functools.partial(self._enter, tokens.dim, is_split), with_kwargs=True)
             layer.register_forward_hook(self._leave)
-            is_split = following is None or (plan[following].tokens is not None and not tokens.is_read)
-            if not is_split:
-                layer.register_forward_hook(functools.partial(self._join, tokens.dim))
+            if following is not None:
+                is_split = plan[following].tokens is not None and not tokens.is_read
+                layer.register_forward_hook(functools.partial(self._pass_on, tokens.dim, is_split))
 
-    def close(self, owner: nn.Module, may_wait: bool) -> None:
+    def close(self, may_wait: bool) -> None:
         """Last of all hooks, as sharding's must see the real output. With `may_wait`, the last norm comes first."""
         if self._last is None:
             return
@@ -88,16 +97,19 @@ class StackOnTokens:
             self.stack[-1].register_forward_hook(functools.partial(self._join, self._last.dim))
             return
         self.stack[-1].register_forward_hook(self._join_lazily)
-        for norm in filter(is_norm, owner.children()):
+        for norm in filter(is_norm, self.owner.children()):
             norm.forward = _NormOnOwnTokens(norm, self.state)  # type: ignore[assignment]
-        owner.register_forward_hook(_join_at_last, prepend=True)
+        self.owner.register_forward_hook(_join_at_last, prepend=True)
+
+    def _check_arguments(self, familiar: set[str], _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+        self._is_familiar = float_arguments(kwargs) <= familiar
 
     def _enter(self, dim: int, is_split: bool, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tokens, hidden = self.state.tokens, hidden_input(args, kwargs)
         if self.dropout.dropouts.are_on:
             self.dropout.enter()
         self._bookmark = self.dropout.bookmark()
-        if not is_split:
+        if not (is_split and self._is_familiar):
             tokens.shape = hidden.shape[dim : dim + 2]
             return with_hidden_input(args, kwargs, _SplitTokens.apply(self.state.group, hidden, dim))
         if len(tokens.shape) > 2:  # as a pipeline or a context rank has it, with the model's streams
@@ -115,6 +127,9 @@ class StackOnTokens:
     def _restore(self, token_shape: tuple[int, ...], bookmark: Callable[[], None], _: Tensor) -> None:
         self.state.tokens.shape = token_shape
         bookmark()
+
+    def _pass_on(self, dim: int, stays_split: bool, layer: nn.Module, args: Any, output: Any) -> Any:
+        return None if stays_split and self._is_familiar else self._join(dim, layer, args, output)
 
     def _join(self, dim: int, _: nn.Module, __: Any, output: Any) -> Any:
         full = _JoinTokens.apply(self.state.group, hidden_output(output), dim, self.state.tokens.shape)

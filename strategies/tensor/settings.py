@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from strategies import compat
 from strategies.ops.heads import HeadShare
 from strategies.overlay import Overlay
 
@@ -65,6 +66,11 @@ def with_argument(
     args: tuple[Any, ...], kwargs: dict[str, Any], key: int | str, value: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (args, kwargs | {key: value}) if isinstance(key, str) else ((*args[:key], value, *args[key + 1 :]), kwargs)
+
+
+def float_arguments(kwargs: dict[str, Any]) -> set[str]:
+    leaves = ((name, leaf) for name, value in kwargs.items() for leaf in compat.tree_leaves(value))
+    return {name for name, leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()}
 
 
 def scaled(value: int, fractions: Sequence[Fraction]) -> tuple[int, ...] | None:

@@ -52,14 +52,14 @@ class TensorParallel(Strategy):
         splitter = LayerSplitter(state, placements, dropout)
         for layer, plan in self.plan.items():
             splitter.split(layer, plan)
-        if self.splits_tokens:
-            self._stacks = [StackOnTokens(stack, self.plan, state, dropout) for stack in self.structure.stacks]
+        for stack in self.structure.stacks if self.splits_tokens else ():
+            self._stacks.append(StackOnTokens(self.structure.owner_of(stack), stack, self.plan, state, dropout))
         split.head, reader = split_vocabulary(*split.structure.embedding_and_head, state, placements)
         split.call_contexts.append(reader.active)
 
     def finish(self, split: SplitModel) -> None:
         for each in self._stacks:  # a context rank's last norm has its own tokens already
-            each.close(self.structure.owner_of(each.stack), may_wait=self.layout.context == 1)
+            each.close(may_wait=self.layout.context == 1)
         sizes = [(p.shape.numel(), not p.splits) for p in split.placements.parameters]
         self._whole_share = sum(size for size, is_whole in sizes if is_whole) / sum(size for size, _ in sizes)
 

@@ -26,7 +26,9 @@ _WAYS = ("local", "shown", "gathered", "cut")
 
 def survey_tokens(recording: Recording, layer: nn.Module, plan: LayerPlan, degree: int, dim: int) -> TokenPlan | None:
     """Also marks the linear layers that gather or scatter tokens. None where the layer needs whole rows."""
-    if not recording.unread.isdisjoint(layer.parameters()):  # no trial has seen what those do
+    unread = recording.unread.intersection(layer.parameters())
+    idle = [child for child in layer.children() if (own := set(child.parameters())) and own <= unread]
+    if unread.difference(*(child.parameters() for child in idle)):  # no trial has seen what those do
         return None
     call = recording.calls[layer]
     token_shape = call.given.shape[dim : dim + 2]
@@ -43,6 +45,7 @@ def survey_tokens(recording: Recording, layer: nn.Module, plan: LayerPlan, degre
             if vars(tokens) == vars(last.run(dim, arguments)) and first.noted("splits") == last.noted("splits"):  # type: ignore[arg-type]
                 for linear in plan.linears:
                     linear.splits_tokens = linear.module in first.noted("splits")
+                tokens.gathered |= dict.fromkeys(idle, True)  # such as a decoder's cross-attention
                 return tokens
     return None
 
@@ -56,7 +59,7 @@ class _Replay:
         self.rows = {row.module for row in (*(block.row for block in plan.blocks), *plan.lone_rows)}
         self.split = {linear.module for linear in plan.linears}
         size = -(-token_shape.numel() // degree)
-        self.own = torch.arange(rank * size, (rank + 1) * size, device="cpu").clamp(max=token_shape.numel() - 1)
+        self.own = torch.arange(rank * size, (rank + 1) * size).clamp(max=token_shape.numel() - 1)
         self._notes: list[tuple[str, Any]] = []  # a way that fails takes its own back
         self._scatters, self._shown = True, None
 
@@ -170,7 +173,7 @@ class _Replay:
         return whole.reshape(*self.token_shape, whole.shape[-1])
 
     def _cut(self, whole: Tensor) -> Tensor:
-        whole, own = whole.detach(), self.own.to(whole.device)
+        whole, own = whole.detach(), self.own
         for dim in range(whole.ndim - 1):
             if whole.shape[dim : dim + 2] == self.token_shape:
                 return whole.flatten(dim, dim + 1).index_select(dim, own).unsqueeze(dim)

@@ -29,15 +29,17 @@ def plan_tensor(
     has_styles = styles or registered_styles(structure.base) or own_styles(structure.base)
     if not has_styles and is_convolutional(structure.core):
         return WidthParallel(structure, layout, compiles=getattr(args, "torch_compile", False), **shared)
-    chooser = plan_chooser(structure, styles, getattr(args, "device", torch.device("cpu")))
+    chooser = plan_chooser(structure, styles)
     return TensorParallel(chooser, layout, splits_forward=options.tensor_parallel_split_forward, **shared)
 
 
-def plan_chooser(structure: ModelStructure, styles: Mapping[str, str] | None, device: torch.device) -> PlanChooser:
-    return PlanChooser(structure, styles, functools.partial(_finder, structure, device))
+def plan_chooser(structure: ModelStructure, styles: Mapping[str, str] | None, *_: Any) -> PlanChooser:
+    return PlanChooser(structure, styles, functools.partial(_finder, structure))
 
 
-def _finder(structure: ModelStructure, device: torch.device) -> Finder:
+def _finder(structure: ModelStructure) -> Finder:
+    """On the CPU, where no kernel has to be compiled and every rank gets the same bits."""
+    device = torch.device("cpu")
     with portable_attention(structure.core):
         light = light_copy(structure.core, device)
     if getattr(light, "main_input_name", "input_ids") != "input_ids":
@@ -46,5 +48,6 @@ def _finder(structure: ModelStructure, device: torch.device) -> Finder:
     ids = 3 + torch.arange(_ROWS * _LENGTH, device=device).view(_ROWS, _LENGTH) * 5 % 7
     inputs = {"input_ids": ids, "attention_mask": torch.stack([positions < _LENGTH - 2, positions >= 0]).long()}
     if structure.config.is_encoder_decoder:
+        ids[:, -3] = structure.config.eos_token_id or 0  # where a classifier reads
         inputs["decoder_input_ids"] = ids[:, :_DECODER_LENGTH].contiguous()
     return Finder(structure, light, functools.partial(light, **inputs, use_cache=False), ids.shape)
