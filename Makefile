@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-wide test-faults test-gpu test-trl test-memory test-versions lint bench
+.PHONY: demo test test-wide test-faults test-gpu test-trl test-memory test-families test-versions lint bench
 
 # On the CPU, so that it runs on a machine with fewer than two GPUs.
 demo: $(INSTALLED)
@@ -32,6 +32,10 @@ test-trl: $(INSTALLED)
 test-memory: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[torchao]'
 	$(BIN)/python -m pytest -m memory_matrix
+
+# Each family on each layout. It writes the table in docs/models.md.
+test-families: $(INSTALLED)
+	$(BIN)/python -m pytest --capture no tests/family_table.py
 
 # The parity tests on the oldest and the newest versions, each in an environment of its own.
 test-versions: .venv-oldest/.installed .venv-newest/.installed

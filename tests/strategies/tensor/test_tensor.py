@@ -46,7 +46,7 @@ FAMILIES = {
     "granite": {"embedding_multiplier": 3.0, "logits_scaling": 2.0},
     "gpt_neox": {},
     "bert": {"task": "MaskedLM"},
-    "cohere": {},  # these two through their own base_model_tp_plan
+    "cohere": {},  # these two by trial
     "starcoder2": {},
 }
 
