@@ -1,4 +1,4 @@
-"""How much of sequence parallelism's communication hides behind the matrix products, on a slow link.
+"""How much of sequence parallelism's communication, or of context parallelism's, is hidden on a slow link.
 
 The rate is chosen so that, without overlap, the link adds about 35% of a step. The settings take turns.
 """
@@ -6,28 +6,52 @@ The rate is chosen so that, without overlap, the link adds about 35% of a step. 
 import argparse
 import contextlib
 import dataclasses
+import functools
 import statistics
+from typing import Any
 
 from benchmarks.layouts import ours
 from benchmarks.link import NoNamespace, enter_own_namespace, rate_limited
 from benchmarks.report import describe_machine, positive
-from benchmarks.run import Run
-from benchmarks.workload import W
+from benchmarks.run import Contender, Run
+from benchmarks.trainers import train_ours
+from benchmarks.workload import W, Workload
+from strategies.context import attention
 
 LINK_SHARE = 0.35
 # The limiter lets 256 KB through at once after a pause, which would itself hide much of a small transfer.
 WORKLOAD = dataclasses.replace(W, num_layers=4, micro_batch_size=8, num_micro_batches=1)
-SETTINGS = {
-    "no overlap": {"tensor_parallel_overlap": False},
-    "defaults": {},
-    "forward split": {"tensor_parallel_split_forward": True},
+# Few weights and many tokens, so that nearly all that is sent is the attention's.
+LONG_ROWS = Workload("llama", 256, 256, 2, 16, 4, 512, sequence_length=4096, micro_batch_size=4, num_micro_batches=1)
+SEQUENCE = {"tensor_parallel_degree": 2, "sequence_parallel": True}
+
+
+def train_in_one_turn(*args: Any, **layout: Any) -> None:
+    attention.MAX_TURNS = 1
+    train_ours(*args, **layout)
+
+
+CASES = {
+    "sequence": (
+        WORKLOAD,
+        ours("no overlap", **SEQUENCE, tensor_parallel_overlap=False),
+        ours("defaults", **SEQUENCE),
+        ours("forward split", **SEQUENCE, tensor_parallel_split_forward=True),
+    ),
+    "context": (
+        LONG_ROWS,
+        Contender("no overlap", functools.partial(train_in_one_turn, context_parallel_degree=2)),
+        ours("defaults", context_parallel_degree=2),
+    ),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=positive, default=9, help="turns of each setting (default: 9)")
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--of", choices=CASES, default="sequence", help="the kind of parallelism")
+    options = parser.parse_args()
+    repeats, (workload, *contenders) = options.repeats, CASES[options.of]
     try:
         enter_own_namespace()
     except NoNamespace as reason:
@@ -36,10 +60,9 @@ def main() -> None:
 
     with contextlib.ExitStack() as stack:
         runs = {}
-        for name, settings in SETTINGS.items():
-            contender = ours(name, tensor_parallel_degree=2, sequence_parallel=True, **settings)
-            runs[name] = stack.enter_context(Run(contender, WORKLOAD, 2 * repeats + 3, "retain"))
-            runs[name].advance(2)
+        for contender in contenders:
+            runs[contender.name] = stack.enter_context(Run(contender, workload, 2 * repeats + 3, "retain"))
+            runs[contender.name].advance(2)
         plain = runs["no overlap"]
         (trial,) = plain.advance(1)
         rate = 2 * trial.sent_bytes / (trial.seconds * LINK_SHARE / (1 - LINK_SHARE))

@@ -1,17 +1,27 @@
-"""Ulysses: an all-to-all on each side of the model's own attention kernel, which sees whole rows and some heads."""
+"""Ulysses: an all-to-all on each side of the model's own attention kernel, which sees whole rows and some heads.
 
+A rank takes its heads in turns, so that one turn's kernel hides the next one's way in and the last one's way out.
+"""
+
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from strategies.context.access import Kernel
 from strategies.context.exchange import Exchange
 from strategies.context.masks import DeferredMask, attend_in_tiles
+from strategies.layout import split_evenly
 from strategies.ops.casts import compute_dtype
-from strategies.ops.heads import split_heads
+from strategies.ops.heads import HeadShare, split_heads
 from strategies.overlay import Overlay
 
 SINKS, POSITIONS = "s_aux", "position_ids"  # the tensors that a kernel may take, beside its mask
+MAX_TURNS = 4
+MIN_TURN = 2**15  # heads x tokens. A kernel on fewer would leave much of a GPU idle.
 
 
 class Ulysses:
@@ -30,24 +40,47 @@ class Ulysses:
         shares = split_heads(int(query.shape[1]), int(key.shape[1]), exchange.group.size)
         queries, keys = [share.query for share in shares], [share.key_value for share in shares]
         dtype = compute_dtype(value)  # autocast would cast them next, and half as much is sent
-        query = self._to_rows(query.to(dtype), queries)
-        key, value = self._to_rows(key.to(dtype), keys), self._to_rows(value.to(dtype), keys)
-
-        own, local = queries[exchange.group.rank], {"num_key_value_groups": query.shape[1] // key.shape[1]}
-        if settings.get(SINKS) is not None:
-            local["sinks"] = settings[SINKS] = settings[SINKS][own.start : own.stop]
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
         # Flash attention takes these two for each token, so they were cut with the rest.
         if settings.get(POSITIONS) is not None:
             settings[POSITIONS] = self._whole(settings[POSITIONS])
         if isinstance(mask, Tensor) and mask.ndim == 2:
             mask = self._whole(mask)
-        if isinstance(mask, DeferredMask):
-            output = attend_in_tiles(kernel, Overlay(module, **local), query, key, value, mask, settings)
-        else:
-            output = kernel(Overlay(module, **local), query, key, value, mask, **settings)[0]
+        if (num_turns := self._count_turns(shares, len(query), mask)) > 1:
+            attend = functools.partial(_attend, kernel, module, mask, settings)
+            return self._in_turns(attend, num_turns, shares, query, key, value), None
+        rows = self._to_rows(query, queries), self._to_rows(key, keys), self._to_rows(value, keys)
+        output = _attend(kernel, module, mask, settings, queries[exchange.group.rank], *rows)
         width = output.shape[-1]
         output = exchange.to_tokens(output.flatten(2), spans_of(queries, width), own_length)
         return output.unflatten(2, (-1, width)), None
+
+    def _count_turns(self, shares: list[HeadShare], num_rows: int, mask: Any) -> int:
+        """Turns are alike on all ranks. Each would build the tiles of a deferred mask again."""
+        if not self.exchange.may_overlap or isinstance(mask, DeferredMask):
+            return 1
+        (num_heads, num_keys), *others = {(len(share.query), len(share.key_value)) for share in shares}
+        most = min(MAX_TURNS, num_heads * num_rows * self.exchange.tokens.cut_length // MIN_TURN)
+        fitting = (n for n in range(most, 1, -1) if num_heads % n == 0 and (num_keys % n == 0 or n % num_keys == 0))
+        return 1 if others else next(fitting, 1)
+
+    def _in_turns(self, attend: Callable[..., Tensor], count: int, shares: list[HeadShare], *inputs: Tensor) -> Tensor:
+        exchange, own_length = self.exchange, inputs[0].shape[2]
+        own = shares[exchange.group.rank]
+        queries, keys = [share.query for share in shares], [share.key_value for share in shares]
+        num_key_turns = math.gcd(count, len(own.key_value))  # several turns may share a key
+        parts = list(map(_turns_of, inputs, (queries, keys, keys), (count, num_key_turns, num_key_turns)))
+        arriving = []
+        for turn in range(count):
+            new = parts[:1] if turn % (count // num_key_turns) else parts
+            arriving.append([self._start_to_rows(*each[turn * len(each) // count]) for each in new])
+        leaving, rows, size = [], list[Tensor](), len(own.query) // count
+        for turn, waits in enumerate(arriving):
+            rows[: len(waits)] = [wait() for wait in waits]
+            output = attend(own.query[turn * size : (turn + 1) * size], *rows)
+            spans = spans_of(split_evenly(size * len(shares), len(shares)), output.shape[-1])
+            leaving.append(exchange.start(output.flatten(2), spans, own_length, to_rows=False))
+        return torch.stack([wait().unflatten(2, (len(shares), size, -1)) for wait in leaving], 3).flatten(2, 4)
 
     def _whole(self, own: Tensor) -> Tensor:
         return self.exchange.gather(own, self.exchange.tokens.cut_length, own.ndim - 1)
@@ -56,6 +89,30 @@ class Ulysses:
         width, length = own.shape[-1], self.exchange.tokens.cut_length
         rows = self.exchange.to_rows(own.transpose(1, 2).flatten(2), spans_of(heads, width), length)
         return rows.unflatten(2, (-1, width)).transpose(1, 2)
+
+    def _start_to_rows(self, own: Tensor, heads: list[range]) -> Callable[[], Tensor]:
+        width, length = own.shape[-1], self.exchange.tokens.cut_length
+        wait = self.exchange.start(own.movedim(-2, 1).flatten(2), spans_of(heads, width), length, to_rows=True)
+        return lambda: wait().unflatten(2, (-1, width)).transpose(1, 2)
+
+
+def _turns_of(tensor: Tensor, heads: list[range], count: int) -> list[tuple[Tensor, list[range]]]:
+    """For each turn, the heads that all ranks take in it, and which of those are whose."""
+    if count == 1:
+        return [(tensor, heads)]
+    in_turn = split_evenly(tensor.shape[1] // count, len(heads))
+    return [(part, in_turn) for part in tensor.unflatten(1, (len(heads), count, -1)).unbind(2)]
+
+
+def _attend(kernel: Kernel, module: Any, mask: Any, settings: dict[str, Any], heads: range, *rows: Tensor) -> Tensor:
+    query, key, value = rows
+    local = {"num_key_value_groups": query.shape[1] // key.shape[1]}
+    if settings.get(SINKS) is not None:
+        settings = settings | {SINKS: settings[SINKS][heads.start : heads.stop]}
+        local["sinks"] = settings[SINKS]
+    if isinstance(mask, DeferredMask):
+        return attend_in_tiles(kernel, Overlay(module, **local), query, key, value, mask, settings)
+    return kernel(Overlay(module, **local), query, key, value, mask, **settings)[0]
 
 
 def spans_of(heads: list[range], width: int) -> list[tuple[int, int]]:

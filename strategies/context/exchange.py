@@ -4,13 +4,13 @@ Each is the other's adjoint. Ranks may ask for the same features, and the way ba
 a special case. They are operators, so that a compiled layer is one graph with them inside.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from strategies.collectives import Group
+from strategies.collectives import Group, Pending
 from strategies.layout import split_evenly
 from strategies.ops.multiply import sum_over_group
 from strategies.ops.products import LayerState, Products
@@ -38,6 +38,21 @@ class Exchange:
         starts, stops = zip(*spans, strict=True)
         return _to_tokens(self._products.handle, rows, list(starts), list(stops), own_length, self.group.rank)
 
+    @property
+    def may_overlap(self) -> bool:
+        """A compiler and selective recomputation take an exchange as one operator."""
+        return not (torch.compiler.is_compiling() or self._products.state.uses_operators)
+
+    def start(
+        self, tensor: Tensor, spans: Sequence[tuple[int, int]], length: int, *, to_rows: bool
+    ) -> Callable[[], Tensor]:
+        """Begins `to_rows` or `to_tokens`, and returns what waits for it."""
+        handle, rank, (starts, stops) = self._products.handle, self.group.rank, map(list, zip(*spans, strict=True))
+        there, back = (_start_to_rows, _start_to_tokens) if to_rows else (_start_to_tokens, _start_to_rows)
+        flight, length_here = list[Pending](), tensor.shape[1]
+        ticket = _Start.apply(flight, lambda each: there(handle, each, starts, stops, length, rank), tensor)
+        return lambda: _Wait.apply(flight, lambda grad: back(handle, grad, starts, stops, length_here, rank), ticket)
+
     def gather(self, own: Tensor, length: int, dim: int = 1) -> Tensor:
         before, after = own.shape[:dim], own.shape[dim + 1 :]
         flat = own.reshape(before.numel(), own.shape[dim], after.numel())
@@ -47,34 +62,72 @@ class Exchange:
         return sum_over_group(self._products.handle, term)
 
 
-@torch.library.custom_op("trainer_ext::to_rows", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _to_rows(handle: Tensor, own: Tensor, starts: list[int], stops: list[int], length: int, rank: int) -> Tensor:
+def _start_to_rows(handle: Tensor, own: Tensor, starts: list[int], stops: list[int], length: int, rank: int) -> Pending:
     group, rows = Products.of(handle).group, _empty_rows(handle, own, starts, stops, length, rank)
     parts = [own[..., start:stop] for start, stop in zip(starts, stops, strict=True)]
     places = [rows[:, run.start : run.stop] for run in split_evenly(length, group.size)]
     buffers = {peer: places[peer] if len(rows) == 1 else rows.new_empty(places[peer].shape) for peer in group.peers}
     works = group.exchange({peer: parts[peer].contiguous() for peer in group.peers}, buffers)
     places[rank].copy_(parts[rank])
-    for work in works:
-        work.wait()
-    for peer in group.peers if len(rows) > 1 else ():
-        places[peer].copy_(buffers[peer])
-    return rows
+
+    def put_in_place() -> None:
+        for peer in group.peers if len(rows) > 1 else ():
+            places[peer].copy_(buffers[peer])
+
+    return Pending(rows, works, put_in_place)
 
 
-@torch.library.custom_op("trainer_ext::to_tokens", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _to_tokens(handle: Tensor, rows: Tensor, starts: list[int], stops: list[int], length: int, rank: int) -> Tensor:
+def _start_to_tokens(
+    handle: Tensor, rows: Tensor, starts: list[int], stops: list[int], length: int, rank: int
+) -> Pending:
     group = Products.of(handle).group
     parts = [rows[:, run.start : run.stop] for run in split_evenly(rows.shape[1], group.size)]
     terms = {peer: rows.new_empty(len(rows), length, stops[peer] - starts[peer]) for peer in group.peers}
     works = group.exchange({peer: parts[peer].contiguous() for peer in group.peers}, terms)
     own = _zero_tokens(handle, rows, starts, stops, length, rank)
     own[..., starts[rank] : stops[rank]] = parts[rank]
-    for work in works:
-        work.wait()
-    for peer, term in terms.items():
-        own[..., starts[peer] : stops[peer]].add_(term)
-    return own
+
+    def add_up() -> None:
+        for peer, term in terms.items():
+            own[..., starts[peer] : stops[peer]].add_(term)
+
+    return Pending(own, works, add_up)
+
+
+class _Start(torch.autograd.Function):
+    """With `_Wait`, an exchange in two halves. Backward starts the way back at the wait, and waits at the start."""
+
+    @staticmethod
+    def forward(ctx: Any, flight: list[Pending], start: Callable[[Tensor], Pending], tensor: Tensor) -> Tensor:
+        ctx.flight = flight
+        flight.append(start(tensor))
+        return tensor.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, ctx.flight.pop().wait()
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flight: list[Pending], start_back: Callable[[Tensor], Pending], _: Tensor) -> Tensor:
+        ctx.flight, ctx.start_back = flight, start_back
+        return flight.pop().wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:
+        ctx.flight.append(ctx.start_back(grad))
+        return None, None, grad.new_empty(0)
+
+
+@torch.library.custom_op("trainer_ext::to_rows", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _to_rows(handle: Tensor, own: Tensor, starts: list[int], stops: list[int], length: int, rank: int) -> Tensor:
+    return _start_to_rows(handle, own, starts, stops, length, rank).wait()
+
+
+@torch.library.custom_op("trainer_ext::to_tokens", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _to_tokens(handle: Tensor, rows: Tensor, starts: list[int], stops: list[int], length: int, rank: int) -> Tensor:
+    return _start_to_tokens(handle, rows, starts, stops, length, rank).wait()
 
 
 def _empty_rows(handle: Tensor, own: Tensor, starts: list[int], stops: list[int], length: int, rank: int) -> Tensor:

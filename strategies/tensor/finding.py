@@ -11,6 +11,7 @@ from torch import nn
 from strategies.layout import split_evenly
 from strategies.ops.fused_modules import kind_of
 from strategies.ops.linear import linear_shape
+from strategies.refusal import Refusal
 from strategies.stack import ModelStructure
 from strategies.tensor.experts import has_stacked_experts, plan_experts
 from strategies.tensor.linears import splittable_linears
@@ -44,6 +45,8 @@ class Finder:
             widths = {module: shape[0] for module, shape in self._shapes.items()}
             self.recording = Recording(ModelStructure.of(light), forward, widths)
             self.recording.replay(lambda module, _: self.recording.products[module].clone())
+        if list(light.modules()) != list(self._real):
+            raise Refusal("it replaces its own modules as it runs")
 
     def find(
         self, degree: int, styles: Mapping[nn.Module, str] | None, *, splits_tokens: bool, splits_experts: bool
