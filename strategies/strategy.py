@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Chunk:
     layers: range
     placements: list[Placement]
     stage: int = 0
-    run_in_window: Callable[..., Any] | None = None  # runs the model's forward on these layers alone
+    without_foreign_weights: Callable[[], AbstractContextManager[Any]] = nullcontext  # around the model's forward
 
 
 class Autocast(NamedTuple):
@@ -64,3 +64,7 @@ class Strategy(ABC):
     def describe(self) -> str | None:
         """A few words for the start-up table."""
         return None
+
+    def logs(self) -> dict[str, float]:
+        """What to log beside the loss, of the steps since the last call. Collective."""
+        return {}

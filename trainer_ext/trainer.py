@@ -1,7 +1,6 @@
 """`Trainer` on any layout."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import math
@@ -61,6 +60,7 @@ class AutoParallelTrainer(Checkpointing):
         self._tensor_plan = tensor_plan
         self._steps: Steps | None = None
         self._watchdog: Watchdog | None = None
+        self._strategy_logs: dict[str, float] = {}
         self._trl = TrlRules(self)
         self._inputs = dict(zip(list(inspect.signature(Trainer).parameters), args, strict=False)) | kwargs
         super().__init__(*args, **kwargs)
@@ -93,7 +93,8 @@ class AutoParallelTrainer(Checkpointing):
 
     def pipeline_timeline(self) -> Timeline:
         """The last training step as the first replica's stages ran it, in seconds. Call it on all ranks."""
-        executor, topology = self._get_steps().last_executor, self.accelerator.topology
+        pipeline, topology = self._get_steps().pipeline, self.accelerator.topology
+        executor = pipeline.last_executor if pipeline else None
         if executor is None:
             raise ValueError("There is no pipeline step to show. Train with pipeline_parallel_degree above 1 first.")
         recorded = topology.cpu_world.all_gather_object(executor.timed_jobs())
@@ -138,7 +139,11 @@ class AutoParallelTrainer(Checkpointing):
         state = accelerator.step_state
         with state.restored(), parallel.released_after(), spanning_replicas(accelerator), self._frozen.released_after():
             state.is_collecting, state.shares_batches, state.batch = True, True, None
-            return super().evaluation_loop(accelerator.prepare_data_loader(dataloader), *args, **kwargs)
+            loader, loop = accelerator.prepare_data_loader(dataloader), super().evaluation_loop
+            # Another class's loop may change a batch before it asks for its result.
+            if (pipeline := self._get_steps().pipeline) and getattr(loop, "__func__", None) is Trainer.evaluation_loop:
+                loader = pipeline.reading_ahead(loader)
+            return loop(loader, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         self._callback_sync.expects_report = True
@@ -148,11 +153,12 @@ class AutoParallelTrainer(Checkpointing):
             self._callback_sync.expects_report = False
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        held = self._steps.held_logs if self._steps else None
-        if held is None:
-            super().log(logs, *args, **kwargs)
-        else:
-            held.append(logs)
+        if self._steps and self._steps.pipeline and self._steps.pipeline.holds(logs):
+            return
+        if "loss" in logs:
+            logs.update(self._strategy_logs)
+            self._strategy_logs = {}
+        super().log(logs, *args, **kwargs)
 
     def is_world_process_zero(self) -> bool:
         return own_rank(self.args) == 0
@@ -194,6 +200,8 @@ class AutoParallelTrainer(Checkpointing):
         self._callback_sync.expects_report = (
             self.control.should_log and self.state.global_step > self._globalstep_last_logged
         )
+        for strategy in self._get_parallel().plan.strategies if self._callback_sync.expects_report else ():
+            self._strategy_logs |= strategy.logs()
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     # Ours.
@@ -215,8 +223,10 @@ class AutoParallelTrainer(Checkpointing):
             check_gradient_path(plan, topology, self.args.torch_compile)
             counts = hasattr(model, "num_parameters")
             self._num_multiplied_parameters = model.num_parameters(exclude_embeddings=True) if counts else 0
-            self._steps = Steps(self, self.accelerator, parallelize(plan, self.args, topology), overrides)
-            self._generation = Generation(self._steps.calls, self.args, self._watched, self._steps)
+            parallel = parallelize(plan, self.args, topology)
+            self._steps = steps = Steps(self, self.accelerator, parallel, overrides, self._frozen.cut)
+            lockstep = steps.pipeline.lockstep if steps.pipeline else None
+            self._generation = Generation(steps.calls, self.args, self._watched, lockstep)
             self._fingerprint = _fingerprint(model)
         return self._steps
 
@@ -241,10 +251,14 @@ class AutoParallelTrainer(Checkpointing):
             return True
         if not is_frozen or (self._steps and self._steps.calls.is_managed):  # within a step, not all ranks may be here
             return False
-        options = self._options
-        if options.sharding == "stage3" and self._trl.calls_teachers_unevenly:
-            options = dataclasses.replace(options, sharding="stage2")
-        return self._frozen.split(model, self.model, options, self._tensor_plan)
+        return self._frozen.split(
+            model,
+            self.model,
+            self._options,
+            self._tensor_plan,
+            is_reference=self._trl.name is not None,
+            is_called_unevenly=self._trl.calls_teachers_unevenly,
+        )
 
     def _run_forward(self, method: Callable[..., Any], model: nn.Module, inputs: Any) -> Any:
         """A method that runs `model` without gradients, as a prediction step does, but outside the loops."""
@@ -294,6 +308,8 @@ class AutoParallelTrainer(Checkpointing):
             return
         steps.overrides = UserOverrides.of(self, self.compute_loss_func)
         steps.calls.forget_own_code()
+        if steps.pipeline is not None:
+            steps.pipeline.forget_habits()
         steps.abandon()
         steps.parallel.release()
         if _fingerprint(self.model) == self._fingerprint:

@@ -1,53 +1,96 @@
 """Runs one rank's jobs, exactly in the order that the verifier proved."""
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from strategies.collectives import Pending
-from strategies.pipeline.jobs import COMPUTE_KINDS, Job, Schedule, chunk_ranks
+from strategies.pipeline.jobs import COMPUTE_KINDS, Job, Shortcut, counterpart
 from strategies.pipeline.p2p import P2PCommunicator
 from strategies.pipeline.timeline import TimedJob
 from strategies.topology import Topology
+
+Outgoing = Mapping[Any, tuple[Tensor, int]]  # tensors by name, each with the chunk that is to get it
 
 
 class Worker(Protocol):
     """The computing behind the jobs."""
 
-    def forward(self, job: Job, received: Tensor | None) -> Tensor | None:
-        """The chunk's output, which on the last chunk is the loss. None gives the micro-batch up."""
+    def forward(self, job: Job, record: Any, received: dict[Any, Tensor]) -> tuple[Any, Outgoing]:
+        """`record` is what the chunk before returned. It goes to the next chunk as a pickle."""
 
-    def backward(self, job: Job, output: Tensor, gradient: Tensor | None) -> None: ...
+    def backward(self, job: Job, outputs: list[Tensor], gradients: list[Tensor]) -> None:
+        """`outputs` are those of the outgoing tensors that need a gradient."""
 
     def backward_weight(self, job: Job) -> None: ...
 
 
+class Item(NamedTuple):
+    """A tensor on its way. One that only frozen weights made needs no gradient, and both ends skip that transfer."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+    source: int
+    target: int
+
+
+@dataclass
+class _Visit:
+    """Of a micro-batch to a chunk."""
+
+    record: Any = None
+    manifest: dict[Hashable, Item] = field(default_factory=dict)  # all that was on its way as it arrived
+    inputs: dict[Hashable, Pending] = field(default_factory=dict)
+    header: Any = None  # for the next chunk
+    outputs: dict[Hashable, tuple[Tensor, int]] = field(default_factory=dict)
+    output_gradients: dict[Hashable, Pending] = field(default_factory=dict)
+
+
+class _Arrive(torch.autograd.Function):
+    """Starts a graph at a received tensor. A leaf could not be changed in place, and would stay in memory."""
+
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, arrived: Pending, gradients: dict[Hashable, Tensor], name: Hashable) -> Tensor:
+        ctx.gradients, ctx.key = gradients, name
+        return arrived.wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        ctx.gradients[ctx.key] = gradient
+        return None, None, None, None
+
+
 class Executor:
-    """One step of one rank. Every table is keyed by (micro-batch, chunk), and emptied as it is used."""
+    """One rank's part in one step. Its tables are keyed by (micro-batch, chunk), and emptied as they are used."""
 
-    def __init__(self, program: Schedule, topology: Topology, worker: Worker) -> None:
-        self.jobs: Sequence[Job] = program[topology.pipeline.rank]
-        self.rank_of = chunk_ranks(program)
-        self.topology, self.worker, self.p2p = topology, worker, P2PCommunicator(topology)
-        self.inputs: dict[tuple[int, int], Tensor | None] = {}
-        self.outputs: dict[tuple[int, int], Tensor | None] = {}
-        self.arriving_inputs: dict[tuple[int, int], Pending | None] = {}
-        self.arriving_gradients: dict[tuple[int, int], Pending] = {}
-        self.leaving_gradients: dict[tuple[int, int], Tensor] = {}
-        self._marks: list[tuple[Job, Any, Any]] = []
+    def __init__(self, rank_of: dict[int, int], topology: Topology, worker: Worker, has_backward: bool = True) -> None:
+        self.rank_of, self.topology, self.worker, self.has_backward = rank_of, topology, worker, has_backward
+        self.p2p = P2PCommunicator(topology)
+        self._visits: dict[tuple[int, int], _Visit] = defaultdict(_Visit)
+        self._input_gradients: dict[tuple[int, int], dict[Hashable, Tensor]] = defaultdict(dict)
+        self._leaving_gradients: dict[tuple[int, int, int], list[Tensor]] = defaultdict(list)  # also by their target
+        self._anchor = torch.zeros((), device="cpu", requires_grad=True)
 
-    def run(self) -> None:
-        self._origin = self._mark()
-        for job in self.jobs:
-            handle: Callable[[Job, tuple[int, int]], None] = getattr(self, f"_{job.kind}")
+    def run(self, jobs: Iterable[Job | Shortcut]) -> None:
+        self._origin, self._marks = self._mark(), list[tuple[Any, Any, Any]]()
+        for job in jobs:
             self._started = self._mark() if job.kind == "backward_weight" else None
-            handle(job, (job.micro_batch, job.chunk))
+            getattr(self, f"_{job.kind}")(job, (job.micro_batch, job.chunk))
             if job.kind in COMPUTE_KINDS:
                 self._marks.append((job, self._started, self._mark()))
         self.p2p.flush()
+
+    def drop_inputs(self) -> None:
+        """Of the micro-batches that are on their way. Between two runs without backward."""
+        while self._visits:
+            for arriving in self._visits.popitem()[1].inputs.values():
+                arriving.wait()
 
     def timed_jobs(self) -> list[TimedJob]:
         """In seconds from the start of `run`. Waiting for an input counts as idle."""
@@ -58,48 +101,73 @@ class Executor:
         return [TimedJob(job, since(start) / 1e3, since(end) / 1e3) for job, start, end in self._marks]
 
     def _forward(self, job: Job, key: tuple[int, int]) -> None:
-        arriving = self.arriving_inputs.pop(key, None)
-        self.inputs[key] = received = arriving.wait() if arriving else None
+        visit, received = self._visits[key], {}
+        for name in list(visit.inputs):
+            arriving = visit.inputs.pop(name)
+            if self.has_backward and visit.manifest[name].requires_grad:
+                received[name] = _Arrive.apply(self._anchor, arriving, self._input_gradients[key], name)
+            else:
+                received[name] = arriving.wait()
         self._started = self._mark()
-        is_given_up = job.chunk > 0 and received is None
-        self.outputs[key] = output = None if is_given_up else self.worker.forward(job, received)
-        if output is not None and self._is_local(job.chunk + 1):
-            handed_over = output.detach().requires_grad_(output.requires_grad)
-            self.arriving_inputs[job.micro_batch, job.chunk + 1] = Pending(handed_over)
+        record, outgoing = self.worker.forward(job, visit.record, received)
+        manifest = {name: item for name, item in visit.manifest.items() if item.target > job.chunk}
+        for name, (tensor, target) in outgoing.items():
+            manifest[name] = Item(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, job.chunk, target)
+            if self._is_local(target):  # a copy, since its reader may change it in place
+                self._visits[job.micro_batch, target].inputs[name] = Pending(tensor.detach().clone())
+        visit.outputs, visit.record = dict(outgoing), None
+        if self._is_local(job.chunk + 1):
+            following = self._visits[job.micro_batch, job.chunk + 1]
+            following.record, following.manifest = record, manifest
+        elif job.chunk + 1 in self.rank_of:
+            visit.header = record, manifest
+        if not self.has_backward and visit.header is None:
+            del self._visits[key]
 
     def _backward(self, job: Job, key: tuple[int, int]) -> None:
-        received, output = self.inputs.pop(key), self.outputs.pop(key)
-        arriving = self.arriving_gradients.pop(key, None)
-        gradient = arriving.wait() if arriving else None
+        visit = self._visits.pop(key)
+        gradients = [each.wait() for each in visit.output_gradients.values()]
         self._started = self._mark()
-        if output is not None and output.requires_grad:
-            self.worker.backward(job, output, gradient)
-        if received is not None and received.requires_grad:
-            gradient = torch.zeros_like(received) if received.grad is None else received.grad
-            if self._is_local(job.chunk - 1):
-                self.arriving_gradients[job.micro_batch, job.chunk - 1] = Pending(gradient)
+        self.worker.backward(job, [visit.outputs[name][0] for name in visit.output_gradients], gradients)
+        found = self._input_gradients.pop(key, {})
+        for name, item in visit.manifest.items():
+            if item.target != job.chunk or not item.requires_grad:
+                continue
+            if (gradient := found.pop(name, None)) is None:
+                gradient = torch.zeros(item.shape, dtype=item.dtype, device=self.topology.device)
+            if self._is_local(item.source):
+                self._visits[job.micro_batch, item.source].output_gradients[name] = Pending(gradient)
             else:
-                self.leaving_gradients[key] = gradient
+                self._leaving_gradients[*key, item.source].append(gradient)
 
     _backward_input = _backward
 
     def _backward_weight(self, job: Job, key: tuple[int, int]) -> None:
         self.worker.backward_weight(job)
 
-    def _send_forward(self, job: Job, key: tuple[int, int]) -> None:
-        self.p2p.send_activation(self.outputs[key], self.rank_of[job.chunk + 1])
+    def _send_forward(self, job: Job | Shortcut, key: tuple[int, int]) -> None:
+        visit, peer = self._visits[key] if self.has_backward else self._visits.pop(key), counterpart(job).chunk
+        if not isinstance(job, Shortcut):
+            self.p2p.send_header(visit.header, self.rank_of[peer])
+        self.p2p.send([tensor for tensor, target in visit.outputs.values() if target == peer], self.rank_of[peer])
 
-    def _recv_forward(self, job: Job, key: tuple[int, int]) -> None:
-        self.arriving_inputs[key] = self.p2p.recv_activation(self.rank_of[job.chunk - 1])
+    def _recv_forward(self, job: Job | Shortcut, key: tuple[int, int]) -> None:
+        visit, peer = self._visits[key], counterpart(job).chunk
+        if not isinstance(job, Shortcut):
+            visit.record, visit.manifest = self.p2p.recv_header(self.rank_of[peer])
+        for name, item in visit.manifest.items():
+            if (item.source, item.target) == (peer, job.chunk):
+                visit.inputs[name] = self.p2p.recv(item.shape, item.dtype, self.rank_of[peer])
 
-    # An activation that only frozen weights made needs no gradient. Its header said so; both ends skip the transfer.
-    def _send_backward(self, job: Job, key: tuple[int, int]) -> None:
-        if key in self.leaving_gradients:
-            self.p2p.send(self.leaving_gradients.pop(key), self.rank_of[job.chunk - 1])
+    def _send_backward(self, job: Job | Shortcut, key: tuple[int, int]) -> None:
+        peer = counterpart(job).chunk
+        self.p2p.send(self._leaving_gradients.pop((*key, peer), []), self.rank_of[peer])
 
-    def _recv_backward(self, job: Job, key: tuple[int, int]) -> None:
-        if (output := self.outputs[key]) is not None and output.requires_grad:
-            self.arriving_gradients[key] = self.p2p.recv_like(output, self.rank_of[job.chunk + 1])
+    def _recv_backward(self, job: Job | Shortcut, key: tuple[int, int]) -> None:
+        visit, peer = self._visits[key], counterpart(job).chunk
+        for name, (tensor, target) in visit.outputs.items():
+            if target == peer and tensor.requires_grad:
+                visit.output_gradients[name] = self.p2p.recv(tuple(tensor.shape), tensor.dtype, self.rank_of[peer])
 
     def _is_local(self, chunk: int) -> bool:
         return self.rank_of.get(chunk) == self.topology.pipeline.rank

@@ -1,6 +1,6 @@
 """A schedule is data: for each rank, a list of jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 COMPUTE_KINDS = ("forward", "backward", "backward_input", "backward_weight")
@@ -24,19 +24,40 @@ class Job(NamedTuple):
         return f"{self.kind}(micro-batch {self.micro_batch}, chunk {self.chunk})"
 
 
+class Shortcut(NamedTuple):
+    """A send or a receive between chunks that are not neighbours."""
+
+    kind: str
+    micro_batch: int
+    chunk: int
+    peer: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}(micro-batch {self.micro_batch}, chunk {self.chunk}, with chunk {self.peer})"
+
+
 Schedule = Sequence[Sequence[Job]]
+Program = Sequence[Sequence[Job | Shortcut]]  # a schedule with its transfers
 
 
 class ScheduleError(ValueError):
     """A schedule is incomplete, out of order, or would deadlock."""
 
 
-def chunk_ranks(schedule: Schedule) -> dict[int, int]:
+def counterpart(transfer: Job | Shortcut) -> Job | Shortcut:
+    """The other end of a send or a receive."""
+    kind, step = RECEIVE_OF.get(transfer.kind) or SEND_OF[transfer.kind]
+    if isinstance(transfer, Shortcut):
+        return Shortcut(kind, transfer.micro_batch, transfer.peer, transfer.chunk)
+    return Job(kind, transfer.micro_batch, transfer.chunk + step)
+
+
+def chunk_ranks(schedule: Program) -> dict[int, int]:
     """The rank of each chunk. A schedule places a chunk by listing its jobs."""
     return {job.chunk: rank for rank, jobs in enumerate(schedule) for job in jobs}
 
 
-def deadlock(pending: dict[int, Job], waits_for: dict[int, int]) -> ScheduleError:
+def deadlock(pending: Mapping[int, Job | Shortcut], waits_for: dict[int, int]) -> ScheduleError:
     """Name each stuck rank's job, and the cycle that holds them."""
     path, rank = [], min(pending)
     while rank in pending and rank not in path:

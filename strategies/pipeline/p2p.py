@@ -1,10 +1,12 @@
-"""Carries activations forward and their gradients back.
+"""Carries tensors forward and their gradients back.
 
-Micro-batches differ in shape, so a header goes ahead of each activation, over the CPU group. A gradient
-needs none: it has the shape of the activation that went the other way.
+Micro-batches differ in shape, and in which tensors cross a boundary. So a header goes ahead of them, over the CPU
+group. A gradient needs none: it has the shape of the tensor that went the other way.
 """
 
+import pickle
 from collections import deque
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,54 +14,37 @@ from torch import Tensor
 from strategies.collectives import Pending
 from strategies.topology import Topology
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_HEADER_LENGTH = 12  # is present, dtype, requires grad, number of dims, sizes
-MAX_UNCONFIRMED = 8  # sends in flight, headers included; each keeps its tensor alive
+MAX_UNCONFIRMED = 8  # transfers in flight, headers included; each keeps its tensors alive
 
 
 class P2PCommunicator:
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
-        self._sends: deque[Pending] = deque()
+        self._sends: deque[list[Pending]] = deque()
 
-    def send_activation(self, activation: Tensor | None, stage: int) -> None:
-        """None tells the next stage that this micro-batch was refused."""
-        fields = []
-        if activation is not None:
-            fields = [
-                1,
-                _DTYPES.index(activation.dtype),
-                activation.requires_grad,
-                activation.ndim,
-                *activation.shape,
-            ]
-        header = torch.tensor(fields + [0] * (_HEADER_LENGTH - len(fields)), dtype=torch.int64, device="cpu")
-        self._keep(self.topology.cpu_world.send(header, self.topology.rank_beside(pipeline=stage)))
-        if activation is not None:
-            self.send(activation, stage)
+    def send_header(self, header: Any, stage: int) -> None:
+        data = torch.frombuffer(bytearray(pickle.dumps(header)), dtype=torch.uint8)
+        group, peer = self.topology.cpu_world, self.topology.rank_beside(pipeline=stage)
+        self._keep([group.send(torch.tensor([len(data)], device="cpu"), peer), group.send(data, peer)])
 
-    def recv_activation(self, stage: int) -> Pending | None:
-        header = torch.empty(_HEADER_LENGTH, dtype=torch.int64, device="cpu")
-        self.topology.cpu_world.recv(header, self.topology.rank_beside(pipeline=stage)).wait()
-        is_present, dtype, requires_grad, num_dims, *sizes = header.tolist()
-        if not is_present:
-            return None
-        buffer = torch.empty(sizes[:num_dims], dtype=_DTYPES[dtype], device=self.topology.device)
-        pending = self.topology.pipeline.recv(buffer, stage)
-        pending.finish = lambda: buffer.requires_grad_(bool(requires_grad))
-        return pending
+    def recv_header(self, stage: int) -> Any:
+        group, peer = self.topology.cpu_world, self.topology.rank_beside(pipeline=stage)
+        length = int(group.recv(torch.empty(1, dtype=torch.int64, device="cpu"), peer).wait())
+        return pickle.loads(group.recv(torch.empty(length, dtype=torch.uint8, device="cpu"), peer).wait().numpy().data)
 
-    def send(self, tensor: Tensor, stage: int) -> None:
-        self._keep(self.topology.pipeline.send(tensor.detach().contiguous(), stage))
+    def send(self, tensors: list[Tensor], stage: int) -> None:
+        if sent := [tensor.detach().contiguous() for tensor in tensors if tensor.numel()]:
+            self._keep([self.topology.pipeline.send(tensor, stage) for tensor in sent])
 
-    def recv_like(self, tensor: Tensor, stage: int) -> Pending:
-        return self.topology.pipeline.recv(tensor.new_empty(tensor.shape), stage)
+    def recv(self, shape: tuple[int, ...], dtype: torch.dtype, stage: int) -> Pending:
+        buffer = torch.empty(shape, dtype=dtype, device=self.topology.device)
+        return self.topology.pipeline.recv(buffer, stage) if buffer.numel() else Pending(buffer)
 
-    def flush(self) -> None:
-        while self._sends:
-            self._sends.popleft().wait()
+    def flush(self, num_left: int = 0) -> None:
+        while len(self._sends) > num_left:
+            for send in self._sends.popleft():
+                send.wait()
 
-    def _keep(self, send: Pending) -> None:
-        self._sends.append(send)
-        if len(self._sends) > MAX_UNCONFIRMED:
-            self._sends.popleft().wait()
+    def _keep(self, sends: list[Pending]) -> None:
+        self._sends.append(sends)
+        self.flush(MAX_UNCONFIRMED)

@@ -1,118 +1,171 @@
-"""Learns from one tiny forward whether a model can be cut, and which end needs which weights.
+"""Learns from tiny forwards where a model can be cut, which chunk needs which weights, and what crosses each boundary.
 
-Autograd's graph shows what depends on what, for any family. The graph is cut at every layer boundary,
-so whatever still connects two layers went around the hidden state, and a pipeline would lose it.
+One forward of the whole model shows the order of its units. The chunks then run in turn, as they will in training,
+and again with whatever they missed, until they give the whole model's outputs.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from strategies.compat import tree_leaves
-from strategies.pipeline.window import Window
+from strategies import compat
+from strategies.pipeline.passage import Arguments, Passage
+from strategies.pipeline.record import Call, Habits, Record
+from strategies.pipeline.window import Anatomy, Window
 from strategies.placements import Slot, named_slots
 from strategies.refusal import Refusal
-from strategies.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
+from strategies.stack import ModelStructure
 
-
-@dataclass(frozen=True)
-class StackStructure:
-    """The weights outside the layers, by the end that needs them. One that the probe missed is at both."""
-
-    stack: nn.ModuleList
-    first: list[Slot]
-    last: list[Slot]
-    output_length: int | None
-
-    def window(self, layers: range, is_last: bool, device: torch.device) -> Window:
-        own = {*(self.first if layers.start == 0 else ()), *(self.last if is_last else ())}
-        foreign = [slot for slot in dict.fromkeys([*self.first, *self.last]) if slot not in own]
-        return Window(self.stack, layers, is_last, foreign, self.output_length, device)
-
-
-def probe(model: nn.Module, stack: nn.ModuleList, forward: Callable[[], Any]) -> StackStructure:
-    """`forward` runs the full model on a tiny input. Raises `Refusal` with the cause, for the caller to frame."""
-    with _as_leaves(model) as leaves, torch.enable_grad():
-        with _cut_at_layers(stack) as calls:
-            outputs = _tensors(forward())
-        if [call.layer for call in calls] != list(stack):
-            raise Refusal("its layers don't each run once, in order")
-        for index, call in enumerate(calls):
-            if index and call.given is not calls[index - 1].passed_on:
-                raise Refusal(f"it changes the hidden state between its layers {index - 1} and {index}")
-            own = {leaves.get(slot) for _, slot in named_slots(call.layer)}
-            if not _leaves_behind([hidden_output(call.output)]) <= own | {call.hidden}:
-                raise Refusal(f"its layer {index} takes state from elsewhere in the model, beside the hidden state")
-        in_layers = {slot for _, slot in named_slots(stack)}
-        root_slots = {slot: leaf for slot, leaf in leaves.items() if slot not in in_layers}
-        before, after = _leaves_behind([calls[0].given]), _leaves_behind(outputs)
-        if not after <= {*root_slots.values(), calls[-1].passed_on}:
-            raise Refusal("its outputs draw on earlier layers than the last, as a router's auxiliary loss does")
-        structure = StackStructure(
-            stack,
-            first=[slot for slot, leaf in root_slots.items() if leaf in before or leaf not in after],
-            last=[slot for slot, leaf in root_slots.items() if leaf in after or leaf not in before],
-            output_length=None if isinstance(calls[0].output, Tensor) else len(calls[0].output),
-        )
-    return structure
-
-
-def verify_chunks(
-    model: nn.Module, structure: StackStructure, cut: Sequence[range], forward: Callable[[], Any]
-) -> None:
-    """Run the chunks one after another, which also catches state that carries no gradient."""
-    with _as_leaves(model), torch.no_grad():
-        expected, result = _tensors(forward()), None
-        for index, layers in enumerate(cut):
-            result = structure.window(layers, index == len(cut) - 1, expected[0].device).run(forward, result)
-    actual = _tensors(result)
-    if len(actual) != len(expected) or not all(
-        got.shape == want.shape and torch.allclose(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)
-        for got, want in zip(actual, expected, strict=True)
-    ):
-        raise Refusal("its chunks, run in turn, don't give its outputs, so state crosses its layers")
+Collected = Callable[[], Mapping[str, list[Any]]]
 
 
 @dataclass
-class _Call:
-    layer: nn.Module
-    given: Tensor
-    hidden: Tensor  # `given`, cut from its history
-    output: Any = None
-    passed_on: Tensor | None = None  # the output's hidden state, cut likewise
+class Survey:
+    anatomy: Anatomy
+    # For each root weight that was used: how many layers lie before it, at each use.
+    positions: dict[Slot, set[int]]
+    unused_positions: dict[Slot, set[int]]  # where the others are taken to be
+    habits: Habits = field(default_factory=Habits)
+
+    def windows(self, cut: Sequence[range], device: torch.device, holds_unused: bool = True) -> list[Window]:
+        layers, windows = self.anatomy.layers, []
+        positions = (self.unused_positions if holds_unused else {}) | self.positions
+        for chunk, span in enumerate(cut):
+            covered = range(span.start, span.stop + (chunk == len(cut) - 1))
+            slots = {slot for slot, places in positions.items() if any(place in covered for place in places)}
+            own = layers[span.start : span.stop]
+            windows.append(Window(self.anatomy, chunk, len(cut) - 1, own, slots, self.habits.readers, device))
+        return windows
 
 
-@contextlib.contextmanager
-def _cut_at_layers(stack: nn.ModuleList) -> Iterator[list[_Call]]:
-    calls: list[_Call] = []
+def anatomy_of(
+    model: nn.Module, stacks: Sequence[nn.ModuleList], lengths: Mapping[int, int | None], collected: Collected
+) -> Anatomy:
+    """`lengths` are those of the layers' outputs, by their place in `stacks`. A missing one is like the first."""
+    layers = [layer for stack in stacks for layer in stack]
+    inside = {module for layer in layers for module in layer.modules()}
+    outside = {module: name for name, module in model.named_modules() if module not in inside}
+    hosts = [module for module in outside if any(each in stacks for each in module.modules())]
+    units = {
+        module: name
+        for module, name in outside.items()
+        if module not in hosts and (isinstance(module, nn.Dropout) or next(module.parameters(), None) is not None)
+    }
+    names = {module: name for name, module in model.named_modules()}
+    units |= {layer: names[layer] for layer in layers}
+    slots = {
+        slot: name
+        for name, slot in named_slots(model)
+        if slot.module in outside and slot.name in slot.module._parameters
+    }
+    output_lengths = {layer: lengths.get(index, lengths[min(lengths)]) for index, layer in enumerate(layers)}
+    return Anatomy(hosts, units, [list(stack) for stack in stacks], slots, output_lengths, collected)
 
-    def before(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = hidden_input(args, kwargs)
-        calls.append(_Call(layer, given, given.detach().requires_grad_()))
-        return with_hidden_input(args, kwargs, calls[-1].hidden.clone())
 
-    def after(layer: nn.Module, _: Any, output: Any) -> Any:
-        passed_on = hidden_output(output).detach().requires_grad_()
-        calls[-1].output, calls[-1].passed_on = output, passed_on
-        return with_hidden_output(output, passed_on)
+def survey(structure: ModelStructure, forward: Callable[[], Any], collected: Collected) -> tuple[Survey, list[Tensor]]:
+    """`forward` runs the full model on a tiny input. Also returns its outputs."""
+    model, stack_of = structure.model, {layer: stack for stack in structure.stacks for layer in stack}
+    units = anatomy_of(model, structure.stacks, {0: None}, collected).units
+    calls: list[tuple[nn.Module, int | None]] = []
 
-    with contextlib.ExitStack() as hooks:
-        for layer in stack.children():
-            hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
-            hooks.enter_context(layer.register_forward_hook(after))
-        yield calls
+    def note(unit: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        start, output = len(calls), run(*args, **kwargs)
+        calls[start:] = [(unit, len(output) if isinstance(output, tuple | list) else None)]  # and none within it
+        return output
+
+    with _as_leaves(model), torch.no_grad(), compat.calls_through(units, note):
+        outputs = _tensors(forward())
+    stacks = list(dict.fromkeys(stack_of[unit] for unit, _ in calls if unit in stack_of))
+    place_of = {layer: place for place, layer in enumerate(layer for stack in stacks for layer in stack)}
+    order = [place_of[unit] for unit, _ in calls if unit in place_of]
+    if not order or order != sorted(set(order)):
+        raise Refusal("its layers don't each run once, in order")
+    anatomy = anatomy_of(model, stacks, {place_of[unit]: n for unit, n in calls if unit in place_of}, collected)
+    positions, place = defaultdict(set), 0
+    for unit, _ in calls:
+        place = place_of.get(unit, place - 1) + 1
+        for _, slot in () if unit in place_of else named_slots(unit):
+            positions[slot].add(len(place_of) if place > order[-1] else place)
+    return Survey(anatomy, dict(positions), _unused_positions(structure, anatomy)), outputs
+
+
+def _unused_positions(structure: ModelStructure, anatomy: Anatomy) -> dict[Slot, set[int]]:
+    """What a multimodal model doesn't use for text, such as its towers, runs before the layers. Anything else may be
+    needed at either end."""
+    is_multimodal = bool(getattr(structure.config, "sub_configs", None)) and structure.base is not structure.core
+    for_media = set(structure.base.modules()) if is_multimodal else set()
+    return {slot: {0} if slot.module in for_media else {0, len(anatomy.layers)} for slot in anatomy.root_slots}
+
+
+def try_chunks(
+    model: nn.Module, found: Survey, cut: Sequence[range], forward: Callable[[], Any], expected: list[Tensor]
+) -> None:
+    """Completes `found`. Raises `Refusal` with the cause, for the caller to frame."""
+    slot_of = {name: slot for slot, name in found.anatomy.root_slots.items()}
+    with _as_leaves(model) as leaves, torch.enable_grad():
+        while True:
+            record, result, missed_weights = Record(), None, False
+            cargo: dict[Any, tuple[Tensor, int]] = {}
+            for window, span in zip(found.windows(cut, expected[0].device, holds_unused=False), cut, strict=True):
+                received = {key: cargo.pop(key)[0] for key in list(cargo) if cargo[key][1] == window.chunk}
+                passage, result = _run_chunk(window, found.habits, record, received, forward, leaves)
+                cargo |= passage.outgoing
+                for name in passage.missed_weights:
+                    found.positions.setdefault(slot_of[name], set()).add(span.start)
+                    missed_weights = True
+                if record.is_given_up:
+                    break
+            before, found.habits = found.habits, found.habits | record.lessons
+            if not record.is_spoiled or (found.habits == before and not missed_weights):
+                break
+    actual = _tensors(result)
+    if record.is_spoiled or len(actual) != len(expected) or not all(map(_is_close, actual, expected)):
+        raise Refusal("its chunks, run in turn, don't give its outputs, so state crosses its layers unseen")
+
+
+class _Unheeded:
+    def begin_call(self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, Any]:
+        return (args, kwargs), (None, None)
+
+    def enter_stack(self, number: int, call: Call, hidden: Tensor) -> None: ...
+
+    def end_call(self, number: int, call: Call) -> None: ...
+
+
+def _run_chunk(
+    window: Window,
+    habits: Habits,
+    record: Record,
+    received: dict[Any, Tensor],
+    forward: Callable[[], Any],
+    leaves: dict[Slot, Tensor],
+) -> tuple[Passage, Any]:
+    """Autograd's graph shows whether it drew on anything but its own weights and what it was sent."""
+    received = {key: tensor.detach().requires_grad_(tensor.requires_grad) for key, tensor in received.items()}
+    passage = Passage([window], habits, record, {key: tensor.clone() for key, tensor in received.items()}, _Unheeded())
+    with window.without_foreign_weights():
+        result = passage.run(forward)
+    slots = [*window.slots, *(slot for layer in window.layers for _, slot in named_slots(layer))]
+    if not _leaves_behind(_tensors([result, passage.outgoing])) <= {*received.values(), *map(leaves.get, slots)}:
+        raise Refusal("a layer takes state that is neither among its arguments nor in a list or mapping among them")
+    return passage, result
+
+
+def _is_close(got: Tensor, want: Tensor) -> bool:
+    return got.shape == want.shape and torch.allclose(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)
 
 
 @contextlib.contextmanager
 def _as_leaves(model: nn.Module) -> Iterator[dict[Slot, Tensor]]:
     """Eval mode, with a leaf of its own in every parameter's slot, so that frozen and tied ones show too."""
     originals = {slot: slot.get() for _, slot in named_slots(model)}
-    leaves = {
-        slot: tensor.detach().requires_grad_()
+    leaves: dict[Slot, Tensor] = {
+        slot: nn.Parameter(tensor.detach())
         for slot, tensor in originals.items()
         if isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
     }
@@ -132,7 +185,7 @@ def _as_leaves(model: nn.Module) -> Iterator[dict[Slot, Tensor]]:
 
 
 def _tensors(outputs: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in compat.tree_leaves(outputs) if isinstance(leaf, Tensor)]
 
 
 def _leaves_behind(tensors: list[Tensor]) -> set[Tensor]:

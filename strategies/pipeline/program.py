@@ -2,9 +2,10 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
-from strategies.pipeline.jobs import Schedule
+from strategies.pipeline.jobs import Job, Program, Schedule, counterpart
 from strategies.pipeline.transfers import add_transfers
 from strategies.pipeline.verifier import verify_compute, verify_transfers
 from strategies.registry import lookup
@@ -27,14 +28,37 @@ def without_garbage_collection() -> Iterator[None]:
 
 
 @without_garbage_collection()
-def build_program(name: str, num_stages: int, num_micro_batches: int, num_chunks: int) -> Schedule:
+def build_program(
+    name: str, num_stages: int, num_micro_batches: int, num_chunks: int, shortcuts: Collection[tuple[int, int]] = ()
+) -> Program:
     schedule = [list(jobs) for jobs in lookup("schedule", name)(num_stages, num_micro_batches, num_chunks)]
-    return prove(schedule, num_stages, num_micro_batches, num_chunks)
+    return prove(schedule, num_stages, num_micro_batches, num_chunks, shortcuts)
 
 
-def prove(schedule: Schedule, num_stages: int, num_micro_batches: int, num_chunks: int) -> Schedule:
+def prove(
+    schedule: Schedule,
+    num_stages: int,
+    num_micro_batches: int,
+    num_chunks: int,
+    shortcuts: Collection[tuple[int, int]] = (),
+) -> Program:
     """The schedule with its transfers. Raises if it is incomplete or could deadlock."""
     verify_compute(schedule, num_stages, num_micro_batches, num_chunks)
-    program = add_transfers(schedule)
+    program = add_transfers(schedule, shortcuts)
     verify_transfers(program)
     return program
+
+
+def forward_beat(rank_of: dict[int, int], rank: int, beat: int, micro_batches: range) -> list[Job]:
+    """One beat of a pipeline without backward: chunk c runs micro-batch `beat - c`, and then all hand theirs on.
+
+    The transfers go in the chunks' order on every rank, and nothing is left open between two beats.
+    """
+    forwards = [Job("forward", beat - chunk, chunk) for chunk in sorted(rank_of) if beat - chunk in micro_batches]
+    sends = [
+        job._replace(kind="send_forward")
+        for job in forwards
+        if rank_of.get(job.chunk + 1, rank_of[job.chunk]) != rank_of[job.chunk]
+    ]
+    transfers: list[Any] = [each for send in sends for each in (send, counterpart(send))]
+    return [job for job in (*forwards, *transfers) if rank_of[job.chunk] == rank]

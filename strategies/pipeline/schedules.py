@@ -4,7 +4,9 @@
 r, r + num_stages, r + 2 * num_stages and so on.
 """
 
-from collections import deque
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Iterator
 
 from strategies.layout import split_evenly
 from strategies.pipeline.jobs import Job, Schedule, ScheduleError
@@ -86,6 +88,43 @@ def zero_bubble_v(num_stages: int, num_micro_batches: int, num_chunks: int) -> S
         jobs = (Job(kind, next(numbers[kind, chunk]), chunk) for kind, chunk in pattern)
         schedule.append([job for job in jobs if job.micro_batch < num_micro_batches])
     return schedule
+
+
+@register("schedule", "DualPipeV")
+def dual_pipe_v(num_stages: int, num_micro_batches: int, num_chunks: int) -> Schedule:
+    """ZBV's placement. Backwards are split only while the pipeline fills and drains."""
+    _require_chunks("DualPipeV", num_chunks, 2, instead="ZBVPP")
+    count, schedule = max(num_micro_batches, 2 * num_stages), []
+    for rank in range(num_stages):
+        down, up, below = rank, 2 * num_stages - 1 - rank, num_stages - 1 - rank
+        f_down, b_down, i_down = (("forward", down), ("backward", down), ("backward_input", down))
+        f_up, b_up, i_up, weights = ("forward", up), ("backward", up), ("backward_input", up), ("backward_weight", -1)
+        pattern = (
+            [f_down] * (2 * below)
+            + [f_down, f_up] * (rank + 1)
+            + [i_up, weights, f_up] * below
+            + [f_down, b_up, f_up, b_down] * (count - num_stages - below)
+            + [b_up, f_up, b_down] * below
+            + ([b_up, b_down] * (rank + 1))[: rank + 1]
+            + ([i_up, i_down] * (rank + 1))[rank + 1 :]
+            + [weights, i_down] * below
+            + [weights] * (rank + 1)
+        )
+        schedule.append([job for job in _numbered(pattern) if job.micro_batch < num_micro_batches])
+    return schedule
+
+
+def _numbered(pattern: list[tuple[str, int]]) -> Iterator[Job]:
+    """Each chunk's forwards count up, and so do its backwards. A `backward_weight` completes the oldest open one."""
+    numbers: dict[tuple[bool, int], Iterator[int]] = defaultdict(itertools.count)
+    waiting: deque[Job] = deque()
+    for kind, chunk in pattern:
+        if kind == "backward_weight":
+            yield waiting.popleft()._replace(kind=kind)
+            continue
+        yield (job := Job(kind, next(numbers[kind == "forward", chunk]), chunk))
+        if kind == "backward_input":
+            waiting.append(job)
 
 
 def _rounds(num_stages: int, num_micro_batches: int) -> list[range]:

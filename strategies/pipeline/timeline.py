@@ -147,7 +147,7 @@ def simulate_schedule(name: str, num_stages: int, num_micro_batches: int, num_ch
             f"{num_micro_batches} and {num_chunks}."
         )
     program = build_program(name, num_stages, num_micro_batches, num_chunks)
-    schedule = [[job for job in jobs if job.kind in COMPUTE_KINDS] for jobs in program]
+    schedule = [[job for job in jobs if isinstance(job, Job) and job.kind in COMPUTE_KINDS] for jobs in program]
     ranks = [
         [TimedJob(job, *span) for job, span in zip(jobs, spans, strict=True)]
         for jobs, spans in zip(schedule, simulate(schedule, JobCosts()), strict=True)

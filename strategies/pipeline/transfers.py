@@ -5,8 +5,19 @@ each transfer gets one moment on a simulated timeline, the end of the job that p
 its ranks list it at that moment. All ranks then follow one global order, which cannot deadlock.
 """
 
+from collections.abc import Collection
+
 from strategies.costs import JobCosts
-from strategies.pipeline.jobs import COMPUTE_KINDS, RECEIVE_OF, Job, Schedule, chunk_ranks
+from strategies.pipeline.jobs import (
+    COMPUTE_KINDS,
+    RECEIVE_OF,
+    Job,
+    Program,
+    Schedule,
+    Shortcut,
+    chunk_ranks,
+    counterpart,
+)
 from strategies.pipeline.simulator import simulate
 
 _SEND_AFTER = {"forward": "send_forward", "backward": "send_backward", "backward_input": "send_backward"}
@@ -14,23 +25,30 @@ _SEND_AFTER = {"forward": "send_forward", "backward": "send_backward", "backward
 _PRIORITY = {"send_backward": 0, "send_forward": 1, "compute": 2}
 
 
-def add_transfers(schedule: Schedule) -> Schedule:
+def add_transfers(schedule: Schedule, shortcuts: Collection[tuple[int, int]] = ()) -> Program:
+    """What takes a shortcut waits with its sender until the receiver has the header, which tells its shape."""
     rank_of = chunk_ranks(schedule)
-    events: list[list[tuple[float, int, int, Job]]] = [[] for _ in schedule]
+    sources = {chunk: sorted(source for source, target in shortcuts if target == chunk) for chunk in rank_of}
+    events: list[list[tuple[float, int, int, int, Job | Shortcut]]] = [[] for _ in schedule]
     for rank, (jobs, times) in enumerate(zip(schedule, simulate(schedule, JobCosts()), strict=True)):
         for job, (start, end) in zip(jobs, times, strict=True):
-            events[rank].append((start, _PRIORITY["compute"], rank, job))
-            if (send := _SEND_AFTER.get(job.kind)) is None:
+            events[rank].append((start, _PRIORITY["compute"], rank, 0, job))
+            kind, micro_batch, chunk = _SEND_AFTER.get(job.kind), job.micro_batch, job.chunk
+            if kind is None or chunk + RECEIVE_OF[kind][1] not in rank_of:
                 continue
-            receive, step = RECEIVE_OF[send]
-            peer = rank_of.get(job.chunk + step, rank)
-            if peer != rank:
-                events[rank].append((end, _PRIORITY[send], rank, Job(send, job.micro_batch, job.chunk)))
-                events[peer].append((end, _PRIORITY[send], rank, Job(receive, job.micro_batch, job.chunk + step)))
+            sends: list[Job | Shortcut] = [Job(kind, micro_batch, chunk)]
+            if kind == "send_forward":
+                sends += [Shortcut(kind, micro_batch, source, chunk + 1) for source in sources[chunk + 1]]
+            else:
+                sends += [Shortcut(kind, micro_batch, chunk, source) for source in sources[chunk]]
+            for order, send in enumerate(sends):
+                receive = counterpart(send)
+                for each in (send, receive) if rank_of[send.chunk] != rank_of[receive.chunk] else ():
+                    events[rank_of[each.chunk]].append((end, _PRIORITY[kind], rank, order, each))
     return [_post_early([event[-1] for event in sorted(mine)]) for mine in events]
 
 
-def _post_early(jobs: list[Job]) -> list[Job]:
+def _post_early(jobs: list[Job | Shortcut]) -> list[Job | Shortcut]:
     """Post a gradient's receive before the job during which it is sent. The transfers keep their order.
 
     An activation's receive stays: it first waits for the shape, and would hold that job up.

@@ -2,8 +2,13 @@
 
 The proof takes the strictest reading of those rules: a transfer holds both of its ranks until both have
 reached it. Buffering and asynchronous posting only ever let a rank go on sooner.
+
+A compute job may also hold a rank until the other ranks of its stage have reached it, in every replica, since its
+layers run collectives. `verify_transfers` finds an order in which one pipeline finishes. If all pipelines have one
+program, they can follow that order side by side, and so reach each compute job together. `verify_alike` checks that.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -12,14 +17,16 @@ from strategies.pipeline.jobs import (
     RECEIVE_OF,
     SEND_OF,
     Job,
+    Program,
     Schedule,
     ScheduleError,
+    Shortcut,
     chunk_ranks,
+    counterpart,
     deadlock,
 )
 
 _WHOLE, _SPLIT = ["forward", "backward"], ["forward", "backward_input", "backward_weight"]
-_COUNTERPART = RECEIVE_OF | SEND_OF
 
 
 def verify_compute(schedule: Schedule, num_stages: int, num_micro_batches: int, num_chunks: int) -> None:
@@ -71,7 +78,7 @@ def _verify_each_job_once(schedule: Schedule, num_micro_batches: int, num_chunks
                 )
 
 
-def verify_transfers(program: Schedule) -> None:
+def verify_transfers(program: Program) -> None:
     """With its transfers, every job finds its input, and every rank reaches its end."""
     rank_of = chunk_ranks(program)
     for rank, jobs in enumerate(program):
@@ -82,28 +89,41 @@ def verify_transfers(program: Schedule) -> None:
         rank = runnable.pop()
         jobs = program[rank]
         while position[rank] < len(jobs):
-            kind, micro_batch, chunk = jobs[position[rank]]
-            if kind in _COUNTERPART:
-                other_kind, step = _COUNTERPART[kind]
-                peer = rank_of[chunk + step]
+            if (job := jobs[position[rank]]).kind not in COMPUTE_KINDS:
+                other = counterpart(job)
+                peer = rank_of[other.chunk]
                 at = position[peer]
-                if at == len(program[peer]) or program[peer][at] != (other_kind, micro_batch, chunk + step):
+                if at == len(program[peer]) or program[peer][at] != other:
                     break
                 position[peer] += 1
                 runnable.append(peer)
             position[rank] += 1
     pending = {rank: jobs[position[rank]] for rank, jobs in enumerate(program) if position[rank] < len(jobs)}
     if pending:
-        raise deadlock(pending, {r: rank_of[job.chunk + _COUNTERPART[job.kind][1]] for r, job in pending.items()})
+        raise deadlock(pending, {rank: rank_of[counterpart(job).chunk] for rank, job in pending.items()})
 
 
-def _verify_inputs(rank: int, jobs: Sequence[Job], rank_of: dict[int, int]) -> None:
+def verify_alike(programs: Sequence[Program]) -> None:
+    """`programs` are those that the ranks of the world have built, each for itself."""
+    for rank, program in enumerate(programs):
+        for stage, pair in enumerate(zip(programs[0], program, strict=True)):
+            for first, other in itertools.zip_longest(*pair):
+                if first != other:
+                    raise ScheduleError(
+                        f"The schedule differs between ranks: for stage {stage}, rank 0 lists {first} where rank "
+                        f"{rank} lists {other}. They would wait for each other for ever. Make it depend on its "
+                        "arguments alone."
+                    )
+
+
+def _verify_inputs(rank: int, jobs: Sequence[Job | Shortcut], rank_of: dict[int, int]) -> None:
     """Follow the tensors through one rank: each is produced or received before its one use."""
     present: set[tuple[bool, int, int]] = set()  # (is a gradient, micro-batch, the chunk that produced it)
+    _verify_shortcuts(rank, jobs)
     for job in jobs:
-        kind, micro_batch, chunk = job
-        if kind == "backward_weight":
+        if isinstance(job, Shortcut) or job.kind == "backward_weight":
             continue
+        kind, micro_batch, chunk = job
         is_gradient = "backward" in kind
         step = -1 if is_gradient else 1
         if kind in SEND_OF:
@@ -119,3 +139,26 @@ def _verify_inputs(rank: int, jobs: Sequence[Job], rank_of: dict[int, int]) -> N
     if present:
         _, micro_batch, chunk = min(present)
         raise ScheduleError(f"Rank {rank} never passes on what chunk {chunk} made of micro-batch {micro_batch}.")
+
+
+def _verify_shortcuts(rank: int, jobs: Sequence[Job | Shortcut]) -> None:
+    """A send follows the job that makes its tensors. A receive follows the job that tells their shapes, and comes
+    before the one that uses them."""
+    if not any(isinstance(job, Shortcut) for job in jobs):
+        return
+    done: set[tuple[str, int, int]] = set()
+    for job in jobs:
+        if not isinstance(job, Shortcut):
+            done.add((job.kind.removesuffix("_input"), job.micro_batch, job.chunk))
+            continue
+        _, micro_batch, chunk, _ = job
+        used_by = job.kind.partition("_")[2], micro_batch, chunk
+        if job.kind in RECEIVE_OF:
+            is_in_place = used_by in done
+        else:
+            tellers = [("forward", micro_batch, chunk)]
+            if job.kind == "recv_forward":
+                tellers = [("recv_forward", micro_batch, chunk), ("forward", micro_batch, chunk - 1)]
+            is_in_place = used_by not in done and not done.isdisjoint(tellers)
+        if not is_in_place:
+            raise ScheduleError(f"Rank {rank} reaches {job} out of turn.")

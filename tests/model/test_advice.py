@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import transformers
-from parity import PP2, SP2, STAGE3, TP2, Script, UnknownOptimizer, assert_matches_reference, family, tiny_model
+from parity import PP2, SP2, STAGE3, TP2, Script, UnknownOptimizer, assert_matches_reference, tiny_model
 from ranks import run_ranks
 
 from strategies.refusal import Refusal
@@ -39,6 +39,10 @@ def qlora(is_marked):
     return model
 
 
+def one_head():
+    return tiny_model(num_attention_heads=1, num_key_value_heads=1)
+
+
 def pooling():
     return PoolsLayers(tiny_model().config)
 
@@ -56,19 +60,11 @@ def offered(message):
 @pytest.mark.parametrize(
     ("build", "layout", "cause", "expected"),
     [
-        (lambda: tiny_model("t5", "Seq2SeqLM"), TP2, "no tensor plan", [STAGE3, {}]),
-        (lambda: tiny_model("t5", "Seq2SeqLM"), PP2, "encoder-decoder", [STAGE3, {}]),
+        (one_head, TP2, "too few", [STAGE3, PP2, {}]),
         (lambda: qlora(True), TP2, "Quantized weights", [{}]),
         (lambda: qlora(False), TP2, "Linear4bit", [STAGE3, PP2, {}]),
         (lambda: tiny_model(lora=ALL_LINEAR | {"alora_invocation_tokens": [5]}), TP2, "ALora", [STAGE3, PP2, {}]),
-        (lambda: tiny_model("bloom"), PP2 | {"virtual_pp_degree": 3}, "4 layers", [STAGE3, PP2, {}]),
-        (pooling, PP2, "its own forward asks for output_hidden_states", [STAGE3, TP2, {}]),
-        (
-            lambda: tiny_model(output_hidden_states=True),
-            PP2,
-            "configuration sets output_hidden_states",
-            [STAGE3, TP2, {}],
-        ),
+        (one_head, PP2 | {"virtual_pp_degree": 3}, "4 layers", [STAGE3, PP2, {}]),
     ],
 )
 def test_the_cause_is_named_once_and_what_is_offered_passes(build, layout, cause, expected):
@@ -82,19 +78,20 @@ def test_the_cause_is_named_once_and_what_is_offered_passes(build, layout, cause
         plan(build(), other)
 
 
-class CallsTwice:
+class FeedsItself:
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        return model(**inputs).loss + model(**inputs).loss
+        states = model.base_model(inputs["input_ids"]).last_hidden_state
+        return model(inputs_embeds=states, labels=inputs["labels"]).loss
 
 
 @pytest.mark.wide
 def test_the_trainer_has_a_say_and_so_have_refusals_within_a_step(tmp_path):
-    bloom, unknown = family("bloom"), {"optimizer_cls_and_kwargs": (UnknownOptimizer, {})}
+    narrow, unknown = Script(one_head), {"optimizer_cls_and_kwargs": (UnknownOptimizer, {})}
     cases = [
-        (bloom.but(extras=unknown), TP2, "no tensor plan", [PP2, {}]),
-        (bloom.but(mixin=CallsTwice), TP2, "no tensor plan", [STAGE3, {}]),
-        (bloom.but(mixin=CallsTwice), PP2, "called twice", [STAGE3, {}]),
-        (Script(extras=unknown, mixin=CallsTwice), PP2, "called twice", [{}]),
+        (narrow.but(extras=unknown), TP2, "too few", [PP2, {}]),
+        (narrow.but(mixin=FeedsItself), TP2, "too few", [STAGE3, {}]),
+        (narrow.but(mixin=FeedsItself), PP2, "depends on an earlier", [STAGE3, {}]),
+        (Script(extras=unknown, mixin=FeedsItself), PP2, "depends on an earlier", [{}]),
         (Script(pooling), SP2, "The model's own forward sets output_hidden_states", [STAGE3, TP2, {}]),
     ]
 

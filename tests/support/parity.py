@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import tempfile
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -154,8 +155,8 @@ class Script:
             trainer.save_model(f"{folder}/start")
         returned = self.run(trainer) if self.run else trainer.train().training_loss
         trainer.save_model(f"{folder}/end")
-        timed = ("_runtime", "_per_second", "_preparation_time")
-        logs = [{k: v for k, v in log.items() if not k.endswith(timed)} for log in trainer.state.log_history]
+        differ = re.compile(r"^experts/|(_runtime|_per_second|_preparation_time)$").search
+        logs = [{k: v for k, v in log.items() if not differ(k)} for log in trainer.state.log_history]
         return {"logs": logs, "returned": returned}
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import STAGE2, STAGE3, TP2, Script, assert_matches_reference, assert_refused, tiny_model
+from parity import PP2, STAGE2, STAGE3, TP2, Script, assert_matches_reference, assert_refused, tiny_model
 
 pytestmark = pytest.mark.parity
 
@@ -21,9 +21,9 @@ class ReadsALayer(Distils):
         return super().compute_loss(*args, **kwargs) * self.teacher.model.layers[0].mlp.up_proj.weight.norm()
 
 
-def taught_by(family):
+def taught_by(family, **config):
     def run(trainer):
-        teacher = tiny_model(family, seed=1, num_hidden_layers=2)
+        teacher = tiny_model(family, seed=1, num_hidden_layers=2, **config)
         trainer.teacher = trainer.accelerator.prepare_model(teacher, evaluation_mode=True)
         return trainer.train().training_loss
 
@@ -31,11 +31,12 @@ def taught_by(family):
 
 
 def test_its_outputs_and_its_head_are_whole():
-    assert_matches_reference(taught_by("llama"), STAGE2, STAGE3, TP2)
+    assert_matches_reference(taught_by("llama"), STAGE2, STAGE3, TP2, PP2)
 
 
-def test_one_without_a_tensor_plan_stays_whole():
+def test_one_of_another_family_is_split_and_one_with_too_few_heads_stays_whole():
     assert_matches_reference(taught_by("bloom"), TP2)
+    assert_matches_reference(taught_by("llama", num_attention_heads=1, num_key_value_heads=1), TP2)
 
 
 def test_a_slice_of_its_weights_is_not_read_as_the_whole():

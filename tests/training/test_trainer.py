@@ -150,17 +150,16 @@ def test_every_stage_makes_the_draws_of_one_process():
 @pytest.mark.wide
 def test_two_calls_of_the_model():
     script = Script(mixin=CallsTwice)
-    assert_matches_reference(script, *WITHOUT_PIPELINE)
+    assert_matches_reference(script, *LAYOUTS)
     recomputing = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}}
-    assert_matches_reference(script.but(args=recomputing), *WITHOUT_PIPELINE)
-    assert_refused(script, PP2 | STAGE3, "called twice", "one batch", ranks=4)
+    assert_matches_reference(script.but(args=recomputing), *LAYOUTS)
+    assert_matches_reference(script, PP2 | STAGE3, ZBV | STAGE2, ranks=4)
 
 
 def test_hidden_states_are_whole_or_refused():
     script = Script(mixin=ReadsHiddenStates)
-    assert_matches_reference(script, STAGE3, TP2)
-    for layout in (SP2, ZBV):
-        assert_refused(script, layout, "output_hidden_states", "Use sharding")
+    assert_matches_reference(script, STAGE3, TP2, ZBV)
+    assert_refused(script, SP2, "output_hidden_states", "Use sharding")
 
 
 def test_a_hook_that_may_feed_the_loss_is_named():

@@ -8,7 +8,7 @@ import tempfile
 import pytest
 from parity import CP2, PP2, SP2, STAGE1, STAGE2, STAGE3, TP2, TRAINING
 from ranks import ROOT, run_ranks
-from trl_runs import Run, assert_all_match, compare, local_size, reward, rows_for, save_models
+from trl_runs import Run, assert_all_match, local_size, reward, rows_for, save_models
 
 pytestmark = pytest.mark.parity
 
@@ -27,16 +27,10 @@ SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_al
 PRECOMPUTED = {"precompute_ref_log_probs": True}
 
 
-def assert_as_documented(cases, ranks=2):
+def assert_as_documented(cases):
     """`cases` are pairs of a run and its layouts, each with the table's columns that it stands for."""
-    verdicts = compare([(run, [layout for layout, _ in layouts]) for run, layouts in cases], ranks)
-    for (run, layouts), row in zip(cases, verdicts, strict=True):
-        for (layout, columns), verdict in zip(layouts, row, strict=True):
-            cells = {TABLE[run.method][column] for column in columns}
-            if cells <= ({"yes"} if run.lora else {"yes", "without LoRA"}):
-                assert verdict == "yes", (run, layout)
-            else:
-                assert re.search(rf'{run.method}Trainer .* a pipeline .* checks with sharding="stage3"', verdict)
+    assert {TABLE[run.method][column] for run, each in cases for _, columns in each for column in columns} == {"yes"}
+    assert_all_match(*[(run, [layout for layout, _ in layouts]) for run, layouts in cases])
 
 
 @pytest.mark.trl_matrix
@@ -81,7 +75,7 @@ def test_the_reference_is_split_and_follows_the_policy():
         return size == local_size(trainer.model) and size < 1.1 * trainer.get_num_trainable_parameters() / num_ranks
 
     assert_all_match(
-        (Run("DPO", args=SYNCED, after=is_split_alike), [STAGE3, TP2]),
+        (Run("DPO", args=SYNCED, after=is_split_alike), [STAGE3, TP2, PP2]),
         (Run("DPO", lora=True, args=PRECOMPUTED), [STAGE3, PP2]),
     )
 
@@ -159,7 +153,7 @@ def test_what_a_layout_would_change_is_refused_or_warned_of(tmp_path):
             return warnings, [
                 run.attempt(layout, models, str(tmp_path))
                 for run, layout in [
-                    (Run("DPO", args=SYNCED), PP2),
+                    (Run("SFT", args={"activation_offloading": True}), PP2),
                     (Run("GRPO", args={"use_transformers_continuous_batching": True}), TP2),
                     (Run("RLOO", args={"per_device_eval_batch_size": 3}), {}),
                 ]
@@ -168,7 +162,7 @@ def test_what_a_layout_would_change_is_refused_or_warned_of(tmp_path):
     (warnings, refusals), (_, others) = run_ranks(2, attempts)
     assert [warning[:22] for warning in warnings] == ["With loss_type='bnpo',"]
     assert refusals == others
-    assert "sync_ref_model=True needs all layers" in refusals[0]
+    assert "activation_offloading=True keeps one micro-batch" in refusals[0]
     assert refusals[1].endswith("checks with plain data parallelism.")
     assert "a multiple of 2" in refusals[2]
 

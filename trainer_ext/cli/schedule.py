@@ -20,12 +20,13 @@ def main(argv: list[str]) -> None:
     parser.add_argument("name", metavar="NAME", help="a registered schedule, such as 1F1B, VPP or ZBV")
     parser.add_argument("--stages", type=int, required=True, metavar="P", help="pipeline ranks")
     parser.add_argument("--micro-batches", type=int, required=True, metavar="M")
-    parser.add_argument("--chunks", type=int, metavar="V", help="chunks on each rank (default: 1, or 2 for ZBV)")
+    parser.add_argument("--chunks", type=int, metavar="V", help="chunks on each rank (default: 1, or 2 in a V)")
     parser.add_argument("--plug-in", type=Path, metavar="FILE", help="a Python file that registers schedules")
     parser.add_argument("--svg", type=Path, metavar="FILE", help="also write a picture")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON, in place of the drawing")
     options = parser.parse_args(argv)
-    chunks = options.chunks if options.chunks is not None else 2 if options.name.upper() == "ZBV" else 1
+    is_v = options.name.upper() in ("ZBV", "DUALPIPEV")
+    chunks = options.chunks if options.chunks is not None else 2 if is_v else 1
     if max(options.stages, 1) * max(options.micro_batches, 1) * max(chunks, 1) > _MAX_FORWARDS:
         parser.error(f"--stages x --micro-batches x --chunks is over {_MAX_FORWARDS:,}. Lower them.")
     report = {"name": options.name, "stages": options.stages, "micro_batches": options.micro_batches, "chunks": chunks}

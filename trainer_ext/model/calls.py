@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
@@ -32,21 +32,14 @@ class ModelCalls:
         self._guards_model_only = False  # the code around the model's call is upstream's
         if not self.layout.splits_model:
             return
-        model = parallel.model
+        model, layers = parallel.model, set(parallel.split.structure.layers)
+        self._around_layers = {model, *(m for m in model.modules() if not layers.isdisjoint(m.modules()))}
         for module in dict.fromkeys([model, *(m for m in model.modules() if isinstance(m, PreTrainedModel))]):
             module.register_forward_pre_hook(self._enter, with_kwargs=True)
             module.register_forward_hook(self._leave, always_call=True)
 
-    def run(
-        self,
-        chunk: Chunk,
-        function: Callable[[], Any],
-        received: Tensor | None = None,
-        *,
-        is_guarded: bool,
-        on_entry: Callable[[], None] | None = None,
-    ) -> Any:
-        """Run `function`, which calls the model, on one chunk. `on_entry` fires as a pipeline reaches layer 0."""
+    def run(self, chunk: Chunk, function: Callable[[], Any], *, is_guarded: bool) -> Any:
+        """Run `function`, which calls the model, with the weights of one chunk."""
         parallel = self.parallel
         parallel.gather_root_weights(chunk)
 
@@ -57,20 +50,27 @@ class ModelCalls:
             with self._guard or contextlib.nullcontext(), contextlib.nullcontext() if is_guarded else self.unguarded():
                 return function()
 
-        def note_tokens(hidden: Tensor) -> None:
-            parallel.split.state.tokens.enter(hidden.shape[:-1])
-            if on_entry is not None:
-                on_entry()
-
         outer, outer_guard = (self._depth, self._num_pauses, self._guards_model_only), self._guard
         self._depth, self._num_pauses, self._guards_model_only, self._guard = 0, 0, not is_guarded, None
         try:
             with self.managed(), contextlib.ExitStack() as contexts:
                 for context in parallel.split.call_contexts:
                     contexts.enter_context(context())
-                return chunk.run_in_window(guarded, received, note_tokens) if chunk.run_in_window else guarded()
+                contexts.enter_context(chunk.without_foreign_weights())
+                return guarded()
         finally:
             (self._depth, self._num_pauses, self._guards_model_only), self._guard = outer, outer_guard
+
+    @contextlib.contextmanager
+    def holding_no_weights(self, is_guarded: bool) -> Iterator[None]:
+        """For a user's code that runs on all stages at once, where each must refuse what another would."""
+        outer = self._num_pauses, self._guard
+        self._num_pauses, self._guard = 0, WeightGuard(self.parallel, None) if is_guarded else None
+        try:
+            with self._guard or contextlib.nullcontext():
+                yield
+        finally:
+            self._num_pauses, self._guard = outer
 
     def forget_own_code(self) -> None:
         """The user may have set a hook or a forward since we last looked."""
@@ -137,7 +137,8 @@ class ModelCalls:
             self._pause()
         elif self._guards_model_only and self._depth == 1:
             self._resume()
-        self._refuse_partial_outputs(getattr(module, "config", None), kwargs)
+        if module in self._around_layers:  # a tower is whole
+            self._refuse_partial_outputs(getattr(module, "config", None), kwargs)
         if self.is_managed or self._depth > 1:
             return
         if self.layout.pipeline > 1:

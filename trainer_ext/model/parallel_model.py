@@ -11,6 +11,7 @@ from torch import Tensor
 from strategies import gradient_sync
 from strategies.gradient_hooks import WholeGradientHooks
 from strategies.ops.weight_gradients import Deferred
+from strategies.pipeline.strategy import PipelineParallel
 from strategies.placements import Placement
 from strategies.sharding.base import DataParallel
 from strategies.strategy import Chunk, SplitModel
@@ -37,6 +38,11 @@ class ParallelModel:
         self._reduces_early = True
         self._left_over: dict[Placement, Tensor] = {}
 
+    @property
+    def pipeline(self) -> PipelineParallel:
+        assert self.plan.pipeline is not None
+        return self.plan.pipeline
+
     def begin_step(self, num_micro_batches: int, reduces_early: bool) -> None:
         """`reduces_early`: each micro-batch has one backward, so the last one can start the reduction."""
         self._reduces_early = reduces_early
@@ -61,6 +67,7 @@ class ParallelModel:
         chunk: Chunk,
         output: Tensor,
         gradient: Tensor | None = None,
+        *,
         deferred: Deferred | None = None,
         **kwargs: Any,
     ) -> None:
@@ -80,18 +87,22 @@ class ParallelModel:
             own = [(weight, add) for weight, add in deferred if each.holds(weight)]
             each.run_deferred(own, is_last=self._count_down(each))
 
-    def finish_step(self, flags: Sequence[bool]) -> list[bool]:
-        """Complete every gradient. `flags` ride on the step's one all-reduce of flags; returns which any rank set."""
+    def finish_step(self, flags: Sequence[bool], is_spoiled: bool = False) -> tuple[list[bool], bool]:
+        """Complete every gradient, or drop this step's if it `is_spoiled` on any rank. That and `flags` ride on the
+        step's one all-reduce of flags; returns which any rank set."""
         self.shortcuts.finish_step()
         reached = set().union(*(each.finish_step() for each in self._all_wrappers))
         self._hooks.finish_step()
         parameters = self.placements.parameters
-        flags = self.topology.cpu_world.any([*(placement.tensor in reached for placement in parameters), *flags])
-        gradient_sync.complete_gradients(self.placements, set(itertools.compress(parameters, flags)))
+        *flags, is_spoiled = self.topology.cpu_world.any(
+            [*(p.tensor in reached for p in parameters), *flags, is_spoiled]
+        )
+        produced = set() if is_spoiled else set(itertools.compress(parameters, flags))
+        gradient_sync.complete_gradients(self.placements, produced)
         while self._left_over:
             placement, earlier = self._left_over.popitem()
             placement.tensor.grad = earlier if placement.tensor.grad is None else placement.tensor.grad.add_(earlier)
-        return flags[len(parameters) :]
+        return flags[len(parameters) :], is_spoiled
 
     def share_buffers(self) -> None:
         """Replicas' running statistics drift apart. Evaluate with the first one's, which are the ones saved."""

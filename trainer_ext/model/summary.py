@@ -18,6 +18,8 @@ def describe(parallel: ParallelModel, args: TrainingArguments, has_own_loss: boo
         f"ranks         {layout.world_size} = {' x '.join(degrees)}",
         f"global batch  {rows * steps * replicas} = rows {rows} x micro-batches {steps} x replicas {replicas}",
     ]
+    if layout.expert > 1:
+        lines.append(f"experts       over {layout.expert} ranks: {notes['expert']}")
     if (reason := parallel.shortcuts.why_padding_stays(has_own_loss)) and not parallel.shortcuts.verdict.attention:
         lines.append(f"padding       computed, as {reason}")
     if offloaded := parallel.plan.options.offloaded:

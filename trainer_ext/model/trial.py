@@ -52,9 +52,15 @@ def tiny_forward(model: nn.Module, core: nn.Module) -> Callable[[], Any]:
     elif name == "pixel_values" and config is not None:
         size = config.image_size if isinstance(config.image_size, list | tuple) else (config.image_size,) * 2
         inputs = weight.new_ones(1, config.num_channels, *size)
+    elif name == "input_features" and (num_frames := 2 * getattr(config, "max_source_positions", 0)):
+        inputs = weight.new_ones(1, config.num_mel_bins, num_frames)  # type: ignore[union-attr]
     else:
-        raise Refusal(f"its main input is {name!r}, and only input_ids and pixel_values can be made up for a trial run")
+        raise Refusal(f"its main input is {name!r}, and only text, images and spectrograms can be made up for a trial")
     extras: dict[str, Any] = {}
     if name == "input_ids" and isinstance(core, PreTrainedModel):
         extras = {"attention_mask": torch.ones_like(inputs), "use_cache": False}
+    if getattr(config, "is_encoder_decoder", False) and isinstance(core, PreTrainedModel) and core.can_generate():
+        extras |= {"decoder_input_ids": torch.tensor([[3, 4, 5]], device=weight.device), "use_cache": False}
+    elif getattr(config, "is_encoder_decoder", False) and name == "input_ids":  # a classifier reads the last token
+        inputs[0, -1] = config.eos_token_id or 0  # type: ignore[union-attr]
     return lambda: model(**{name: inputs}, **extras)

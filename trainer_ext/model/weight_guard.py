@@ -14,7 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from strategies import compat
 from strategies.compat import tree_leaves
 from strategies.ops.linear import SplitLayer
-from strategies.placements import Placement, is_placeholder
+from strategies.pipeline.absent import Absent, is_blind
+from strategies.placements import Placement
 from strategies.refusal import Refusal
 from strategies.strategy import Chunk
 from trainer_ext.model.parallel_model import ParallelModel
@@ -33,12 +34,14 @@ _KNOWS_THE_SPLIT = ("strategies.", "trainer_ext.", "transformers.", "torch.distr
 class WeightGuard(TorchFunctionMode):
     """Sees each torch call while it is not paused, and looks closer at those that take one of the model's weights."""
 
-    def __init__(self, parallel: ParallelModel, chunk: Chunk) -> None:
+    def __init__(self, parallel: ParallelModel, chunk: Chunk | None) -> None:
         super().__init__()
         self._placements, structure = parallel.placements, parallel.split.structure
-        self._own, self._layers = set(chunk.placements), set(structure.layers)
+        self._own, self._layers = set(chunk.placements if chunk else ()), set(structure.layers)
         self._gathered = {
-            self._placements[slot] for each in parallel.wrappers[chunk] for slot in each.part.root_slots
+            self._placements[slot]
+            for each in (parallel.wrappers[chunk] if chunk else ())
+            for slot in each.part.root_slots
         }  # whole outside the layers too, even under sharding
         owners = {structure.owner_of(stack) for stack in structure.stacks}
         self._wrappers = {
@@ -65,7 +68,7 @@ class WeightGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = compat.called_name(func)
-        if self._is_paused:
+        if self._is_paused or is_blind():
             pass
         elif name in _SIZES:
             placement = self._find(args[0]) if args else None
@@ -83,7 +86,7 @@ class WeightGuard(TorchFunctionMode):
 
     def _find(self, leaf: Any) -> Placement | None:
         """Sharding and pipelines swap the tensors as the model runs, so one that is new starts a search."""
-        if not isinstance(leaf, nn.Parameter) and not (type(leaf) is Tensor and is_placeholder(leaf)):
+        if not isinstance(leaf, nn.Parameter) and not (isinstance(leaf, Absent) and leaf.is_weight):
             return None
         if leaf not in self._placement_of:
             self._placement_of[leaf] = None
@@ -95,7 +98,7 @@ class WeightGuard(TorchFunctionMode):
 
     def _is_misread(self, placement: Placement, tensor: Tensor, name: str) -> bool:
         is_here = any(tensor is slot.get() for slot in placement.slots) and not isinstance(tensor, DTensor)
-        is_stand_in = is_here and is_placeholder(tensor)
+        is_stand_in = is_here and isinstance(tensor, Absent)
         is_uncut = is_here and not is_stand_in and placement in self._own and not placement.splits
         if is_uncut and not placement.partial_over and (placement in self._gathered or not placement.sharded_over):
             return False

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from strategies import gradient_sync
 from strategies.collectives import Group
 from strategies.compat import tree_leaves
+from strategies.pipeline.absent import is_blind
 from strategies.refusal import Refusal
 from strategies.topology import Topology
 from trainer_ext.model.full_state import full_state_dict
@@ -166,7 +167,8 @@ class ReplicaAccelerator(Accelerator):
 
     @property
     def _replicas(self) -> Group:
-        return Group() if self.step_state.is_local else self.topology.batch
+        """Past its layers, a chunk of one replica may have left the loss while that of another goes on."""
+        return Group() if self.step_state.is_local or is_blind() else self.topology.batch
 
     @property
     def _num_real(self) -> int:

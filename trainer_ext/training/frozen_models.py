@@ -9,6 +9,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from strategies.layout import Layout
+from strategies.ops.experts import find_experts
 from strategies.ops.linear import drop_local_layers
 from strategies.refusal import Refusal
 from strategies.stack import ModelStructure
@@ -20,34 +22,57 @@ from trainer_ext.model.patches import is_split
 from trainer_ext.model.plan import ParallelPlan, plan_model
 from trainer_ext.runtime.logs import logger
 from trainer_ext.training.generation import Generation, Wrapper, gather_kept_layers
+from trainer_ext.training.lockstep import Lockstep
 
 
 class FrozenModels:
     def __init__(self, topology: Topology, args: Any, watched: Wrapper) -> None:
         self.topology, self.args, self.watched = topology, args, watched
-        self._calls: list[ModelCalls] = []
+        self._calls: list[ModelCalls] = []  # of those that no pipeline cuts
+        self.cut: list[Lockstep] = []
 
     def split(
-        self, model: nn.Module, trained: nn.Module, options: ParallelOptions, styles: Mapping[str, str] | None
+        self,
+        model: nn.Module,
+        trained: nn.Module,
+        options: ParallelOptions,
+        styles: Mapping[str, str] | None,
+        *,
+        is_reference: bool,
+        is_called_unevenly: bool,
     ) -> bool:
-        """Whether `model` is split now. A pipeline doesn't cut it, since a loss calls it on one stage. Collective."""
+        """Whether `model` is split now. Collective.
+
+        A pipeline cuts only one that `is_reference`, or is of the trained model's class. Another may be fed what the
+        trained one returns, with its gradient, and must then be whole on the last stage.
+        """
         layout, core = self.topology.layout, ModelStructure.of(model).core
         if (calls := vars(model).get("_frozen_calls")) is not None:
             if calls.parallel.topology.layout != layout:
                 raise Refusal(f"Another trainer split this {type(core).__name__} for its own layout. Load it anew.")
-            self._calls += [calls] * (calls not in self._calls)
+            self._add(calls, vars(model).get("_lockstep"))
             return True
         is_apart = {*map(id, model.parameters())}.isdisjoint(map(id, trained.parameters())) and not is_split(model)
-        if not (layout.splits_model and layout.pipeline == 1 and isinstance(core, PreTrainedModel) and is_apart):
+        is_alike = isinstance(ModelStructure.of(trained).core, type(core))
+        may_split = layout.splits_model and (layout.pipeline == 1 or is_reference or is_alike)
+        if not (may_split and isinstance(core, PreTrainedModel) and is_apart):
             return False
         drop_local_layers(model)
-        plan = self._plan(model, options, styles if isinstance(ModelStructure.of(trained).core, type(core)) else None)
+        if is_called_unevenly and options.sharding == "stage3":
+            options = dataclasses.replace(options, sharding="stage2")
+        if is_called_unevenly or not find_experts(model):
+            layout = dataclasses.replace(layout, expert=1)
+        plan = self._plan(model, options, layout, styles if is_alike else None)
         if plan is None:
             return False
         model.requires_grad_(False)
         vars(model)["_frozen_calls"] = calls = ModelCalls(parallelize(plan, self.args, self.topology))
-        Generation(calls, self.args, self.watched)
-        self._calls.append(calls)
+        lockstep = None
+        if layout.pipeline > 1:  # for good: outside the steps, all ranks call it together
+            vars(model)["_lockstep"] = lockstep = Lockstep(calls)
+            lockstep.stay_active()
+        Generation(calls, self.args, self.watched, lockstep)
+        self._add(calls, lockstep)
         return True
 
     def run(self, trained: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +91,7 @@ class FrozenModels:
             return call()
 
     def release(self) -> None:
-        for calls in self._calls:
+        for calls in (*self._calls, *(each.calls for each in self.cut)):
             calls.parallel.release()
 
     @contextlib.contextmanager
@@ -75,6 +100,12 @@ class FrozenModels:
             yield
         finally:
             self.release()
+
+    def _add(self, calls: ModelCalls, lockstep: Lockstep | None) -> None:
+        if lockstep is None:
+            self._calls += [calls] * (calls not in self._calls)
+        else:
+            self.cut += [lockstep] * (lockstep not in self.cut)
 
     @contextlib.contextmanager
     def _unguarded_within(self, trained: nn.Module) -> Iterator[None]:
@@ -93,17 +124,19 @@ class FrozenModels:
             yield
 
     def _plan(
-        self, model: nn.Module, options: ParallelOptions, styles: Mapping[str, str] | None
+        self, model: nn.Module, options: ParallelOptions, layout: Layout, styles: Mapping[str, str] | None
     ) -> ParallelPlan | None:
         """A teacher may be quantized, or have no tensor plan. It then takes as much of the layout as it can."""
-        layout, name = self.topology.layout, type(model).__name__
+        name = type(model).__name__
         options = dataclasses.replace(options, sequence_parallel=False, tensor_parallel_split_forward=False)
+        if sum(options.pipeline_layers or ()) != len(ModelStructure.of(model).layers):
+            options = dataclasses.replace(options, pipeline_layers=None)
         with contextlib.suppress(Refusal):
             return plan_model(model, options, layout, styles, args=self.args)
-        if layout.tensor * layout.context > 1 and layout.sharding > 1:
+        if layout.tensor * layout.context > 1 and layout.sharding * layout.pipeline > 1:
             with contextlib.suppress(Refusal):
                 plan = plan_model(model, options, dataclasses.replace(layout, tensor=1, context=1), args=self.args)
-                logger.warning(f"This layout cannot split the layers of the frozen {name}, so it is only sharded.")
+                logger.warning(f"This layout cannot split the layers of the frozen {name}, so they stay whole.")
                 return plan
         logger.warning(f"This layout cannot split the frozen {name}, so every rank holds all of it.")
         return None

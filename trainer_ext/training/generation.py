@@ -18,6 +18,9 @@ from strategies.sharding.sharded import Sharded
 from trainer_ext.model.calls import ModelCalls
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.runtime.rng import RngState
+from trainer_ext.training.chunk_runner import is_in_chunk, rehearsed_generation
+from trainer_ext.training.lockstep import Lockstep
+from trainer_ext.training.stage_cache import can_cache
 from trainer_ext.training.steps import Steps
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -26,9 +29,10 @@ Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 class Generation:
     """Stands in for the model's `generate`. `watched` wraps a call that all ranks must make."""
 
-    def __init__(self, calls: ModelCalls, args: Any, watched: Wrapper, steps: Steps | None = None) -> None:
-        """`steps` is needed for a model that a pipeline cuts."""
-        self.calls, self.parallel, self.args, self.watched, self.steps = calls, calls.parallel, args, watched, steps
+    def __init__(self, calls: ModelCalls, args: Any, watched: Wrapper, lockstep: Lockstep | None) -> None:
+        """`lockstep` is needed for a model that a pipeline cuts."""
+        self.calls, self.parallel, self.args, self.watched = calls, calls.parallel, args, watched
+        self.lockstep = lockstep
         self.topology, core = calls.parallel.topology, calls.parallel.core
         self._is_gathered = False
         if self.topology.layout.splits_model and hasattr(type(core), "generate"):
@@ -60,9 +64,14 @@ class Generation:
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         layout = self.topology.layout
         run = functools.wraps(generate)(lambda: self._in_step_with_replicas(generate, args, kwargs))
+        if self.lockstep is not None:
+            if is_in_chunk():
+                return rehearsed_generation()
+            run = functools.wraps(generate)(functools.partial(self._through_pipeline, self.lockstep, run))
         if self.calls.is_managed:
-            return generate(*args, **kwargs) if layout.pipeline > 1 else run()
-        needs_all_ranks = self.parallel.plan.data_parallel.is_sharded or layout.num_replicas == 1
+            return run()
+        is_shared = self.parallel.plan.data_parallel.is_sharded or layout.experts_span_replicas
+        needs_all_ranks = is_shared or layout.num_replicas == 1
         run = functools.wraps(generate)(functools.partial(self._outside_steps, run))
         return self.watched(run)() if needs_all_ranks else run()
 
@@ -71,14 +80,14 @@ class Generation:
         topology.cpu_model.broadcast_object(RngState.capture(topology.device), 0).restore(topology.device)
         # Weights that were first gathered in inference mode could never be trained.
         with torch.inference_mode(False), torch.no_grad(), parallel.released_after():
-            if topology.pipeline.size == 1:
-                return self.calls.run(parallel.chunks[0], run, is_guarded=False)
-            with self._through_pipeline():
-                return run()
+            return run() if self.lockstep else self.calls.run(parallel.chunks[0], run, is_guarded=False)
 
     def _in_step_with_replicas(self, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.topology.pipeline.size > 1:  # a cache takes its length from layer 0, which only the first stage fills
-            kwargs = kwargs | {"use_cache": False}
+        if self.lockstep is not None:
+            num_layers = len(self.lockstep.pipeline.survey.anatomy.stacks[-1])
+            kwargs = kwargs | ({} if can_cache(self.parallel.core, kwargs, num_layers) else {"use_cache": False})
+        if self.topology.layout.experts_span_replicas:  # every forward needs the other replicas
+            kwargs = kwargs | {"synced_gpus": True}
         if self._is_gathered or not _layers(self.parallel, gathers_for_each_use=True):
             return generate(*args, **kwargs)
         if self.topology.cpu_world.any([not self._may_gather()])[0]:
@@ -93,27 +102,11 @@ class Generation:
             size = sum(p.numel() * p.dtype.itemsize for layer in layers for p in layer.parameters())
         return getattr(self.args, "ds3_gather_for_generation", True) and 2 * size <= free_bytes(self.topology.device)
 
-    @contextlib.contextmanager
-    def _through_pipeline(self) -> Iterator[None]:
+    def _through_pipeline(self, lockstep: Lockstep, run: Callable[[], Any]) -> Any:
         """Each forward passes through all stages, and every stage gets the logits."""
-        steps, core = self.steps, self.parallel.core
-        forward, own_forward = core.forward, vars(core).get("forward")
-        assert steps is not None
-
-        @functools.wraps(forward)
-        def pipelined(*args: Any, **kwargs: Any) -> Any:
-            return steps.forward_only(lambda: forward(*args, **kwargs), is_guarded=False)
-
-        for chunk in self.parallel.chunks.values():
-            self.parallel.gather_root_weights(chunk)
-        core.forward = pipelined
-        try:
-            with self.calls.managed():
-                yield
-        finally:
-            del core.forward
-            if own_forward is not None:
-                core.forward = own_forward
+        with self.calls.unguarded(), self.calls.managed(), lockstep.active():
+            lockstep.gather_root_weights()
+            return lockstep.on_generate(run) if lockstep.on_generate else run()
 
 
 def generate_alike(steps: Steps, *args: Any, **kwargs: Any) -> Any:

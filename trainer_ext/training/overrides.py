@@ -35,8 +35,10 @@ class UserOverrides:
         return bool(self.step_owners)
 
     def problems(self, layout: Layout) -> list[str]:
-        problems = TrlRules(self.trainer).problems(layout)
-        if problems or layout.pipeline == 1 or not self.has_own_step or only_opens_contexts(self.trainer):
+        trl = TrlRules(self.trainer)
+        problems = trl.problems(layout)
+        is_known = trl.is_online and all(owner.__module__.startswith("trl.") for owner in self.step_owners)
+        if problems or layout.pipeline == 1 or not self.has_own_step or is_known or only_opens_contexts(self.trainer):
             return problems
         return [
             f"{self.step_owners[0].__name__} overrides training_step with more than a context around the upstream "

@@ -1,125 +1,171 @@
-"""The computing behind a pipeline's jobs: the trainer's own step function, seen through each chunk's window."""
+"""Training under a pipeline: the trainer's own step function, seen through each chunk's window.
 
-import copy
-from collections.abc import Callable, Sequence
+What a loss needs is learned as it runs. A step in which a chunk lacked something is completed with zeros, so that no
+rank is left waiting, and is then dropped and run again.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from strategies.compat import tree_flatten, tree_unflatten
+from strategies.compat import tree_map_only
 from strategies.ops.weight_gradients import Deferred
+from strategies.pipeline.executor import Outgoing
 from strategies.pipeline.jobs import Job
-from strategies.pipeline.p2p import P2PCommunicator
-from strategies.refusal import PipelineRefusal, Refusal, refuse
-from trainer_ext.model.calls import ModelCalls
+from strategies.pipeline.passage import Leave
+from strategies.pipeline.record import Habits, Record
+from strategies.refusal import Refusal, refuse
+from strategies.topology import Topology
 from trainer_ext.runtime.rng import RngScope, RngState
+from trainer_ext.training.chunk_runner import ChunkRunner, Rehearsal, fresh_copy
+from trainer_ext.training.lockstep import Lockstep
 
 
-class ChunkRunner:
-    """Runs what comes before the layers once a chunk, each time with the same RNG state.
+class Findings:
+    """What the micro-batches that have passed the last chunk showed."""
 
-    A `Refusal` is noted and not raised, so that the other stages hear of it and don't wait for ever.
-    """
-
-    def __init__(self, calls: ModelCalls, rng: RngScope, is_guarded: bool, key: object) -> None:
-        """`key` seeds the RNG from the first layer on, and so must differ by step and by replica."""
-        self.calls, self.parallel, self.rng, self.is_guarded = calls, calls.parallel, rng, is_guarded
-        self.key = key
+    def __init__(self) -> None:
+        self.lessons, self.is_spoiled = Habits(), False
         self.refusal: str | None = None
-        self._rng_states: dict[int, RngState] = {}  # by micro-batch: the state that its first chunk here met
 
-    def run(self, micro_batch: int, index: int, function: Callable[[], Any], received: Tensor | None) -> Any:
-        chunks, device, shared = self.parallel.chunks, self.rng.device, self.rng
-        assert shared.state is not None
-        is_first_here = index == min(chunks)
-        if is_first_here:
-            self._rng_states[micro_batch] = shared.state
-        own = RngScope(device)
-        own.state = self._rng_states.pop(micro_batch) if index == max(chunks) else self._rng_states[micro_batch]
+    def add(self, record: Record) -> None:
+        self.lessons |= record.lessons
+        self.is_spoiled |= record.is_spoiled
+        self.refusal = self.refusal or record.refusal
 
-        def enter_layers() -> None:
-            # From here on the stages run different code, so each chunk gets an RNG state of its own.
-            if is_first_here:
-                shared.state = RngState.capture(device)
-            RngState.seeded(device, self.key, micro_batch, index).restore(device)
+    @property
+    def has_news(self) -> bool:
+        return self.is_spoiled or self.refusal is not None or self.lessons != Habits()
 
-        try:
-            with own.active():
-                return self.calls.run(
-                    chunks[index], function, received, is_guarded=self.is_guarded, on_entry=enter_layers
-                )
-        except Refusal as refusal:
-            advice = f" Or use {self.parallel.plan.instead()}." * isinstance(refusal, PipelineRefusal)
-            self.refusal = self.refusal or f"{refusal}{advice}"
-            return None
+    def settle(self, habits: Habits, topology: Topology, instead: str) -> Habits:
+        """What all ranks know now. Collective."""
+        everyones = topology.cpu_world.all_gather_object(self)
+        refuse(each.refusal for each in everyones if each.refusal)
+        learned = functools.reduce(Habits.__or__, (each.lessons for each in everyones), habits)
+        if learned == habits and any(each.is_spoiled for each in everyones):
+            raise Refusal(
+                "A later call of the model depends on an earlier one by more than the values of its arguments: by a "
+                f"gradient, a branch, or state that the loss keeps. A pipeline cannot follow that. Use {instead}."
+            )
+        return learned
+
+
+class _Roots(torch.autograd.Function):
+    """One number from which backward reaches all of a chunk's outputs. Data parallelism hangs its hooks on it."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *outputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return outputs[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, *gradients
 
 
 class TrainingWork:
-    """The executor's worker for one step. `step(micro_batch)` runs `training_step` and returns the loss
-    that it asked to run backward from."""
+    """The executor's worker for one step. `step(micro_batch)` runs `training_step` and returns the loss that it asked
+    to run backward from. `key` must differ by step and by replica."""
 
-    def __init__(self, runner: ChunkRunner, step: Callable[[int], Tensor]) -> None:
-        self.runner, self.parallel, self.step = runner, runner.parallel, step
+    def __init__(
+        self,
+        runner: ChunkRunner,
+        step: Callable[[int], Tensor],
+        rng: RngScope,
+        key: object,
+        rehearsals: Sequence[Rehearsal] = (),
+    ) -> None:
+        self.runner, self.parallel, self.step, self.rng, self.key = runner, runner.parallel, step, rng, key
+        self.rehearsals, self.findings = rehearsals, Findings()
+        self._ends: dict[tuple[int, int], tuple[Tensor | None, list[Tensor]]] = {}  # the loss, or where a chunk stopped
         self._deferred: dict[tuple[int, int], Deferred] = {}
 
-    def forward(self, job: Job, received: Tensor | None) -> Tensor | None:
-        output = self.runner.run(job.micro_batch, job.chunk, lambda: self.step(job.micro_batch), received)
-        if output is None or output.requires_grad:
-            return output
-        # This batch met frozen weights alone. Another replica's may not have, and its backward needs this rank.
-        is_trained = any(p.tensor.requires_grad for p in self.parallel.chunks[job.chunk].placements)
-        return output.detach().requires_grad_(is_trained)
+    def forward(self, job: Job, record: Any, received: dict[Any, Tensor]) -> tuple[Any, Outgoing]:
+        _, micro_batch, chunk = job
+        rehearsal = self.rehearsals[micro_batch] if self.rehearsals else None
+        record = record or Record(rehearsal.rng_state if rehearsal else self.rng.state)
+        has_turn, step = not record.is_given_up, functools.partial(self.step, micro_batch)
+        passage, loss = self.runner.run(chunk, step, record, received, lambda n: (self.key, micro_batch, n), rehearsal)
+        if chunk == min(self.parallel.chunks) and record.calls:
+            self.rng.state = record.calls[-1].rng_state or self.rng.state
+        if chunk == passage.last_chunk:
+            self.findings.add(record)
+        if has_turn and not record.refusal:
+            self._ends[micro_batch, chunk] = (None, passage.layer_outputs) if record.is_given_up else (loss, [])
+        return record, passage.outgoing
 
-    def backward(self, job: Job, output: Tensor, gradient: Tensor | None) -> None:
+    def backward(self, job: Job, outputs: list[Tensor], gradients: list[Tensor]) -> None:
+        if (end := self._ends.pop((job.micro_batch, job.chunk), None)) is None:
+            return
+        (root, unfinished), chunk = end, self.parallel.chunks[job.chunk]
+        if unfinished:  # another replica may have gone on, and its backward needs this rank
+            outputs, gradients = unfinished, [each.new_zeros(each.shape) for each in unfinished]
+        if outputs:
+            root = _Roots.apply(gradients, *outputs)
+        elif root is None or not root.requires_grad:  # this batch met frozen weights alone; another's may not have
+            if not any(placement.tensor.requires_grad for placement in chunk.placements):
+                return
+            root = torch.zeros((), device=self.parallel.topology.device, requires_grad=True)
         deferred: Deferred | None = None
         if job.kind == "backward_input":
             self._deferred[job.micro_batch, job.chunk] = deferred = []
-        self.parallel.backward(self.parallel.chunks[job.chunk], output, gradient, deferred)
+        self.parallel.backward(chunk, root, deferred=deferred)
 
     def backward_weight(self, job: Job) -> None:
         if (deferred := self._deferred.pop((job.micro_batch, job.chunk), None)) is not None:
             self.parallel.backward_weights(self.parallel.chunks[job.chunk], deferred)
 
 
-def run_forward_only(runner: ChunkRunner, function: Callable[[], Any]) -> Any:
-    """Pass one batch through the chunks in turn. Every stage gets what `function` returned on the last."""
-    parallel, topology = runner.parallel, runner.parallel.topology
-    p2p, rank_of, result = (
-        P2PCommunicator(topology),
-        dict(enumerate(chunk.stage for chunk in parallel.split.chunks)),
-        None,
-    )
-    for index in sorted(parallel.chunks):
-        if rank_of.get(index - 1, topology.pipeline.rank) != topology.pipeline.rank:
-            arriving = p2p.recv_activation(rank_of[index - 1])
-            result = arriving.wait() if arriving else None
-        if index == 0 or result is not None:
-            result = runner.run(0, index, function, result)
-        if rank_of.get(index + 1, topology.pipeline.rank) != topology.pipeline.rank:
-            p2p.send_activation(result, rank_of[index + 1])
-    p2p.flush()
-    return _from_last_stage(runner, result)
+@contextlib.contextmanager
+def in_lockstep(models: Sequence[Lockstep], key: object, micro_batch: int, is_guarded: bool = False) -> Iterator[None]:
+    """For a user's code that may call any of `models`. A call's dropout is the one that it would get in a chunk."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as contexts:
+        for each in models:
+            each.seeds = lambda: (key, micro_batch, next(numbers))
+            contexts.enter_context(each.active())
+            contexts.enter_context(each.calls.managed())
+        contexts.enter_context(models[0].calls.holding_no_weights(is_guarded))
+        yield
 
 
-def _from_last_stage(runner: ChunkRunner, result: Any) -> Any:
-    """The structure goes over the CPU group, and the tensors between the devices."""
-    topology, source = runner.parallel.topology, runner.parallel.last_stage
-    is_source = topology.pipeline.rank == source
-    leaves, structure = tree_flatten(result if is_source else None)
-    meta_leaves = [leaf.to("meta") if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    reports: Sequence[Any] = topology.cpu_model.all_gather_object(
-        (runner.refusal, tree_unflatten(meta_leaves, structure))
-    )
-    refuse(refusal for refusal, _ in reports if refusal)
-    meta_leaves, structure = tree_flatten(reports[runner.parallel.reporter][1])
-    for index, leaf in enumerate(meta_leaves):
-        if isinstance(leaf, Tensor):
-            own = leaves[index].to(topology.device) if is_source else torch.empty_like(leaf, device=topology.device)
-            meta_leaves[index] = topology.pipeline.broadcast(own.contiguous(), source)
-    return tree_unflatten(meta_leaves, structure)
+def rehearse(models: Sequence[Lockstep], habits: Habits, function: Callable[[], Any]) -> Rehearsal:
+    """Inside `in_lockstep`: runs a loss up to its last call, for the true arguments of all its calls."""
+    device, is_generating = models[0].topology.device, False
+    rehearsal = Rehearsal(RngState.capture(device))
 
+    def leave_if_complete() -> None:
+        if len(rehearsal.arguments) >= habits.num_calls and len(rehearsal.generations) >= habits.num_generations:
+            raise Leave
 
-def fresh_copy(inputs: Any) -> Any:
-    """A loss may pop labels or mask tokens in place, and the next chunk must start from the same batch."""
-    return copy.deepcopy(inputs)
+    def on_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not is_generating:
+            rehearsal.arguments.append(tree_map_only(Tensor, lambda each: each.detach().clone(), (args, kwargs)))
+            leave_if_complete()
+
+    def on_generate(generate: Callable[[], Any]) -> Any:
+        nonlocal is_generating
+        is_generating, result = True, None
+        try:
+            result = generate()
+        finally:
+            is_generating = False
+        rehearsal.generations.append((fresh_copy(result), RngState.capture(device)))
+        leave_if_complete()
+        return result
+
+    try:
+        for each in models:
+            each.on_call, each.on_generate = on_call, on_generate
+        with contextlib.suppress(Leave):
+            function()
+    finally:
+        for each in models:
+            each.on_call = each.on_generate = None
+    return rehearsal

@@ -15,18 +15,17 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from strategies import compat
-from strategies.pipeline.executor import Executor
-from strategies.refusal import Refusal, refuse
+from strategies.refusal import Refusal
 from trainer_ext.model.calls import ModelCalls
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.training.callbacks import may_decide, runs_within_steps
+from trainer_ext.training.chunk_runner import fresh_copy
 from trainer_ext.training.dataloader import LoaderIterator
+from trainer_ext.training.lockstep import Lockstep
 from trainer_ext.training.overrides import UserOverrides
-from trainer_ext.training.pipeline_steps import ChunkRunner, TrainingWork, fresh_copy, run_forward_only
+from trainer_ext.training.pipeline import Pipeline
 from trainer_ext.training.state import BatchInfo
-
-Logs = list[dict[str, float]]
 
 
 class _NoLossYet(Tensor):
@@ -40,16 +39,20 @@ class _NoLossYet(Tensor):
 
 class Steps:
     def __init__(
-        self, trainer: Trainer, accelerator: ReplicaAccelerator, parallel: ParallelModel, overrides: UserOverrides
+        self,
+        trainer: Trainer,
+        accelerator: ReplicaAccelerator,
+        parallel: ParallelModel,
+        overrides: UserOverrides,
+        frozen: list[Lockstep],
     ) -> None:
         self.trainer, self.accelerator, self.parallel, self.overrides = trainer, accelerator, parallel, overrides
         self.calls, self.topology, self.state = ModelCalls(parallel), parallel.topology, accelerator.step_state
         self.batch_infos: list[BatchInfo] = []  # of the step in work
         self.epoch_share: float | None = None  # how far through the epoch the step's last batch is
-        self.last_executor: Executor | None = None
-        self.held_logs: Logs | None = None  # what a loss logs inside a pipeline
+        self.pipeline = Pipeline(trainer, accelerator, self.calls, frozen) if parallel.plan.pipeline else None
         self._queue: list[Callable[[], Tensor]] = []
-        self._losses: list[Tensor] = []
+        self._losses: dict[int, Tensor] = {}  # by micro-batch
         self._num_started = 0
         self._is_open = self._is_as_one = False
 
@@ -99,55 +102,41 @@ class Steps:
             self.batch_infos, self._num_started = [BatchInfo(self.topology.batch.size, is_padding=False)], 0
         index, self._num_started = self._num_started, self._num_started + 1
         if not self._is_open:
-            # The last backward may start the reduction only if it reaches each weight once.
-            is_plain = not self.overrides.has_own_step and not (
-                self.overrides.has_own_loss and getattr(self.parallel.core, "is_activation_checkpointing", False)
-            )
-            self.parallel.begin_step(len(self.batch_infos), reduces_early=is_plain)
-            has_own_loss = self.overrides.has_own_loss
-            self.parallel.shortcuts.begin_step(
-                has_own_loss, has_own_loss or runs_within_steps(self.trainer.callback_handler)
-            )
-            self._is_open = True
-        has_pipeline = self.topology.pipeline.size > 1
-        self._queue.append(
-            lambda: training_step(model, fresh_copy(inputs) if has_pipeline else inputs, *args, **kwargs)
-        )
-        is_last = self._num_started == len(self.batch_infos)
-        report: tuple[str | None, Logs] = None, []
-        with self.as_one_process(), self.parallel.shortcuts.active():
-            if not has_pipeline:
+            self._begin()
+        is_last, pipeline = self._num_started == len(self.batch_infos), self.pipeline
+        if pipeline is None:
+            self._queue.append(lambda: training_step(model, inputs, *args, **kwargs))
+            with self.as_one_process(), self.parallel.shortcuts.active():
                 self._run_unpipelined(index)
-            elif is_last:
-                report = self._run_pipeline()
+            if is_last:
+                self._finish()
+        else:
+            inputs = self._prepared(pipeline, inputs, index)
+            self._queue.append(lambda: training_step(model, fresh_copy(inputs), *args, **kwargs))
+            while is_last and not self._run_pipeline(pipeline):
+                self._begin()
         self.state.batch = self.batch_infos[index]  # the upstream loop goes on to count this batch's tokens
-        return (
-            self._finish(*report) if is_last else torch.zeros((), device=self.topology.device).as_subclass(_NoLossYet)
-        )
+        return self._step_loss() if is_last else torch.zeros((), device=self.topology.device).as_subclass(_NoLossYet)
 
     def predict(
         self, prediction_step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        if self.pipeline is not None:
+            inputs = self._prepared(self.pipeline, inputs, None)
         # The logits of a row that needs several ranks would fit on none.
         is_loss_only = self.topology.context.size > 1 and kwargs.get("prediction_loss_only", args and args[0]) is True
         is_lazy = is_loss_only and not (self.overrides.has_own_loss or self._is_open)
         loss = self.parallel.shortcuts.loss.without_logits() if is_lazy else contextlib.nullcontext()
         with self.state.restored(), self.as_one_process(), loss:
             self.state.is_collecting = False
-            if self.topology.pipeline.size == 1:
+            if self.pipeline is None:
                 with self.accelerator.rng_tracker.replica.active():
                     step = functools.partial(prediction_step, model, inputs, *args, **kwargs)
                     return self.calls.run(self.parallel.chunks[0], step, is_guarded=self.overrides.has_own_loss)
-            return self.forward_only(
-                lambda: prediction_step(model, fresh_copy(inputs), *args, **kwargs), self.overrides.has_own_loss
+            kind = getattr(prediction_step, "__name__", None), repr((args, kwargs))
+            return self.pipeline.predict(
+                kind, lambda batch: prediction_step(model, batch, *args, **kwargs), inputs, self.overrides.has_own_loss
             )
-
-    def forward_only(self, function: Callable[[], Any], is_guarded: bool) -> Any:
-        with self._holding_logs() as logs:
-            result, logs = run_forward_only(self._runner(is_guarded), lambda: (function(), logs))
-        for entry in logs:
-            self.trainer.log(entry)
-        return result
 
     @contextlib.contextmanager
     def as_one_process(self) -> Iterator[None]:
@@ -168,7 +157,29 @@ class Steps:
             self._is_open = False
             self.parallel.finish_step(())
             self.parallel.model.zero_grad()
-        self.batch_infos, self._queue, self._losses, self._num_started = [], [], [], 0
+        self.batch_infos, self._queue, self._losses, self._num_started = [], [], {}, 0
+
+    def _begin(self) -> None:
+        # The last backward may start the reduction only if it reaches each weight once.
+        is_plain = not self.overrides.has_own_step and not (
+            self.overrides.has_own_loss and getattr(self.parallel.core, "is_activation_checkpointing", False)
+        )
+        self.parallel.begin_step(len(self.batch_infos), reduces_early=is_plain)
+        has_own_loss = self.overrides.has_own_loss
+        self.parallel.shortcuts.begin_step(
+            has_own_loss, has_own_loss or runs_within_steps(self.trainer.callback_handler)
+        )
+        self._is_open = True
+
+    def _prepared(self, pipeline: Pipeline, inputs: Any, index: int | None) -> Any:
+        """A trainer that generates its batch does so on all stages at once, before the pipeline starts."""
+        if not pipeline.trl.is_online:
+            return inputs
+        with self.state.restored():
+            self.state.is_collecting = False
+            self.state.batch = self.state.batch if index is None else self.batch_infos[index]
+            with pipeline.together(index or 0):
+                return pipeline.trl.prepare_ahead(inputs, is_training=index is not None)
 
     def _check_batches(self, num_batches: int) -> None:
         if self.topology.batch.size == 1:
@@ -203,7 +214,7 @@ class Steps:
                 "training_step must run backward through self.accelerator.backward(loss), which weights and sums it."
             )
         if not info.is_padding:
-            self._losses.append(loss.detach())
+            self._losses[index] = loss.detach()
 
     def _run_unpipelined(self, index: int) -> None:
         chunk = self.parallel.chunks[0]
@@ -217,49 +228,42 @@ class Steps:
         with self.accelerator.rng_tracker.replica.active():
             self.calls.run(chunk, step, is_guarded=self.overrides.has_own_loss)
 
-    def _run_pipeline(self) -> tuple[str | None, Logs]:
+    def _run_pipeline(self, pipeline: Pipeline) -> bool:
+        """Whether the step stands. If not, it has left no trace, and more is known for the next attempt."""
+
         def step(index: int) -> Tensor:
             losses: list[Tensor] = []
             self._run_micro_batch(index, losses.append)
             return losses[0]
 
-        runner = self._runner(self.overrides.has_own_loss)
-        assert self.parallel.plan.pipeline is not None
-        program = self.parallel.plan.pipeline.program(len(self.batch_infos))
-        self.last_executor = Executor(program, self.topology, TrainingWork(runner, step))
-        with self._holding_logs() as logs:
-            self.last_executor.run()
-        return runner.refusal, logs
+        rng_state, restore_metrics = pipeline.rng.state, pipeline.trl.saved_metrics()
+        with self.as_one_process(), self.parallel.shortcuts.active():
+            findings, logs = pipeline.train(step, len(self.batch_infos), self.overrides.has_own_loss)
+        has_logs = self._is_reporter and bool(logs)
+        (has_findings, has_logs), is_spoiled = self._finish(findings.has_news, has_logs, is_spoiled=findings.is_spoiled)
+        if has_findings:
+            pipeline.learn(findings)
+        if is_spoiled:
+            pipeline.rng.state, self._losses = rng_state, {}
+            restore_metrics()
+        elif has_logs:
+            for entry in self.topology.cpu_model.broadcast_object(logs, self.parallel.reporter):
+                self.trainer.log(entry)
+        return not is_spoiled
 
-    def _runner(self, is_guarded: bool) -> ChunkRunner:
-        key = self.trainer.args.seed, self.trainer.state.global_step, self.topology.batch.rank
-        return ChunkRunner(self.calls, self.accelerator.rng_tracker.replica, is_guarded, key)
+    @property
+    def _is_reporter(self) -> bool:
+        return self.topology.cpu_model.rank == self.parallel.reporter
 
-    @contextlib.contextmanager
-    def _holding_logs(self) -> Iterator[Logs]:
-        self.held_logs = []
-        try:
-            yield self.held_logs
-        finally:
-            self.held_logs = None
-
-    def _finish(self, refusal: str | None, logs: Logs) -> Tensor:
-        topology = self.topology
-        is_reporter = topology.cpu_model.rank == self.parallel.reporter
+    def _finish(self, *flags: bool, is_spoiled: bool = False) -> tuple[list[bool], bool]:
         self._is_open = False
         has_news = self.overrides.has_own_loss or self.state.has_late_flags or may_decide(self.trainer)
-        flags = self.parallel.finish_step([refusal is not None, is_reporter and bool(logs), has_news])
-        is_refused, has_logs, self.state.needs_agreement = flags
-        if is_refused:
-            refuse(filter(None, topology.cpu_world.all_gather_object(refusal)))
-        if has_logs:
-            for entry in topology.cpu_model.broadcast_object(logs, self.parallel.reporter):
-                self.trainer.log(entry)
-        losses, self._queue, self._losses = self._losses if is_reporter else [], [], []
-        return self._step_loss(losses)
+        (*agreed, self.state.needs_agreement), is_spoiled = self.parallel.finish_step([*flags, has_news], is_spoiled)
+        return agreed, is_spoiled
 
-    def _step_loss(self, losses: list[Tensor]) -> Tensor:
+    def _step_loss(self) -> Tensor:
         """Like the upstream loop, the NaN filter leaves out single micro-batches, such as one without labels."""
+        losses, self._queue, self._losses = self._losses.values() if self._is_reporter else (), [], {}
         own = torch.stack([*(loss.float() for loss in losses), torch.full((), torch.nan, device=self.topology.device)])
         is_finite = own.isfinite()
         sums = torch.stack([own[:-1].sum(), own.where(is_finite, 0).sum(), is_finite.sum()])

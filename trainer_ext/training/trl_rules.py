@@ -5,9 +5,10 @@ DistributedDataParallel: each process counts its own micro-batches, and gradient
 """
 
 import contextlib
+import copy
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from strategies.layout import Layout
@@ -15,7 +16,14 @@ from strategies.refusal import Refusal, refuse
 
 _ONLINE = {"GRPOTrainer", "RLOOTrainer", "DistillationTrainer"}
 _WITH_REFERENCE = {"DPOTrainer", "KTOTrainer"}
+_NOTES = ("_metrics", "_stored_metrics", "_total_train_tokens")
 _TESTED = {"SFTTrainer", "RewardTrainer", "ORPOTrainer", "GKDTrainer", *_WITH_REFERENCE, *_ONLINE}
+
+
+class _Prepared(dict[str, Any]):
+    """A batch that has been generated and scored."""
+
+    step: int  # the trainer's count of micro-batches before it
 
 
 class TrlRules:
@@ -29,24 +37,9 @@ class TrlRules:
         if self.name is None:
             return []
         trainer, has_pipeline = self.trainer, layout.pipeline > 1
-        uses_own_model = (
-            self.names & _WITH_REFERENCE
-            and hasattr(getattr(trainer, "model", None), "peft_config")
-            and getattr(trainer, "ref_model", None) is None
-            and not self._setting("precompute_ref_log_probs")
-        )
-        if has_pipeline and self.is_online:
-            return [f"{self.name} generates text inside its training step, which a pipeline cannot run."]
-        if has_pipeline and "KTOTrainer" in self.names and self._setting("loss_type") == "kto":
-            return [f"{self.name} calls the model a second time for its KL term, and a pipeline carries one call."]
         problems = [
-            f"With LoRA, {self.name} calls the model a second time as its own reference, and a pipeline carries one "
-            "call. Set precompute_ref_log_probs=True."
-        ] * bool(has_pipeline and uses_own_model)
-        problems += [
             f"{name}=True {cause}. Leave it out."
             for name, applies, cause in (
-                ("sync_ref_model", has_pipeline, "needs all layers, and a pipeline stage holds some"),
                 ("activation_offloading", has_pipeline, "keeps one micro-batch, and a pipeline has several in flight"),
                 ("use_vllm", layout.splits_model, "would hand vLLM this rank's parts of the weights"),
                 ("use_transformers_continuous_batching", layout.splits_model, "needs the full model on each rank"),
@@ -107,6 +100,13 @@ class TrlRules:
             wrappers |= {"compute_ref_log_probs": run_forward, "_precompute_ref_logps": self._precompute}
         if layout.num_replicas > 1 and "KTOTrainer" in self.names:  # it would pool its KL term over the replicas
             wrappers["compute_loss"] = self._as_only_process
+        if layout.pipeline > 1 and self.is_online:
+            wrappers["_prepare_inputs"] = lambda method, inputs: (
+                inputs if isinstance(inputs, _Prepared) else method(inputs)
+            )
+            wrappers["training_step"] = self._at_its_count
+        if layout.pipeline > 1 and "DistillationTrainer" in self.names:
+            wrappers["compute_loss"] = self._without_redirection
         if layout.num_replicas > 1 and self.is_online:
             wrappers |= {
                 "training_step": self._as_averaged,
@@ -114,6 +114,46 @@ class TrlRules:
                 "_generate": generate_unevenly,
             }
         return wrappers
+
+    def prepare_ahead(self, inputs: Any, is_training: bool) -> Any:
+        """What an online trainer does first in a step. A pipeline runs the rest once for each chunk, and later."""
+        trainer, prepare = self.trainer, self.trainer._prepare_inputs
+        if is_training:
+            trainer.model.train()
+        elif trainer.accelerator.num_processes > 1:
+            refuse(self._evaluation_problems(trainer.accelerator.topology.layout))
+            prepare = functools.partial(self._as_only_process, prepare)
+        prepared = _Prepared(prepare(inputs))
+        prepared.step, trainer._step = trainer._step, trainer._step + is_training
+        return prepared
+
+    def saved_metrics(self) -> Callable[[], None]:
+        """Returns what undoes a loss's notes from now on."""
+        own = vars(self.trainer) if self.name is not None else {}
+        saved = {name: _copy_of_notes(own[name]) for name in _NOTES if name in own}
+        return functools.partial(own.update, saved)
+
+    @contextlib.contextmanager
+    def metrics_restored(self) -> Iterator[None]:
+        restore = self.saved_metrics()
+        yield
+        restore()
+
+    def _at_its_count(
+        self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not isinstance(inputs, _Prepared):
+            return training_step(model, inputs, *args, **kwargs)
+        now, self.trainer._step = self.trainer._step, inputs.step
+        try:
+            return training_step(model, inputs, *args, **kwargs)
+        finally:
+            self.trainer._step = now
+
+    def _without_redirection(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """For DDP's sake it runs its whole loss as the student's forward, in which a pipeline would see one call."""
+        self.trainer._forward_redirection = lambda wrapper, model, method, *given, **named: method(*given, **named)
+        return compute_loss(*args, **kwargs)
 
     def _setting(self, name: str) -> Any:
         return getattr(getattr(self.trainer, "args", None), name, None)
@@ -151,7 +191,7 @@ class TrlRules:
         try:
             with state.restored():
                 state.backward = lambda loss, **options: backward(loss / size, **options)
-                return training_step(*args, **kwargs) / size
+                return self._at_its_count(training_step, *args, **kwargs) / size
         finally:
             trainer.args.gradient_accumulation_steps, trainer.current_gradient_accumulation_steps = counts
 
@@ -177,3 +217,11 @@ class TrlRules:
                     else:
                         metrics[mode][name] += values
         return result
+
+
+def _copy_of_notes(notes: Any) -> Any:
+    """Lists of numbers, in mappings. They may be long, and `deepcopy` would visit each number."""
+    other = copy.copy(notes)
+    if isinstance(notes, dict):
+        other.update({key: _copy_of_notes(value) for key, value in notes.items()})
+    return other

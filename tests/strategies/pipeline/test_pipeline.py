@@ -2,6 +2,7 @@ import functools
 import json
 import re
 import tempfile
+import types
 import weakref
 
 import pytest
@@ -45,7 +46,7 @@ def schedule(name, chunks=1, stages=2):
 
 SCHEDULES = [
     *(schedule(name) for name in ("FThenB", "1F1B", "Eager1F1B", "ZBH1")),
-    *(schedule(name, 2) for name in ("VPP", "ZBVPP", "ZBV")),
+    *(schedule(name, 2) for name in ("VPP", "ZBVPP", "ZBV", "DualPipeV")),
 ]
 TIED = family("gpt2").but(args={"max_grad_norm": 0.5})
 EXPERTS = {"num_local_experts": 3, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -104,14 +105,14 @@ def test_thirty_models_are_cut_with_no_code_for_their_family(tmp_path):
 
 
 class Leaky(torch.nn.Module):
-    """Its layers hand each other a tensor that carries no gradient."""
+    """Its layers hand each other a tensor through an attribute."""
 
     _no_split_modules = ("Layer",)
 
     class Layer(torch.nn.Linear):
         def forward(self, hidden, notes):
-            notes.append(hidden.detach())
-            return super().forward(hidden) + notes[0]
+            vars(notes).setdefault("first", super().forward(hidden))
+            return super().forward(hidden) + notes.first
 
     def __init__(self):
         super().__init__()
@@ -119,7 +120,7 @@ class Leaky(torch.nn.Module):
         self.layers = torch.nn.ModuleList(self.Layer(8, 8) for _ in range(2))
 
     def forward(self, input_ids):
-        hidden, notes = self.embedding(input_ids), []
+        hidden, notes = self.embedding(input_ids), types.SimpleNamespace()
         for layer in self.layers:
             hidden = layer(hidden, notes)
         return hidden
@@ -128,10 +129,7 @@ class Leaky(torch.nn.Module):
 @pytest.mark.parametrize(
     ("build", "settings", "cause"),
     [
-        (lambda: tiny_model("t5", "Seq2SeqLM"), {}, "encoder-decoder"),
-        (lambda: tiny_model("mixtral", output_router_logits=True, **EXPERTS), {}, "router's auxiliary loss"),
-        (lambda: tiny_model("mpnet", "MaskedLM"), {}, "no stack of layers|takes state from elsewhere"),
-        (Leaky, {}, "state crosses its layers"),
+        (Leaky, {}, "state crosses its layers unseen"),
         (tiny_model, {"virtual_pp_degree": 3}, "it has 4 layers"),
         (tiny_model, {"pipeline_layers": [2, 3]}, "adds up to 5"),
         (lambda: torch.nn.Linear(2, 2), {}, "no stack of layers"),

@@ -1,17 +1,19 @@
+import itertools
 import json
+import random
 import re
 import xml.etree.ElementTree
 
 import pytest
 from ranks import ROOT
 
-from strategies.pipeline.jobs import ScheduleError
-from strategies.pipeline.program import build_program
-from strategies.pipeline.verifier import verify_compute, verify_transfers
+from strategies.pipeline.jobs import ScheduleError, Shortcut, chunk_ranks
+from strategies.pipeline.program import build_program, forward_beat
+from strategies.pipeline.verifier import verify_alike, verify_compute, verify_transfers
 from trainer_ext import Job, register, simulate_schedule
 from trainer_ext.cli import main
 
-CHUNKS = {"FThenB": (1, 2, 3, 4), "VPP": (1, 2, 3, 4), "ZBVPP": (1, 2, 3, 4), "ZBV": (2,)}
+CHUNKS = {"FThenB": (1, 2, 3, 4), "VPP": (1, 2, 3, 4), "ZBVPP": (1, 2, 3, 4), "ZBV": (2,), "DualPipeV": (2,)}
 KINDS = {"F": "forward", "B": "backward", "I": "backward_input", "W": "backward_weight"}
 KINDS |= {"sf": "send_forward", "rf": "recv_forward", "sb": "send_backward", "rb": "recv_backward"}
 
@@ -21,7 +23,7 @@ def parse(*ranks):
     return [[Job(KINDS[job[:-1]], int(job[-1]), rank) for job in jobs.split()] for rank, jobs in enumerate(ranks)]
 
 
-@pytest.mark.parametrize("name", ["FThenB", "1F1B", "Eager1F1B", "VPP", "ZBH1", "ZBVPP", "ZBV"])
+@pytest.mark.parametrize("name", ["FThenB", "1F1B", "Eager1F1B", "VPP", "ZBH1", "ZBVPP", "ZBV", "DualPipeV"])
 def test_every_schedule_is_proved_at_every_size(name):
     for stages in range(2, 9):
         for micro_batches in range(1, 33):
@@ -29,7 +31,8 @@ def test_every_schedule_is_proved_at_every_size(name):
                 program = build_program(name, stages, micro_batches, chunks)
                 kinds = [job.kind for jobs in program for job in jobs]
                 assert kinds.count("forward") == stages * chunks * micro_batches
-                assert kinds.count("backward_weight") == kinds.count("forward") * name.startswith("ZB")
+                if name != "DualPipeV":  # which splits some
+                    assert kinds.count("backward_weight") == kinds.count("forward") * name.startswith("ZB")
                 assert kinds.count("send_forward") == kinds.count("recv_backward") >= micro_batches
 
 
@@ -49,6 +52,44 @@ def test_idle_shares_and_memory(name, chunks, idle_share, in_flight):
     timeline = simulate_schedule(name, 4, 16, chunks)
     assert timeline.idle_share == pytest.approx(idle_share)
     assert timeline.in_flight == in_flight
+
+
+def test_shortcuts_between_any_chunks_are_proved():
+    source = random.Random(0)
+    for _ in range(300):
+        name = source.choice(["1F1B", "ZBH1", *CHUNKS])
+        stages, count, chunks = source.randint(3, 6), source.randint(1, 14), source.choice(CHUNKS.get(name, (1,)))
+        pairs = [(a, b) for a, b in itertools.combinations(range(stages * chunks), 2) if b > a + 1]
+        shortcuts = source.sample(pairs, source.randint(1, min(len(pairs), 6)))
+        program = build_program(name, stages, count, chunks, shortcuts)
+        rank_of = chunk_ranks(program)
+        num_remote = sum(rank_of[a] != rank_of[b] for a, b in shortcuts)
+        assert sum(isinstance(job, Shortcut) for jobs in program for job in jobs) == 4 * count * num_remote
+
+
+def test_a_shortcut_out_of_turn_fails_the_proof():
+    first, middle, last = map(list, build_program("1F1B", 3, 2, 1, [(0, 2)]))
+    send = first.pop(first.index(Shortcut("send_forward", 0, 0, 2)))
+    with pytest.raises(ScheduleError, match="out of turn"):
+        verify_transfers([[send, *first], middle, last])
+    with pytest.raises(ScheduleError, match=r"(?s)deadlocks.*with chunk 0"):
+        verify_transfers([[*first, send], middle, last])
+
+
+def test_every_beat_without_backward_finishes():
+    for name, chunks in (("1F1B", 1), ("VPP", 3), ("ZBV", 2)):
+        for stages, count in itertools.product(range(2, 6), (1, 2, 9)):
+            rank_of, beats = chunk_ranks(build_program(name, stages, 1, chunks)), range(stages * chunks + count)
+            program = [[job for n in beats for job in forward_beat(rank_of, r, n, range(count))] for r in range(stages)]
+            assert sum(job.kind == "forward" for jobs in program for job in jobs) == stages * chunks * count
+            verify_transfers(program)
+
+
+def test_ranks_that_build_different_schedules_are_found():
+    one, other = (build_program(name, 2, 4, 1) for name in ("1F1B", "GPipe"))
+    verify_alike([one, one])
+    with pytest.raises(ScheduleError, match=r"for stage 0, rank 0 lists .* where rank 2 lists"):
+        verify_alike([one, one, other])
 
 
 def test_receives_are_posted_ahead_of_the_job_that_needs_them():
