@@ -35,14 +35,19 @@ class WeightGradients:
 
     def add_product(self, weight: Tensor, left: Tensor, right: Tensor, may_defer: bool = True) -> Tensor | None:
         """Deliver `left.T @ right` to `weight`. Returns it where autograd is to do the adding."""
-        if self._may_write(weight):
-            if may_defer and self._deferred is not None:
-                self._deferred.append((weight, lambda: self._accumulate(weight, left, right)))
-                return None
-            if self.is_fused:
-                self._accumulate(weight, left, right)
-                return None
-        return matmul(left.T, right)
+        is_taken = self.take(weight, functools.partial(self._accumulate, weight, left, right), may_defer)
+        return None if is_taken else matmul(left.T, right)
+
+    def take(self, weight: Tensor, accumulate: Callable[[], None], may_defer: bool = True) -> bool:
+        """Run or defer a call that adds to `weight.grad`. False where autograd is to do the adding."""
+        if not self._may_write(weight):
+            return False
+        if may_defer and self._deferred is not None:
+            self._deferred.append((weight, accumulate))
+            return True
+        if self.is_fused:
+            accumulate()
+        return self.is_fused
 
     def add_product_unseen(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
         """As `add_product`, for a graph that returns no gradient for `weight`, and may reuse the factors' memory."""
