@@ -8,6 +8,7 @@
 So the experts compute in their own way and dtype, and the router gets its gradient where it ran.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -18,23 +19,29 @@ from torch import Tensor, nn
 from strategies import compat
 from strategies.collectives import Group
 from strategies.expert.exchange import OwnTokens, Permute
+from strategies.expert.grouped import GroupedProducts
 from strategies.expert.routes import Route
 from strategies.expert.shares import Experts
 from strategies.layout import split_evenly
 from strategies.ops.functions import JoinAlong
 from strategies.ops.linear import SplitLayer
 from strategies.ops.products import LayerState
+from strategies.ops.weight_gradients import WeightGradients
 
 
 class Unit(nn.Module):
     """Holds one layer's experts for sharding to gather. It is no part of the model, where a layer would claim it."""
 
-    def __init__(self, experts: nn.Module) -> None:
+    def __init__(self, experts: nn.Module, gradients: WeightGradients) -> None:
         super().__init__()
-        self.experts, self.run = experts, experts.forward
+        self.experts, self.run, self.gradients = experts, experts.forward, gradients
 
     def forward(self, rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return compat.reshape_as_new(self.run(rows, ids, weights), (len(rows), -1))
+        stacks = (each for each in self.parameters() if type(each) is nn.Parameter and each.ndim == 3)
+        trained = [each for each in stacks if each.requires_grad and torch.is_grad_enabled()]
+        with GroupedProducts(trained, self.gradients) if trained else contextlib.nullcontext():
+            output = self.run(rows, ids, weights)
+        return compat.reshape_as_new(output, (len(rows), -1))
 
 
 class Dispatch(SplitLayer):
@@ -44,7 +51,7 @@ class Dispatch(SplitLayer):
         self, experts: Experts, state: LayerState, tensor: Group, find_route: Callable[[Tensor, bool], Route]
     ) -> None:
         super().__init__(experts.called, state)
-        self.unit, self.tensor, self.find_route = Unit(experts.called), tensor, find_route
+        self.unit, self.tensor, self.find_route = Unit(experts.called, state.gradients), tensor, find_route
         self._names = list(inspect.signature(type(experts.module).forward).parameters)[1:]
 
     @torch.compiler.disable

@@ -25,6 +25,8 @@ from parity import (
 from ranks import run_ranks
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
+from strategies.expert.dispatch import Unit
+from strategies.ops.weight_gradients import WeightGradients
 from strategies.placements import local_part
 from trainer_ext import load_lazily
 
@@ -274,3 +276,23 @@ def test_evaluation_where_a_replica_has_no_rows_left():
         return output.predictions, output.metrics["test_loss"]
 
     assert_matches_reference(script().but(run=run), EP2, EP4, EP2 | STAGE3, EP2 | PP2, EP4 | TP2, ranks=4)
+
+
+@pytest.mark.parametrize("build", [mixtral, gpt_oss])
+def test_the_experts_weight_gradients_can_be_deferred(build):
+    def gradients(run):
+        torch.manual_seed(0)
+        for _ in range(2):  # the second adds to the first
+            output = run(torch.randn(5, 32), torch.tensor([[2], [0], [2], [2], [0]]), torch.ones(5, 1))
+            with state.accumulating(deferred):
+                output.square().sum().backward()
+
+    state, deferred = WeightGradients(is_fused=True), []
+    plain, experts = (build().model.layers[0].mlp.experts for _ in range(2))
+    gradients(plain)
+    gradients(Unit(experts, state))
+    assert len(deferred) == 4 and experts.gate_up_proj.grad is None and experts.down_proj.grad is None
+    for _, accumulate in deferred:
+        accumulate()
+    for got, want in zip(experts.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(got.grad, want.grad)
