@@ -60,13 +60,13 @@ class Region:
 
     def _finest_cut(self, span: int) -> tuple[int, int]:
         """The first of the places in `span` where the two sides share the fewest features, and how many that is."""
-        found = []
+        found, is_optional = [], ~torch.cat(self._support(range(0), self.outputs)) if self.inner else True
         for place in (place for place in range(1, span // 2 + 1) if span % place == 0):
             before, after = (
                 torch.cat(self._support(run, self.outputs)) for run in (range(place), range(place, self.width))
             )
             if (before & ~after).any():
-                found.append((int((before & after).sum()), place))
+                found.append((int((before & after & is_optional).sum()), place))
                 if not found[-1][0]:
                     break
         if not found:

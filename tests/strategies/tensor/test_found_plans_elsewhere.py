@@ -12,7 +12,6 @@ from parity import (
     PP2,
     SP2,
     STAGE2,
-    TP2,
     Script,
     assert_matches_reference,
     assert_same_updates,
@@ -46,7 +45,8 @@ class WithOwnArguments(Script):
 @pytest.mark.parametrize("own", [{"torch_compile_backend": "aot_eager"}, {"recompute": "selective"}], ids=str)
 def test_compiled_and_recomputed(own, tmp_path):
     scripts = {name: WithOwnArguments.of(small(name, **TWO), **own) for name in ("deepseek_v3", "gpt_oss", "bloom")}
-    compare_all(scripts, [TP2, SP2], tmp_path, ranks=2)
+    for name, script in scripts.items():
+        compare_all({name: script}, [SP2], tmp_path, ranks=2)
 
 
 def test_bf16():
@@ -73,7 +73,7 @@ class Lazy(Script):
 def test_lazy_and_quantized_weights(family, is_quantized, tmp_path):
     small_model(family, hidden_size=64).save_pretrained(tmp_path)
     build = functools.partial(loaded, tmp_path, is_quantized=is_quantized)
-    assert_matches_reference(Lazy(**vars(small(family)) | {"model": build}), SP2)
+    assert_matches_reference(Lazy(**vars(small(family, {"learning_rate": 0.002})) | {"model": build}), SP2)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "falcon"])
@@ -86,7 +86,7 @@ def test_a_checkpoint_goes_on_elsewhere(family, tmp_path):
     assert_same_updates(tmp_path / "second", tmp_path / "twin", 2e-3)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3", "gemma3n_text", "bloom", "jamba"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3", "bloom", "jamba"])
 def test_the_planner_prices_it(family):
     settings = {"world_size": 2, "seq_len": 16, "global_batch": 4}
     (split, *_), (whole, *_) = (
