@@ -64,7 +64,7 @@ LAYOUTS = {
     "sequence": _tensor(sequence_parallel=True),
     "1f1b": Layout([_our_pipeline("1F1B")], [_torch_pipeline("1F1B")]),
     "best-schedule": Layout(
-        [_our_pipeline("ZBH1"), *(_our_pipeline(name, num_chunks=2) for name in ("VPP", "ZBVPP", "ZBV"))],
+        [_our_pipeline("ZBH1"), *(_our_pipeline(name, num_chunks=2) for name in ("ZBVPP", "ZBV", "DualPipeV"))],
         [_torch_pipeline(name) for name in pipelining.PLACEMENTS],
     ),
     "distilgpt2": Layout(

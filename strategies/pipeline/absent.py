@@ -5,6 +5,7 @@ a stand-in too, and remembers where it came from. So it is known, on every batch
 """
 
 import enum
+import functools
 from collections.abc import Hashable, Iterable
 from typing import Any, ClassVar
 
@@ -63,7 +64,7 @@ class Absent(Tensor):
 
     @classmethod
     def of(cls, origin: Hashable, shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> "Absent":
-        return _marked(torch.zeros((), dtype=dtype, device=device).expand(tuple(shape)), frozenset([origin]))
+        return _marked(_zero(dtype, device).expand(tuple(shape)), frozenset([origin]))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -99,6 +100,12 @@ def is_blind() -> bool:
 
 def absent_in(value: Any) -> list[Absent]:
     return [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Absent)]
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=device)
 
 
 def _marked(tensor: Tensor, origins: frozenset[Hashable]) -> Absent:

@@ -1,8 +1,21 @@
-"""Decides how many layers each chunk gets."""
+"""Decides where the chunks begin and end."""
 
+import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+MIN_GAIN = 0.03  # of the busiest stage's work. Costs are estimates, and a cut within a layer sends one more tensor.
+_MAX_MOVED = 64  # chunks; the search is cubic in their number
+
+
+class Piece(NamedTuple):
+    """What lies between two places where a model can be cut."""
+
+    start: float  # in layers
+    cost: float
+    num_bytes: float  # of weights, gradients and optimizer state
 
 
 def balance(layer_costs: Sequence[float], head_cost: float, num_chunks: int, min_last: int = 0) -> list[int]:
@@ -25,6 +38,45 @@ def balance(layer_costs: Sequence[float], head_cost: float, num_chunks: int, min
                     extended[stop] = (cost, [*counts, stop - start])
         best = extended
     return best[num_layers][1]
+
+
+def choose_edges(
+    pieces: Sequence[Piece], stage_of: Mapping[int, int], min_last: int, max_bytes: float = math.inf
+) -> list[float]:
+    """Where each chunk starts. The last piece is the head, which the last chunk shares with at least `min_last` others.
+
+    It begins with even chunks of whole layers, and moves their edges so that the stages fit into `max_bytes`, and then
+    so that they are even. A stage may have several chunks.
+    """
+    whole = [sum(piece.cost for piece in each) for _, each in itertools.groupby(pieces, lambda piece: int(piece.start))]
+    edges = [0, *itertools.accumulate(balance(whole[:-1], whole[-1], len(stage_of), min_last)[:-1])]
+    starts = [piece.start for piece in pieces]
+    costs, sizes = ([0.0, *itertools.accumulate(piece[field] for piece in pieces)] for field in (1, 2))
+
+    def by_stage(before: list[float], cut: list[int]) -> list[float]:
+        totals = [0.0] * len(set(stage_of.values()))
+        for chunk, (start, stop) in enumerate(itertools.pairwise(cut)):
+            totals[stage_of[chunk]] += before[stop] - before[start]
+        return totals
+
+    def score(cut: list[int]) -> tuple[float, ...]:
+        excess = sum(max(size - max_bytes, 0) ** 2 for size in by_stage(sizes, cut))
+        unevenness = sum((costs[stop] - costs[start]) ** 2 for start, stop in itertools.pairwise(cut))
+        return excess, float(f"{sum(load**2 for load in by_stage(costs, cut)):.9e}"), unevenness
+
+    def neighbours(cut: list[int]) -> list[list[int]]:
+        limits = [*cut[:-1], len(pieces) - min_last]
+        return [
+            [*cut[:chunk], cut[chunk] + step, *cut[chunk + 1 :]]
+            for chunk, step in itertools.product(range(1, len(cut) - 1), (-2, -1, 1, 2))
+            if limits[chunk - 1] < cut[chunk] + step < limits[chunk + 1]
+        ]
+
+    first = cut = [*(bisect.bisect_left(starts, edge) for edge in edges), len(pieces)]
+    while len(stage_of) <= _MAX_MOVED and (best := min([cut, *neighbours(cut)], key=score)) is not cut:
+        cut = best
+    is_faster = max(by_stage(costs, cut)) < (1 - MIN_GAIN) * max(by_stage(costs, first))
+    return [starts[index] for index in (cut if is_faster or score(cut)[0] < score(first)[0] else first)[:-1]]
 
 
 def layer_ranges(counts: Sequence[int]) -> list[range]:

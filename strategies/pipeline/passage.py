@@ -8,7 +8,7 @@ the loss, unless another call is to come. It then goes on *blind*: later layers 
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, Protocol
 
 from torch import Tensor, nn
@@ -27,6 +27,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 class Leave(BaseException):
     """Not an `Exception`, so that a handler in the user's loss lets it pass."""
+
+
+class _LeaveLayer(BaseException):
+    """The chunk ends in the middle of a layer, and goes on blind."""
 
 
 class Listener(Protocol):
@@ -61,6 +65,7 @@ class Passage(Watch):
         self._turns: Counter[str] = Counter()
         self._returned: set[Hashable] = set()  # the origins of stand-ins that the user's code was given
         self._stack_input: Tensor | None = None
+        self._is_in_halved = False
 
     def run(self, function: Callable[[], Any]) -> Any:
         """What `function` returns, on the last chunk."""
@@ -142,7 +147,10 @@ class Passage(Watch):
             self._stack_input = hidden_input(args, kwargs)
             self.listener.enter_stack(self.num_calls - 1, self._call, self._stack_input)
         shared = shared_containers(args, kwargs, window.anatomy.collected())
-        if self.use is not Use.BLIND:
+        if self.use is not Use.BLIND and unit in window.anatomy.halved:
+            with contextlib.suppress(_LeaveLayer), self._within_halved(unit):
+                return run(*args, **kwargs)
+        elif self.use is not Use.BLIND:
             if step in self._call.effects:
                 return self._replay(window, self._call.effects[step], shared)
             if unit in window.own:
@@ -243,6 +251,19 @@ class Passage(Watch):
         if self.num_calls >= self.habits.num_calls:
             raise Leave
         self.use = Use.BLIND
+        if self._is_in_halved:
+            raise _LeaveLayer
+
+    @contextlib.contextmanager
+    def _within_halved(self, layer: nn.Module) -> Iterator[None]:
+        """It keeps its activations, since a recomputation would run all of it."""
+        self._is_in_halved, own = True, vars(layer)
+        recomputes = own.pop("gradient_checkpointing", None)
+        try:
+            yield
+        finally:
+            self._is_in_halved = False
+            own.update({} if recomputes is None else {"gradient_checkpointing": recomputes})
 
     def _pretend(self, output_length: int | None, hidden: Tensor, shared: Shared) -> Any:
         """Whole rows of zeros, whichever of their tokens the layers were holding."""

@@ -5,8 +5,9 @@ and again with whatever they missed, until they give the whole model's outputs.
 """
 
 import contextlib
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,41 +15,57 @@ import torch
 from torch import Tensor, nn
 
 from strategies import compat
+from strategies.costs import weights_cost
 from strategies.pipeline.passage import Arguments, Passage
 from strategies.pipeline.record import Call, Habits, Record
 from strategies.pipeline.window import Anatomy, Window
 from strategies.placements import Slot, named_slots
 from strategies.refusal import Refusal
-from strategies.stack import ModelStructure
+from strategies.stack import ModelStructure, has_users_hooks
 
 Collected = Callable[[], Mapping[str, list[Any]]]
 
 
 @dataclass
 class Survey:
+    """Places are counted in layers. A layer's second half, such as its MLP, begins at its place plus 0.5."""
+
     anatomy: Anatomy
-    # For each root weight that was used: how many layers lie before it, at each use.
-    positions: dict[Slot, set[int]]
-    unused_positions: dict[Slot, set[int]]  # where the others are taken to be
+    positions: dict[Slot, set[float]]  # where each root weight was used
+    unused_positions: dict[Slot, set[float]]  # where the others are taken to be
+    first_halves: dict[int, list[nn.Module]] = field(default_factory=dict)  # of the layers that have two
     habits: Habits = field(default_factory=Habits)
 
-    def windows(self, cut: Sequence[range], device: torch.device, holds_unused: bool = True) -> list[Window]:
+    def halve(self, model: nn.Module, places: Collection[int]) -> None:
+        old = self.anatomy
+        stacks: list[Any] = [model.get_submodule(old.units[stack[0]].rpartition(".")[0]) for stack in old.stacks]
+        lengths = dict(enumerate(map(old.output_lengths.get, old.layers)))
+        self.anatomy = anatomy_of(model, stacks, lengths, old.collected, {old.layers[place] for place in places})
+        for place in places:
+            self.positions |= {slot: {place + 0.5} for _, slot in named_slots(old.layers[place])}
+            self.positions |= {slot: {place} for each in self.first_halves[place] for _, slot in named_slots(each)}
+
+    def windows(self, edges: Sequence[float], device: torch.device, holds_unused: bool = True) -> list[Window]:
+        """`edges` are the places at which the chunks begin."""
         layers, windows = self.anatomy.layers, []
         positions = (self.unused_positions if holds_unused else {}) | self.positions
-        for chunk, span in enumerate(cut):
-            covered = range(span.start, span.stop + (chunk == len(cut) - 1))
-            slots = {slot for slot, places in positions.items() if any(place in covered for place in places)}
-            own = layers[span.start : span.stop]
-            windows.append(Window(self.anatomy, chunk, len(cut) - 1, own, slots, self.habits.readers, device))
+        for chunk, (start, stop) in enumerate(zip(edges, [*edges[1:], math.inf], strict=True)):
+            slots = {slot for slot, places in positions.items() if any(start <= place < stop for place in places)}
+            own = [layer for place, layer in enumerate(layers) if start <= place < stop]
+            windows.append(Window(self.anatomy, chunk, len(edges) - 1, own, slots, self.habits.readers, device))
         return windows
 
 
 def anatomy_of(
-    model: nn.Module, stacks: Sequence[nn.ModuleList], lengths: Mapping[int, int | None], collected: Collected
+    model: nn.Module,
+    stacks: Sequence[nn.ModuleList],
+    lengths: Mapping[int, int | None],
+    collected: Collected,
+    halved: Collection[nn.Module] = (),
 ) -> Anatomy:
     """`lengths` are those of the layers' outputs, by their place in `stacks`. A missing one is like the first."""
     layers = [layer for stack in stacks for layer in stack]
-    inside = {module for layer in layers for module in layer.modules()}
+    inside = {module for layer in layers if layer not in halved for module in layer.modules()}
     outside = {module: name for name, module in model.named_modules() if module not in inside}
     hosts = [module for module in outside if any(each in stacks for each in module.modules())]
     units = {
@@ -64,7 +81,7 @@ def anatomy_of(
         if slot.module in outside and slot.name in slot.module._parameters
     }
     output_lengths = {layer: lengths.get(index, lengths[min(lengths)]) for index, layer in enumerate(layers)}
-    return Anatomy(hosts, units, [list(stack) for stack in stacks], slots, output_lengths, collected)
+    return Anatomy(hosts, units, [list(stack) for stack in stacks], set(halved), slots, output_lengths, collected)
 
 
 def survey(structure: ModelStructure, forward: Callable[[], Any], collected: Collected) -> tuple[Survey, list[Tensor]]:
@@ -78,7 +95,18 @@ def survey(structure: ModelStructure, forward: Callable[[], Any], collected: Col
         calls[start:] = [(unit, len(output) if isinstance(output, tuple | list) else None)]  # and none within it
         return output
 
-    with _as_leaves(model), torch.no_grad(), compat.calls_through(units, note):
+    def note_part(part: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        called_parts[layer_of[part]].append(part)
+        return run(*args, **kwargs)
+
+    layer_of = {part: layer for layer in stack_of for part in _parts(layer)}
+    called_parts: dict[nn.Module, list[nn.Module]] = defaultdict(list)
+    with (
+        _as_leaves(model),
+        torch.no_grad(),
+        compat.calls_through(units, note),
+        compat.calls_through(layer_of, note_part),
+    ):
         outputs = _tensors(forward())
     stacks = list(dict.fromkeys(stack_of[unit] for unit, _ in calls if unit in stack_of))
     place_of = {layer: place for place, layer in enumerate(layer for stack in stacks for layer in stack)}
@@ -86,15 +114,35 @@ def survey(structure: ModelStructure, forward: Callable[[], Any], collected: Col
     if not order or order != sorted(set(order)):
         raise Refusal("its layers don't each run once, in order")
     anatomy = anatomy_of(model, stacks, {place_of[unit]: n for unit, n in calls if unit in place_of}, collected)
-    positions, place = defaultdict(set), 0
+    positions: dict[Slot, set[float]] = defaultdict(set)
+    place = 0
     for unit, _ in calls:
         place = place_of.get(unit, place - 1) + 1
         for _, slot in () if unit in place_of else named_slots(unit):
             positions[slot].add(len(place_of) if place > order[-1] else place)
-    return Survey(anatomy, dict(positions), _unused_positions(structure, anatomy)), outputs
+    inner = (layer for stack in anatomy.stacks for layer in stack[1:-1])  # the others may pick or restore tokens
+    halves = {place_of[layer]: half for layer in inner if (half := _first_half(layer, called_parts[layer]))}
+    return Survey(anatomy, dict(positions), _unused_positions(structure, anatomy), halves), outputs
 
 
-def _unused_positions(structure: ModelStructure, anatomy: Anatomy) -> dict[Slot, set[int]]:
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, nn.ModuleList):
+            yield from _parts(child)
+        elif next(child.parameters(), None) is not None:
+            yield child
+
+
+def _first_half(layer: nn.Module, called: list[nn.Module]) -> list[nn.Module]:
+    """Up to its first module with matrices. Empty unless the layer only calls each of its modules once."""
+    parts = list(_parts(layer))
+    if len(called) != len(parts) or set(called) != set(parts) or layer._parameters or has_users_hooks([layer]):
+        return []
+    costly = [index for index, part in enumerate(called) if weights_cost(slot for _, slot in named_slots(part))]
+    return called[: costly[0] + 1] if len(costly) > 1 else []
+
+
+def _unused_positions(structure: ModelStructure, anatomy: Anatomy) -> dict[Slot, set[float]]:
     """What a multimodal model doesn't use for text, such as its towers, runs before the layers. Anything else may be
     needed at either end."""
     is_multimodal = bool(getattr(structure.config, "sub_configs", None)) and structure.base is not structure.core
@@ -103,7 +151,7 @@ def _unused_positions(structure: ModelStructure, anatomy: Anatomy) -> dict[Slot,
 
 
 def try_chunks(
-    model: nn.Module, found: Survey, cut: Sequence[range], forward: Callable[[], Any], expected: list[Tensor]
+    model: nn.Module, found: Survey, edges: Sequence[float], forward: Callable[[], Any], expected: list[Tensor]
 ) -> None:
     """Completes `found`. Raises `Refusal` with the cause, for the caller to frame."""
     slot_of = {name: slot for slot, name in found.anatomy.root_slots.items()}
@@ -111,12 +159,12 @@ def try_chunks(
         while True:
             record, result, missed_weights = Record(), None, False
             cargo: dict[Any, tuple[Tensor, int]] = {}
-            for window, span in zip(found.windows(cut, expected[0].device, holds_unused=False), cut, strict=True):
+            for window in found.windows(edges, expected[0].device, holds_unused=False):
                 received = {key: cargo.pop(key)[0] for key in list(cargo) if cargo[key][1] == window.chunk}
                 passage, result = _run_chunk(window, found.habits, record, received, forward, leaves)
                 cargo |= passage.outgoing
                 for name in passage.missed_weights:
-                    found.positions.setdefault(slot_of[name], set()).add(span.start)
+                    found.positions.setdefault(slot_of[name], set()).add(edges[window.chunk])
                     missed_weights = True
                 if record.is_given_up:
                     break

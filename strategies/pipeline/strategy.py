@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ import torch
 
 from strategies.aliases import find_aliases
 from strategies.costs import weights_cost
-from strategies.pipeline.balance import balance, layer_ranges
+from strategies.pipeline.balance import Piece, choose_edges
 from strategies.pipeline.jobs import Program, ScheduleError, chunk_ranks
 from strategies.pipeline.probe import Collected, Survey, anatomy_of, survey, try_chunks
 from strategies.pipeline.program import build_program
@@ -39,10 +40,17 @@ class PipelineParallel(Strategy):
         min_last: int,
         num_micro_batches: int,
         collected: Collected = dict,
+        may_halve: bool = False,
+        max_bytes: float = math.inf,
     ) -> None:
-        """`trial` gives a forward on a tiny input. `min_last` is the fewest layers that the last chunk may have."""
+        """`trial` gives a forward on a tiny input. `min_last` is the fewest layers that the last chunk may have.
+
+        `may_halve` allows a cut within a layer. A stage's weights, gradients and AdamW state stay within `max_bytes`
+        if they can.
+        """
         super().__init__()
         self.schedule, self.layer_counts, self.min_last = schedule, layer_counts, min_last
+        self.may_halve, self.max_bytes = may_halve, max_bytes
         self.model, self.degree, self.num_chunks = structure.model, degree, degree * chunks_per_stage
         self._usual_program = build_program(schedule, degree, num_micro_batches, chunks_per_stage)
         self.stage_of = chunk_ranks(self._usual_program)
@@ -54,8 +62,8 @@ class PipelineParallel(Strategy):
             with trial() as forward:
                 self.survey, outputs = survey(structure, forward, collected)
                 self._refuse_counts(len(self.survey.anatomy.layers))
-                self._cut = self._choose_cut()
-                try_chunks(self.model, self.survey, self._cut, forward, outputs)
+                self.edges = self._choose_edges()
+                try_chunks(self.model, self.survey, self.edges, forward, outputs)
         except Exception as error:  # the model's own code may raise anything
             cause = error if isinstance(error, Refusal) else f"a trial forward through its chunks failed with {error!r}"
             self.problems.append(
@@ -64,9 +72,14 @@ class PipelineParallel(Strategy):
 
     def apply(self, split: SplitModel) -> None:
         placements, self._topology = split.placements, split.placements.topology
-        self.windows, split.chunks = self.survey.windows(self._cut, self._topology.device), []
-        for window, layers in zip(self.windows, self._cut, strict=True):
-            slots = [*window.slots, *(slot for layer in window.layers for _, slot in named_slots(layer))]
+        if any(edges != self.edges for edges in self._topology.cpu_world.all_gather_object(self.edges)):
+            raise Refusal(
+                "The ranks' devices differ in memory, so they would cut the model differently. Set pipeline_layers."
+            )
+        self.windows, split.chunks = self.survey.windows(self.edges, self._topology.device), []
+        for window, layers in zip(self.windows, self.cut(), strict=True):
+            whole = (layer for layer in window.layers if layer in window.own)
+            slots = [*window.slots, *(slot for layer in whole for _, slot in named_slots(layer))]
             needed = {placements[slot] for slot in slots}
             needed |= {alias for placement in needed for alias in placement.aliases}
             own, stage = [p for p in placements if p in needed], self.stage_of[window.chunk]
@@ -87,7 +100,8 @@ class PipelineParallel(Strategy):
         )
 
     def describe(self) -> str:
-        return self.schedule
+        halved = ", ".join(str(int(edge)) for edge in self.edges if edge % 1)
+        return f"{self.schedule}, with a cut within layer {halved}" if halved else self.schedule
 
     def program(self, num_micro_batches: int, shortcuts: Collection[tuple[int, int]] = ()) -> Program:
         """Once the strategy is applied, the first call with these arguments is collective."""
@@ -108,8 +122,9 @@ class PipelineParallel(Strategy):
         return self._programs.setdefault(key, program)
 
     def cut(self) -> list[range]:
-        """The layers of each chunk, counted through the stacks in the order in which they run."""
-        return self._cut
+        """The layers that begin in each chunk, counted through the stacks in the order in which they run."""
+        edges = [*map(math.ceil, self.edges), len(self.survey.anatomy.layers)]
+        return [range(*pair) for pair in itertools.pairwise(edges)]
 
     def transferred_to(self, structure: ModelStructure) -> Self:
         """For a model with the same names, on which no trial can run. Its stacks may be longer."""
@@ -117,24 +132,49 @@ class PipelineParallel(Strategy):
         stacks: list[Any] = [model.get_submodule(old.units[stack[0]].rpartition(".")[0]) for stack in old.stacks]
         anatomy = anatomy_of(model, stacks, {0: None}, old.collected)
         starts = [[0, *itertools.accumulate(map(len, each))] for each in (old.stacks, stacks)]
+        names = {module: name for name, module in self.model.named_modules()}
         name_of, slot_of = {slot: name for name, slot in named_slots(self.model)}, dict(named_slots(model))
 
-        def moved(positions: dict[Slot, set[int]]) -> dict[Slot, set[int]]:
-            place_of = dict(zip(*starts, strict=True))
-            return {slot_of[name_of[slot]]: {place_of.get(n, n) for n in each} for slot, each in positions.items()}
+        def moved(positions: dict[Slot, set[float]]) -> dict[Slot, set[float]]:
+            place_of: dict[float, float] = dict(zip(*starts, strict=True))
+            return {
+                slot_of[name_of[slot]]: {place_of.get(place, place) for place in places}
+                for slot, places in positions.items()
+                if slot_of[name_of[slot]].module not in in_layers
+            }
 
-        other.survey = Survey(anatomy, moved(self.survey.positions), moved(self.survey.unused_positions))
-        other.model, other._programs, other._cut = model, {}, other._choose_cut()
+        in_layers = {module for layer in anatomy.layers for module in layer.modules()}
+        halves = {
+            place: [model.get_submodule(names[part]) for part in half]
+            for place, half in self.survey.first_halves.items()
+            if starts[0] == starts[1]
+        }
+        other.survey = Survey(anatomy, moved(self.survey.positions), moved(self.survey.unused_positions), halves)
+        other.model, other._programs = model, {}
+        other.edges = other._choose_edges()
         return other
 
-    def _choose_cut(self) -> list[range]:
-        """Root weights count with the layer that follows them."""
+    def _choose_edges(self) -> list[float]:
+        """The place at which each chunk begins. Root weights count with the layer that follows them."""
         found, layers = self.survey, self.survey.anatomy.layers
-        costs = [*(weights_cost(slot for _, slot in named_slots(layer)) for layer in layers), 0.0]
+        if self.layer_counts is not None:
+            return [0, *itertools.accumulate(self.layer_counts[:-1])]
+        slots: dict[float, list[Slot]] = {len(layers): []}
+        for place, layer in enumerate(layers):
+            slots[place] = [slot for _, slot in named_slots(layer)]
+            if self.may_halve and place in found.first_halves:
+                first = [slot for part in found.first_halves[place] for _, slot in named_slots(part)]
+                slots[place], slots[place + 0.5] = first, [slot for slot in slots[place] if slot not in first]
         for slot, places in (found.unused_positions | found.positions).items():
-            for place in places if slot in found.positions or len(places) == 1 else ():
-                costs[place] += weights_cost([slot])
-        return layer_ranges(self.layer_counts or balance(costs[:-1], costs[-1], self.num_chunks, self.min_last))
+            for at in places if slot in found.positions or len(places) == 1 else ():
+                slots[int(at)].append(slot)
+        pieces = [Piece(at, weights_cost(each), sum(map(_state_bytes, each))) for at, each in sorted(slots.items())]
+        edges = choose_edges(pieces, self.stage_of, self.min_last, self.max_bytes)
+        for chunk, edge in enumerate(edges):  # two chunks of one stage gain nothing from a cut within a layer
+            if edge % 1 and self.stage_of[chunk] == self.stage_of[chunk - 1] and edges[chunk - 1] < int(edge):
+                edges[chunk] = int(edge)
+        found.halve(self.model, [int(edge) for edge in edges if edge % 1])
+        return edges
 
     def _refuse_counts(self, num_layers: int) -> None:
         counts = self.layer_counts
@@ -146,6 +186,11 @@ class PipelineParallel(Strategy):
             raise Refusal(f"pipeline_layers={counts} adds up to {sum(counts)}, and it has {num_layers} layers")
         if counts is not None and counts[-1] < self.min_last:
             raise Refusal("where tokens are split, the last chunk needs a layer, and pipeline_layers gives it none")
+
+
+def _state_bytes(slot: Slot) -> int:
+    """A weight, and if it is trained its gradient and two moments."""
+    return slot.get().nbytes * (4 if slot.get().requires_grad else 1)
 
 
 def _refuse_what_cannot_be_cut(structure: ModelStructure) -> None:

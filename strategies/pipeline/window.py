@@ -16,12 +16,14 @@ from strategies.placements import Slot
 @dataclass(frozen=True)
 class Anatomy:
     """A model as a pipeline sees it. *Hosts* hold a stack that is cut, and their code runs on every chunk. *Units* are
-    the layers and all other modules with weights, or with dropout, and each call of one runs on one chunk."""
+    the layers and all other modules with weights, or with dropout, and each call of one runs on one chunk. A
+    *halved* layer is cut after its attention: its own code runs on every chunk, and its modules are units."""
 
     hosts: list[nn.Module]
     units: dict[nn.Module, str]
     stacks: list[list[nn.Module]]  # in the order in which they run
-    root_slots: dict[Slot, str]  # of the parameters outside the layers
+    halved: set[nn.Module]
+    root_slots: dict[Slot, str]  # of the parameters outside the whole layers
     output_lengths: dict[nn.Module, int | None]  # of the tuple that a layer returns; None for a bare tensor
     collected: Callable[[], Mapping[str, list[Any]]]  # the lists to which hooks add the running model's outputs
 
@@ -35,7 +37,7 @@ class Window:
     anatomy: Anatomy
     chunk: int
     last_chunk: int
-    layers: list[nn.Module]
+    layers: list[nn.Module]  # that begin in it
     slots: set[Slot]  # the root weights that it holds
     readers: Mapping[Origin, frozenset[int]]  # as the trial found them
     device: torch.device
@@ -45,7 +47,8 @@ class Window:
         self._foreign = [slot for slot in self.anatomy.root_slots if slot not in self.slots]
         self._stand_ins: dict[tuple[Slot, torch.dtype], Absent] = {}
         holders = {slot.module for slot in self._foreign} | set(self.anatomy.layers)
-        self.own = {unit for unit in self.anatomy.units if holders.isdisjoint(unit.modules())} | set(self.layers)
+        self.own = {unit for unit in self.anatomy.units if holders.isdisjoint(unit.modules())}
+        self.own |= set(self.layers) - self.anatomy.halved
 
     @property
     def is_last(self) -> bool:

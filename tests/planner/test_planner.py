@@ -92,7 +92,12 @@ def test_a_traced_layer_multiplies_and_sends_what_the_split_does():
         assert {round(each.num_bytes) for each in layer.transfers} == {2 * tokens * width}
 
 
-@pytest.mark.parametrize("layout", [STAGE3, SP2, PP2 | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}, PP2])
+WHOLE_LAYERS = PP2 | {"recompute": "selective"}  # without it, the trainer may move a cut into a layer
+
+
+@pytest.mark.parametrize(
+    "layout", [STAGE3, SP2, WHOLE_LAYERS | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}, WHOLE_LAYERS]
+)
 def test_predicted_weights_and_cut_are_the_trainers(layout):
     build = functools.partial(tiny_model, vocab_size=600, num_hidden_layers=6, tie_word_embeddings=True)
 
@@ -248,7 +253,7 @@ def test_it_leaves_out_what_a_model_cannot_do():
     with pytest.raises(ValueError, match="tensor_parallel_degree=2 cannot be planned"):
         plan(config, world_size=2, seq_len=16, global_batch=4, **TP2)
 
-    plans = plan(transformers.T5Config(architectures=["T5ForConditionalGeneration"]), **SMALL_RUN, top=20)
+    plans = plan(transformers.ViTConfig(architectures=["ViTForImageClassification"]), **SMALL_RUN, top=20)
     assert {each.arguments["sharding"] for each in plans} == {None, "stage1", "stage2", "stage3"}
     assert len(plans) == 4
     assert "Only data parallelism and sharding" in plans._repr_html_()

@@ -31,6 +31,7 @@ def save_models(folder):
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     for name, settings in {
         "policy": {},
+        "mixture": {"family": "mixtral", "num_local_experts": 3, "router_aux_loss_coef": 0.5},
         "teacher": {"seed": 1, "hidden_size": 16},
         "scorer": {"task": "SequenceClassification", "num_labels": 1},
     }.items():
@@ -82,6 +83,7 @@ class Run:
     samples: bool = False
     num_rows: int = 13  # the second step is short, and leaves a replica without a batch
     mixin: type | None = None
+    policy: str = "policy"
     after: Any = None  # takes the trainer; what it returns is compared too
 
     def trainer(self, layout, models, folder):
@@ -101,7 +103,7 @@ class Run:
         if "steps_per_generation" in settings:
             settings["steps_per_generation"] //= replicas
         args = config(**settings, **layout or {}, gradient_accumulation_steps=4 // replicas)
-        path = f"{models}/{'scorer' if method == 'Reward' else 'policy'}"
+        path = f"{models}/{'scorer' if method == 'Reward' else self.policy}"
         if self.lora:
             task = "SEQ_CLS" if method == "Reward" else "CAUSAL_LM"
             modules = ["q_proj", "v_proj", "down_proj"]

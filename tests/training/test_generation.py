@@ -62,8 +62,8 @@ def test_seq2seq_trainer():
     (want,) = run_ranks(1, predict, transformers.Seq2SeqTrainer, transformers.Seq2SeqTrainingArguments, {})
     lengths = (want[0] > 0).sum(1)
     assert all(lengths[0:6:2] != lengths[1::2])
-    for got in run_ranks(2, lambda: [predict(Mixed, Args, STAGE3, room) for room in (0, 2**40)]):
-        assert_alike(got, [want] * 2)
+    for got in run_ranks(2, lambda: [predict(Mixed, Args, *each) for each in ((STAGE3, 0), (STAGE3, 2**40), (PP2, 0))]):
+        assert_alike(got, [want] * 3)
 
 
 @pytest.mark.parametrize(

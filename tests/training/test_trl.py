@@ -80,6 +80,11 @@ def test_the_reference_is_split_and_follows_the_policy():
     )
 
 
+@pytest.mark.wide
+def test_a_pipeline_beside_sharding():
+    assert_all_match(*[(Run(method), [STAGE3 | PP2]) for method in ("DPO", "GRPO")], ranks=4)
+
+
 class GeneratesAgain:
     """As with tools, only some replicas call `generate` a second time."""
 
@@ -110,6 +115,8 @@ def two_teachers(models):
     [
         (Run("DPO", args=PRECOMPUTED), [STAGE2, TP2, PP2]),
         (Run("DPO", args=SYNCED), [STAGE2]),
+        (Run("SFT", policy="mixture", args={"router_aux_loss_coef": 0.5}), [PP2]),
+        (Run("DPO", policy="mixture", args={"router_aux_loss_coef": 0.5}), [PP2]),
         (Run("GRPO", args={"num_iterations": 2, "ds3_gather_for_generation": False}), [STAGE3]),
         (Run("KTO", lora=True, args=PRECOMPUTED), [STAGE2, TP2]),
         (Run("KTO", args={"loss_type": "apo_zero_unpaired"}), [PP2]),

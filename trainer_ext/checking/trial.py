@@ -79,13 +79,14 @@ def small_model(config: PreTrainedConfig, num_layers: int | None, vocab_size: in
 def _random_rows(model: Any, count: int) -> list[dict[str, Tensor]]:
     """They differ in length and in their number of labels."""
     core = ModelStructure.of(model).core
-    if not type(core).__name__.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM")):
+    is_language_model = type(core).__name__.endswith(("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration"))
+    if not is_language_model or core.main_input_name != "input_ids":
         raise ValueError(
             f"Random tokens suit a language model, and this is a {type(core).__name__}. Pass train_dataset."
         )
     generator, positions, rows = torch.Generator().manual_seed(0), torch.arange(_SEQ_LEN), []
     for _ in range(count):
-        ids = torch.randint(core.config.vocab_size, (_SEQ_LEN,), generator=generator)
+        ids = torch.randint(core.config.get_text_config().vocab_size, (_SEQ_LEN,), generator=generator)
         first, stop = torch.randint(_SEQ_LEN // 3, (2,), generator=generator) * torch.tensor([1, -1])
         is_real = positions < _SEQ_LEN + stop
         labels = ids.where(is_real & (positions >= first), -100)

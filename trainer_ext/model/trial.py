@@ -44,6 +44,11 @@ def portable_attention(model: nn.Module) -> Iterator[None]:
             config._attn_implementation_internal = name
 
 
+def spectrogram_shape(config: Any) -> tuple[int, int]:
+    """Whisper takes this alone, and halves the frames."""
+    return config.num_mel_bins, 2 * config.max_source_positions
+
+
 def tiny_forward(model: nn.Module, core: nn.Module) -> Callable[[], Any]:
     name, config = getattr(core, "main_input_name", "input_ids"), getattr(core, "config", None)
     weight = next(model.parameters())
@@ -52,8 +57,8 @@ def tiny_forward(model: nn.Module, core: nn.Module) -> Callable[[], Any]:
     elif name == "pixel_values" and config is not None:
         size = config.image_size if isinstance(config.image_size, list | tuple) else (config.image_size,) * 2
         inputs = weight.new_ones(1, config.num_channels, *size)
-    elif name == "input_features" and (num_frames := 2 * getattr(config, "max_source_positions", 0)):
-        inputs = weight.new_ones(1, config.num_mel_bins, num_frames)  # type: ignore[union-attr]
+    elif name == "input_features" and hasattr(config, "max_source_positions"):
+        inputs = weight.new_ones(1, *spectrogram_shape(config))
     else:
         raise Refusal(f"its main input is {name!r}, and only text, images and spectrograms can be made up for a trial")
     extras: dict[str, Any] = {}

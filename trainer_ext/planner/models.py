@@ -20,7 +20,11 @@ from trainer_ext.model.quantization import quantized_layers
 ModelSource = str | os.PathLike[str] | PreTrainedConfig | nn.Module
 
 _HEAD_SIZE, _NUM_LAYERS = 8, 6  # six layers show a pattern of local and global attention
-_WIDTHS = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "moe_intermediate_size")
+_WIDTHS = (
+    *("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "moe_intermediate_size"),
+    *("d_ff", "encoder_ffn_dim", "decoder_ffn_dim"),
+)
+_HEAD_SIZES = ("head_dim", "d_kv", "global_head_dim", "hidden_size_per_layer_input")
 
 
 def read_config(source: str | os.PathLike[str] | PreTrainedConfig) -> PreTrainedConfig:
@@ -36,10 +40,18 @@ def read_config(source: str | os.PathLike[str] | PreTrainedConfig) -> PreTrained
 
 
 def build(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> nn.Module:
-    """The class that the configuration names, else a causal language model."""
+    """The class that the configuration names, else a language model of its kind."""
     named = getattr(transformers, (config.architectures or [""])[0] or "AutoModelForCausalLM", None)
     if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
         return named._from_config(config, dtype=dtype)
+    kinds: list[tuple[Any, bool]] = [
+        (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, bool(config.sub_configs)),
+        (transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, config.is_encoder_decoder),
+        (transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING, config.is_encoder_decoder),
+    ]
+    for classes, suits in kinds:
+        if suits and type(config) in classes:
+            return classes[type(config)]._from_config(config, dtype=dtype)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
@@ -84,11 +96,13 @@ def count_parameters(model: nn.Module) -> tuple[int, int]:
 
 def _can_shrink(config: PreTrainedConfig) -> bool:
     sizes = (getattr(config, name, None) for name in ("num_attention_heads", "num_hidden_layers", "vocab_size"))
-    return all(isinstance(size, int) for size in sizes) and not config.is_encoder_decoder
+    return all(isinstance(size, int) for size in sizes)
 
 
 def shrink(config: PreTrainedConfig, num_layers: int | None, vocab_size: int | None) -> PreTrainedConfig:
     """Narrow, without dropout, and `num_layers` deep or a little more. It keeps its heads, and so how they split."""
+    if isinstance(getattr(config, "text_config", None), PreTrainedConfig):
+        return _shrink_parts(config, num_layers, vocab_size)
     if not _can_shrink(config):
         raise ValueError(
             f"Only a transformer over text can be shrunk, and this is a {config.model_type}. "
@@ -97,17 +111,19 @@ def shrink(config: PreTrainedConfig, num_layers: int | None, vocab_size: int | N
     values: dict[str, Any] = config.to_dict()
     num_heads, depth = config.num_attention_heads, config.num_hidden_layers
     num_layers = min(depth, max(num_layers or depth, _NUM_LAYERS))
+    num_layers = depth if values.get("num_kv_shared_layers") else num_layers  # which layers share depends on it
     width = num_heads * (-(-32 // num_heads) if values.get("head_dim") else _HEAD_SIZE * (1 + (num_heads < 4)))
     inner = max(48, 2 * num_heads)
     changes = {
         "hidden_size": width,
         "word_embed_proj_dim": width,
         "num_hidden_layers": num_layers,
-        "head_dim": _HEAD_SIZE,
+        **dict.fromkeys(("num_decoder_layers", "decoder_layers"), num_layers),
+        **dict.fromkeys(() if "mrope_section" in str(values) else _HEAD_SIZES, _HEAD_SIZE),
         "rotary_dim": _HEAD_SIZE // 2,
         "sliding_window": 8,  # so that short rows reach past it
         "initializer_range": 0.1,  # so that attention is not uniform, and its gradients stand out from rounding
-        "vocab_size": vocab_size or config.vocab_size,
+        **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), vocab_size or config.vocab_size),
         **dict.fromkeys(_WIDTHS, inner),
     }
     for name, value in changes.items():
@@ -122,3 +138,22 @@ def shrink(config: PreTrainedConfig, num_layers: int | None, vocab_size: int | N
             values[name] = (value[0] if isinstance(value, list) else value) % vocab_size
     values.pop("quantization_config", None)
     return type(config).from_dict(values)
+
+
+def _shrink_parts(config: Any, num_layers: int | None, vocab_size: int | None) -> PreTrainedConfig:
+    """Towers keep their depth, since features are taken from given layers, and their images' size."""
+    values, text = config.to_dict(), shrink(config.text_config, num_layers, vocab_size)
+    for name in config.sub_configs.keys() - {"text_config"}:
+        tower = values.get(name) or {}
+        num_heads = tower.get("num_attention_heads") or tower.get("num_heads")
+        changes = dict.fromkeys(_WIDTHS, 48) | {"out_hidden_size": text.hidden_size}
+        if "embed_dim" in tower and num_heads:  # `hidden_size` is then that of its output
+            changes |= {"embed_dim": num_heads * _HEAD_SIZE, "hidden_size": text.hidden_size}
+        elif num_heads:
+            changes |= {"hidden_size": num_heads * tower.get("head_dim", _HEAD_SIZE)}
+        tower.update({key: value for key, value in changes.items() if tower.get(key)})
+    for name, value in values.items():
+        if vocab_size and name.endswith(("_token_id", "_token_index")) and isinstance(value, int):
+            values[name] = value % vocab_size
+    values.pop("quantization_config", None)
+    return type(config).from_dict(values | {"text_config": text.to_dict()})

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from strategies.expert.strategy import ExpertParallel
 from strategies.layout import Layout
 from strategies.ops.cross_entropy import CHUNK_ELEMENTS, GPU_CHUNK_FACTOR
 from strategies.ops.linear import is_plain_embedding
-from strategies.pipeline.balance import balance, layer_ranges
+from strategies.pipeline.balance import Piece, choose_edges, layer_ranges
 from strategies.placements import Slot, named_slots
 from strategies.refusal import Refusal, refuse
 from strategies.stack import ModelStructure
@@ -92,28 +93,29 @@ class Profile:
         self.model = model
         structure = ModelStructure.of(model)
         self.core, self.config = structure.core, structure.config
-        window = getattr(self.config, "sliding_window", None) or setting.seq_len
+        self._text_config = self.config.get_text_config() if getattr(self.config, "sub_configs", None) else self.config
+        window = getattr(self._text_config, "sliding_window", None) or setting.seq_len
         largest = max((p.nbytes for p in model.parameters() if p.requires_grad), default=0)
         has_masks = setting.has_masks or window < setting.seq_len
         self.setting = dataclasses.replace(setting, has_masks=has_masks, largest_trained=largest)
-        self.stack = next(iter(structure.stacks), nn.ModuleList())
+        self._stacks = [module for module in model.modules() if module in structure.stacks]
+        self.stack = nn.ModuleList(layer for stack in self._stacks for layer in stack)  # an encoder's first
         self.dtype = next(model.parameters()).dtype
         self.limits: dict[str, str] = {}
         if any(packing.threshold for packing in quantized_layers(model).values()):
             self.limits["context"] = "its 8-bit layers look for outliers among all tokens"
         self.is_traced, self.max_tensor = True, 1
         self.max_expert = self._count_experts(structure)
-        self._chooser = plan_chooser(structure, styles, torch.device("cpu"))
-        self._sort_weights()
+        self._chooser = plan_chooser(structure, styles)
+        self._sort_weights(structure)
         for name in ("_plan", "_trace", "_layer", "_ends", "_cut", "_chunk", "_chunks"):
             setattr(self, name, functools.cache(getattr(self, name)))
         try:
-            if not self.stack or getattr(self.config, "is_encoder_decoder", False):
-                raise Refusal("it is not one stack of layers")
-            if getattr(self.core, "main_input_name", "input_ids") != "input_ids":
-                raise Refusal("its input is not text")
-            for kind in set(self._kinds):
-                self._trace(kind, 1, False, False, False)
+            if not self.stack:
+                raise Refusal("it has no stack of layers")
+            if getattr(self.core, "main_input_name", "input_ids") not in ("input_ids", "input_features"):
+                raise Refusal("its input is not text or speech")
+            self._trace_kinds()
         except Exception as error:  # the model's own code, which may need real values
             self.is_traced = False
             reason = f"the activations of {type(self.core).__name__} cannot be traced ({first_sentence(error)})"
@@ -130,25 +132,39 @@ class Profile:
             refuse(ExpertParallel(ModelStructure.of(self.model), Layout(expert=degree)).problems)
 
     def chunks_of(self, choice: Choice) -> tuple[ChunkUsage, ...]:
-        """The model as the trainer would cut it."""
-        return self._chunks(_share_of(choice), choice.layout.pipeline * choice.num_chunks, choice.layer_counts)
+        """The model as the trainer would cut it between layers. It may move a cut by a part of one."""
+        stage_of = {chunk: stage for stage, chunks in enumerate(choice.summary.chunks_of) for chunk in chunks}
+        stages = tuple(stage for _, stage in sorted(stage_of.items()))
+        return self._chunks(_share_of(choice), stages, choice.layer_counts)
 
     def uncut(self, choice: Choice) -> ChunkUsage:
-        return self._chunks(_share_of(choice), 1, None)[0]
+        return self._chunks(_share_of(choice), (0,), None)[0]
 
-    def _chunks(self, share: _Share, num_chunks: int, counts: tuple[int, ...] | None) -> tuple[ChunkUsage, ...]:
-        cut = layer_ranges(counts or self._cut(num_chunks, share.splits_tokens or share.context > 1))
+    def _chunks(self, share: _Share, stages: tuple[int, ...], counts: tuple[int, ...] | None) -> tuple[ChunkUsage, ...]:
+        cut = layer_ranges(counts or self._cut(stages, share.splits_tokens or share.context > 1))
         kinds = [tuple(Counter(self._kinds[layers.start : layers.stop]).items()) for layers in cut]
-        return tuple(self._chunk(share, each, index == 0, index == num_chunks - 1) for index, each in enumerate(kinds))
+        return tuple(self._chunk(share, each, index == 0, index == len(stages) - 1) for index, each in enumerate(kinds))
 
-    def _sort_weights(self) -> None:
-        """Root weights that are registered before the stack are the first end's."""
+    def _trace_kinds(self) -> None:
+        if len(self._stacks) > 1:
+            reason = "the planner prices an encoder-decoder with whole layers only"
+            self.limits |= dict.fromkeys(("tensor", "sequence", "context"), reason)
+        traces = [self._trace(kind, 1, False, False, False) for kind in set(self._kinds)]
+        if any(trace.takes_shared_state for trace in traces):
+            reason = "the planner prices layers that share keys and values as whole layers only"
+            self.limits |= dict.fromkeys(("tensor", "sequence", "context"), reason)
+
+    def _sort_weights(self, structure: ModelStructure) -> None:
+        """Root weights that are registered before the last layer are the first end's, and so are the towers."""
         in_layers, ends = {slot for _, slot in named_slots(self.stack)}, ([], [])  # type: ignore[var-annotated]
-        is_past = False
+        in_last_layer, is_past = {slot for _, slot in named_slots(self.stack[-1:])}, False
+        for_media = set()
+        if self._text_config is not self.config and self.stack:
+            for_media = set(structure.base.modules()) - set(structure.owner_of(structure.stacks[0]).modules())
         for _, slot in named_slots(self.model):
-            is_past |= slot in in_layers
+            is_past |= slot in in_last_layer
             if slot not in in_layers and isinstance(slot.get(), nn.Parameter):
-                ends[is_past].append(slot)
+                ends[is_past and (slot.module not in for_media or structure.base is self.core)].append(slot)
         self._first: list[Slot] = ends[0]
         self._last: list[Slot] = ends[1]
         # A layer's kind is the index of the first layer like it.
@@ -169,6 +185,8 @@ class Profile:
         return min((each.module.num_experts for each in strategy.layers), default=1)
 
     def _find_tensor_limits(self) -> None:
+        if "tensor" in self.limits:
+            return
         try:
             blocks = [block for layer in self._plan(2, False, False).values() for block in layer.blocks]
             self.max_tensor = min((block.num_units for block in blocks), default=8)
@@ -183,11 +201,16 @@ class Profile:
     def _plan(self, tensor: int, splits_tokens: bool, dispatches: bool) -> TensorPlan:
         return self._chooser.choose(tensor, splits_tokens=splits_tokens, splits_experts=not dispatches)
 
-    def _cut(self, num_chunks: int, splits_tokens: bool) -> list[int]:
-        if num_chunks == 1:
+    def _cut(self, stages: tuple[int, ...], splits_tokens: bool) -> list[int]:
+        """`stages` has the stage of each chunk."""
+        if len(stages) == 1:
             return [len(self.stack)]
-        costs = {kind: weights_cost(slot for _, slot in named_slots(self.stack[kind])) for kind in set(self._kinds)}
-        return balance([costs[kind] for kind in self._kinds], weights_cost(self._last), num_chunks, splits_tokens)
+        by_kind = {kind: weights_cost(slot for _, slot in named_slots(self.stack[kind])) for kind in set(self._kinds)}
+        costs = [*(by_kind[kind] for kind in self._kinds), weights_cost(self._last)]
+        costs[0] += weights_cost(self._first)
+        pieces = [Piece(place, cost, 0) for place, cost in enumerate(costs)]
+        edges = choose_edges(pieces, dict(enumerate(stages)), splits_tokens)
+        return [int(stop - start) for start, stop in itertools.pairwise([*edges, len(self.stack)])]
 
     def _chunk(self, share: _Share, kinds: tuple[tuple[int, int], ...], is_first: bool, is_last: bool) -> ChunkUsage:
         first, last, tied = self._ends(share)
@@ -200,7 +223,7 @@ class Profile:
         layer = self.stack[kind]
         return trace_layer(
             self.model,
-            self.stack,
+            self._stacks,
             layer,
             self._plan(tensor, splits_tokens, dispatches)[layer] if tensor > 1 else LayerPlan(),
             self.setting,
@@ -236,8 +259,8 @@ class Profile:
         """By formula, since the head's loss counts the labels, and a fake tensor has none."""
         tensor, splits_tokens, num_rows, context, _ = share
         first, last = ({slot.get() for slot in slots} for slots in (self._first, self._last))
-        width = getattr(self.config, "hidden_size", 0) if self.is_traced else 0
-        vocabulary = getattr(self.config, "vocab_size", 0)
+        width = getattr(self._text_config, "hidden_size", 0) if self.is_traced else 0
+        vocabulary = getattr(self._text_config, "vocab_size", 0)
 
         def weights(tensors: set[torch.Tensor]) -> Weights:
             return sum(

@@ -6,8 +6,8 @@ Nothing is computed or sent. So any family, adapter or plug-in is priced by its 
 import contextlib
 import copy
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import UserDict, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,12 +27,13 @@ from strategies.ops.products import LayerState
 from strategies.ops.quantized import set_packing
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.placements import Placements
-from strategies.stack import hidden_input, hidden_output, with_hidden_input
+from strategies.stack import ModelStructure, hidden_input, hidden_output, with_hidden_input
 from strategies.tensor.plan import LayerPlan
 from strategies.tensor.split import LayerSplitter
 from strategies.topology import Topology
 from trainer_ext.model.context_access import TransformersAccess
 from trainer_ext.model.quantization import quantized_layers, use_packed_layers, without_quantization_state
+from trainer_ext.model.trial import spectrogram_shape
 from trainer_ext.planner.experts import trace_dispatch
 from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
 
@@ -54,6 +55,7 @@ class Trace(TorchDispatchMode):
         self.transfers: list[Transfer] = []
         self.live, self.peak, self.saved = ({False: 0, True: 0} for _ in range(3))
         self.hidden = self.deferred = 0
+        self.takes_shared_state = False  # from earlier layers, which a trace doesn't split
         self.exchanges: list[int] = []
         self.dispatches: list[int] = []
 
@@ -210,7 +212,7 @@ class _Reached(BaseException):
 
 def trace_layer(
     model: nn.Module,
-    stack: nn.ModuleList,
+    stacks: Sequence[nn.ModuleList],
     layer: nn.Module,
     plan: LayerPlan,
     setting: Setting,
@@ -221,7 +223,7 @@ def trace_layer(
     needs_input_gradient: bool,
 ) -> Trace:
     """`plan` is the layer's tensor plan, and `dispatches` means expert parallelism. The model itself is left alone."""
-    model, layer, plan = _weightless_copy(model, stack, layer, plan)
+    model, layer, plan = _weightless_copy(model, stacks, layer, plan)
     group, gradients, num_rows = _TracedGroup(tensor), _TracedGradients(), _MARK * tensor
     state = LayerState(gradients, group=group)
     state.tokens.shape = num_rows, setting.seq_len
@@ -240,8 +242,9 @@ def trace_layer(
 
     with _CPU, FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         _make_fake(model)
-        with _forward_modes(setting):
+        with _forward_modes(setting), Trace(num_rows, weights, setting.is_gpu):  # for its fake kernels
             args, kwargs = _layer_arguments(model, layer, num_rows, setting)
+        trace.takes_shared_state = any(isinstance(each, UserDict) and each for each in (*args, *kwargs.values()))
         full = hidden_input(args, kwargs)
         shape = list(full.shape)
         if plan.tokens:
@@ -271,18 +274,21 @@ def _call(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Te
 
 
 def _weightless_copy(
-    model: nn.Module, stack: nn.ModuleList, layer: nn.Module, plan: LayerPlan
+    model: nn.Module, stacks: Sequence[nn.ModuleList], layer: nn.Module, plan: LayerPlan
 ) -> tuple[nn.Module, nn.Module, LayerPlan]:
-    """On the meta device, with `layer` alone in its stack."""
-    others = {id(tensor) for each in stack if each is not layer for tensor in each.parameters()}
+    """On the meta device. `layer`'s arguments may depend on those before it. All other layers are left out."""
+    kept = next(list(stack)[: list(stack).index(layer) + 1] for stack in stacks if layer in stack)
+    others = {id(tensor) for stack in stacks for tensor in stack.parameters()}
+    others -= {id(tensor) for each in kept for tensor in each.parameters()}
     memo: dict[int, Any] = {id(buffer): torch.empty_like(buffer, device="meta") for buffer in model.buffers()}
     for parameter in model.parameters():
-        if id(parameter) not in others or any(parameter is own for own in layer.parameters()):
+        if id(parameter) not in others:
             memo[id(parameter)] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
     quantized = quantized_layers(model)
     memo |= {id(module.weight): nn.Parameter(each.packed_like(), False) for module, each in quantized.items()}
     memo |= without_quantization_state(quantized)
-    memo[id(stack)] = nn.ModuleList([copy.deepcopy(layer, memo)])
+    for stack in stacks:
+        memo[id(stack)] = nn.ModuleList(copy.deepcopy(kept, memo) if layer in stack else [])
     model, layer, plan = copy.deepcopy((model, layer, plan), memo)
     for module in (module for module in quantized if id(module) in memo):
         set_packing(memo[id(module)], quantized[module])
@@ -314,9 +320,14 @@ def _layer_arguments(
         raise _Reached(args, kwargs)
 
     ids = torch.zeros(num_rows, setting.seq_len, dtype=torch.long)
+    inputs, core = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, ModelStructure.of(model).core
+    if getattr(core, "main_input_name", None) == "input_features":
+        inputs = {"input_features": torch.zeros(num_rows, *spectrogram_shape(core.config), dtype=core.dtype)}
+    if getattr(getattr(core, "config", None), "is_encoder_decoder", False):
+        inputs["decoder_input_ids"] = ids
     try:
         with torch.no_grad(), layer.register_forward_pre_hook(stop, with_kwargs=True, prepend=True):
-            model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+            model(**inputs, use_cache=False)
     except _Reached as reached:
         # transformers leaves out a mask that hides nothing but the future, which it cannot tell of a fake one.
         return tree_map_only(

@@ -54,7 +54,9 @@ class FrozenModels:
             return True
         is_apart = {*map(id, model.parameters())}.isdisjoint(map(id, trained.parameters())) and not is_split(model)
         is_alike = isinstance(ModelStructure.of(trained).core, type(core))
-        may_split = layout.splits_model and (layout.pipeline == 1 or is_reference or is_alike)
+        may_split = layout.splits_model and (
+            layout.pipeline == 1 or ((is_reference or is_alike) and not is_called_unevenly)
+        )
         if not (may_split and isinstance(core, PreTrainedModel) and is_apart):
             return False
         drop_local_layers(model)

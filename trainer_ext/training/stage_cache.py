@@ -88,6 +88,10 @@ class StageCache:
             stub = torch.zeros(num_rows, 1, num_tokens, 1, device=topology.device)
             if has_keys:
                 self._layers[index].update(stub, stub)
+            if has_keys and isinstance(self._given, EncoderDecoderCache):  # Whisper's `generate` goes through these
+                cross = self._given.cross_attention_cache
+                if not cross.get_seq_length(index):
+                    cross.update(stub, stub, index)
             for state in states:
                 self._layers[index].update_conv_state(stub[..., 0], state_idx=state, conv_kernel_size=1)
 

@@ -27,6 +27,9 @@ from parity import (
 )
 from test_pipeline import record_transfers, replay, schedule
 
+from trainer_ext.config.options import ParallelOptions
+from trainer_ext.model.plan import plan_model
+
 pytestmark = pytest.mark.parity
 
 ZBV, VPP = schedule("ZBV", 2), schedule("VPP", 2)
@@ -163,6 +166,24 @@ def test_a_tower_lives_and_runs_on_the_first_stage_alone():
         return {parameter.is_meta for parameter in tower.parameters()}, bool(calls)
 
     assert on_ranks(SCRIPTS["llava"], PP2, watch) == [({False}, True), ({True}, False)]
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", ["mixture", "t5", "llava", "gemma4"])
+def test_with_split_layers(name):
+    halves = PP2 | {"pipeline_layers": [2, 2]}
+    assert_matches_reference(SCRIPTS[name], halves | TP2, halves | SP2, ZBV | SP2, ranks=4)
+
+
+@pytest.mark.wide
+def test_images_in_evaluation():
+    assert_matches_reference(
+        SCRIPTS["qwen3_vl"].but(
+            run=lambda each: (each.train(), each.evaluate(text_rows(9, lengths=(6, 9))))[1]["eval_loss"]
+        ),
+        PP2,
+        ZBV,
+    )
 
 
 def loss_of(function):
@@ -312,3 +333,13 @@ def generate(trainer):
 @pytest.mark.parametrize("name", GENERATING)
 def test_generation_caches_on_every_stage(name):
     assert_matches_reference(GENERATING[name].but(run=generate), PP2, ZBV)
+
+
+def test_a_cut_within_a_layer_evens_the_stages_out():
+    script = family("llama", vocab_size=330, num_hidden_layers=6, intermediate_size=88, use_cache=True)
+    options = ParallelOptions(**VPP)
+    assert any(edge % 1 for edge in plan_model(script.model(), options, options.resolve(2)).pipeline.edges)
+    script = script.but(
+        mixin=loss_of(compares_three), run=lambda each: (generate(each), each.evaluate(text_rows(5))["eval_loss"])
+    )
+    assert_matches_reference(script, VPP, ZBV)
