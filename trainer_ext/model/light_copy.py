@@ -46,6 +46,7 @@ def light_copy(core: nn.Module, device: torch.device) -> nn.Module:
             layer.register_forward_hook(relay.note)
         seen.add(kind)
     for module in light.modules():
+        vars(module).pop("_output_capturing_hooks_installed", None)  # transformers' hooks went with the user's
         vars(module).update(
             training=True, **{"gradient_checkpointing": False} if "gradient_checkpointing" in vars(module) else {}
         )
