@@ -25,21 +25,27 @@ _ALIGNMENT = 8  # grouped products need rows of whole 16 bytes
 _UP, _DOWN, _OUTPUT_BIAS = re.compile("(gate_up|gate|up)_proj"), "down_proj", "down_proj_bias"
 
 
+def _sum(products: Products, term: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or products.state.uses_operators:
+        return sum_over_group(products.handle, term)
+    return products.group.all_reduce(term.clone(memory_format=torch.contiguous_format)).wait()
+
+
 class _Enter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, handle: Tensor, whole: Tensor) -> Tensor:
-        ctx.save_for_backward(handle)
+    def forward(ctx: Any, products: Products, whole: Tensor) -> Tensor:
+        ctx.products = products
         return whole.view_as(whole)
 
     @staticmethod
     def backward(ctx: Any, term: Tensor) -> tuple[None, Tensor]:
-        return None, sum_over_group(*ctx.saved_tensors, term)
+        return None, _sum(ctx.products, term)
 
 
 class _Leave(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, handle: Tensor, term: Tensor) -> Tensor:
-        return sum_over_group(handle, term)
+    def forward(ctx: Any, products: Products, term: Tensor) -> Tensor:
+        return _sum(products, term)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
@@ -54,14 +60,14 @@ class SplitExperts(SplitLayer):
         self.products, self.muted = Products(state, [], state.group), output_bias if state.group.rank else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        module, handle = self.module, self.products.handle
+        module, products = self.module, self.products
 
         def enter(value: Any) -> Any:
-            return _Enter.apply(handle, value) if isinstance(value, Tensor) and value.requires_grad else value
+            return _Enter.apply(products, value) if isinstance(value, Tensor) and value.requires_grad else value
 
         own = Overlay(module, **{self.muted: 0 * getattr(module, self.muted)}) if self.muted else module
         term = type(module).forward(own, *map(enter, args), **{name: enter(each) for name, each in kwargs.items()})
-        return _Leave.apply(handle, term)
+        return _Leave.apply(products, term)
 
 
 def has_stacked_experts(module: nn.Module) -> bool:

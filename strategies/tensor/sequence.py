@@ -9,11 +9,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from strategies import compat
-from strategies.collectives import Group
 from strategies.ops.functions import SumGradient
 from strategies.ops.lazy_rows import LazyRows, Share
 from strategies.ops.own_dropout import OwnDropout
@@ -22,45 +20,7 @@ from strategies.placements import is_placeholder, placeholder
 from strategies.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
 from strategies.tensor.plan import TensorPlan, TokenPlan, is_norm
 from strategies.tensor.settings import argument, float_arguments, with_argument
-
-
-def _own_tokens(group: Group, full: Tensor, dim: int) -> Tensor:
-    rows = full.flatten(dim, dim + 1).movedim(dim, 0)
-    size = -(-len(rows) // group.size)
-    own = rows[group.rank * size : (group.rank + 1) * size]
-    local = rows.new_zeros(*full.shape[:dim], 1, size, *full.shape[dim + 2 :])
-    local.squeeze(dim).movedim(dim, 0)[: len(own)] = own
-    return local
-
-
-def _all_tokens(group: Group, local: Tensor, dim: int, token_shape: torch.Size) -> Tensor:
-    rows = group.all_gather(local.squeeze(dim).movedim(dim, 0)).wait()[: token_shape.numel()]
-    return rows.movedim(0, dim).unflatten(dim, token_shape)
-
-
-class _SplitTokens(torch.autograd.Function):
-    """`dim` is the batch's, and the length's follows it."""
-
-    @staticmethod
-    def forward(ctx: Any, group: Group, full: Tensor, dim: int) -> Tensor:
-        ctx.group, ctx.dim, ctx.token_shape = group, dim, full.shape[dim : dim + 2]
-        return _own_tokens(group, full, dim)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
-        return None, _all_tokens(ctx.group, grad, ctx.dim, ctx.token_shape), None
-
-
-class _JoinTokens(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, group: Group, local: Tensor, dim: int, token_shape: tuple[int, ...]) -> Tensor:
-        ctx.group, ctx.dim = group, dim
-        full = _all_tokens(group, local, dim, torch.Size(token_shape))
-        return full.clone(memory_format=torch.contiguous_format)  # a view could not be changed in place
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
-        return None, _own_tokens(ctx.group, grad, ctx.dim), None, None
+from strategies.tensor.tokens import Tokens
 
 
 class StackOnTokens:
@@ -74,7 +34,7 @@ class StackOnTokens:
         self, owner: nn.Module, stack: nn.ModuleList, plan: TensorPlan, state: LayerState, dropout: OwnDropout
     ) -> None:
         self.owner, self.stack, self.state, self.dropout = owner, stack, state, dropout
-        self._is_familiar = True
+        self._tokens, self._is_familiar = Tokens(state), True
         self._bookmark: Callable[[], None] = dropout.forget
         self._last = plan[stack[-1]].tokens
         state.tokens.are_split, is_split = True, False
@@ -111,7 +71,7 @@ class StackOnTokens:
         self._bookmark = self.dropout.bookmark()
         if not (is_split and self._is_familiar):
             tokens.shape = hidden.shape[dim : dim + 2]
-            return with_hidden_input(args, kwargs, _SplitTokens.apply(self.state.group, hidden, dim))
+            return with_hidden_input(args, kwargs, self._tokens.split(hidden, dim))
         if len(tokens.shape) > 2:  # as a pipeline or a context rank has it, with the model's streams
             tokens.shape = tokens.shape[dim : dim + 2]
         return None
@@ -132,14 +92,14 @@ class StackOnTokens:
         return None if stays_split and self._is_familiar else self._join(dim, layer, args, output)
 
     def _join(self, dim: int, _: nn.Module, __: Any, output: Any) -> Any:
-        full = _JoinTokens.apply(self.state.group, hidden_output(output), dim, self.state.tokens.shape)
+        full = self._tokens.join(hidden_output(output), self.state.tokens.shape, dim)
         return with_hidden_output(output, full)
 
     def _join_lazily(self, layer: nn.Module, args: Any, output: Any) -> Any:
-        own, group, shape = hidden_output(output), self.state.group, tuple(self.state.tokens.shape)
+        own, shape = hidden_output(output), tuple(self.state.tokens.shape)
         if own.ndim != 3:
             return self._join(0, layer, args, output)
-        share = Share(shape, lambda local: _JoinTokens.apply(group, local, 0, shape))
+        share = Share(shape, lambda local: self._tokens.join(local, shape))
         return with_hidden_output(output, LazyRows.of(own, share))
 
 
@@ -170,23 +130,20 @@ def _join_at_last(_: nn.Module, __: Any, output: Any) -> None:
 
 def gather_inside(layer: nn.Module, plan: TokenPlan, state: LayerState, dropout: OwnDropout) -> None:
     """Gives all tokens to those of a layer's modules that need them."""
-    group, tokens = state.group, state.tokens
+    ranks, tokens = Tokens(state), state.tokens
 
     def split_arguments(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for key in plan.arguments:
             if (whole := argument(args, kwargs, key)) is not None:
-                args, kwargs = with_argument(args, kwargs, key, _SplitTokens.apply(group, whole, 0))
+                args, kwargs = with_argument(args, kwargs, key, ranks.split(whole))
         return args, kwargs
 
-    @torch.compiler.disable
     def gather(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        dropout.leave()
-        return with_hidden_input(args, kwargs, _JoinTokens.apply(group, hidden_input(args, kwargs), 0, tokens.shape))
+        return with_hidden_input(args, kwargs, ranks.join(hidden_input(args, kwargs), tokens.shape))
 
-    @torch.compiler.disable
     def cut(_: nn.Module, __: Any, output: Any) -> Any:
         whole = hidden_output(output)
-        return with_hidden_output(output, _SplitTokens.apply(group, whole.view(*tokens.shape, whole.shape[-1]), 0))
+        return with_hidden_output(output, ranks.split(whole.view(*tokens.shape, whole.shape[-1])))
 
     if plan.arguments:
         layer.register_forward_pre_hook(split_arguments, with_kwargs=True)
@@ -194,6 +151,7 @@ def gather_inside(layer: nn.Module, plan: TokenPlan, state: LayerState, dropout:
         _show_full_shape(attention, columns, state)
     for module, is_cut in plan.gathered.items():
         module.register_forward_pre_hook(gather, with_kwargs=True, prepend=True)
+        module.register_forward_pre_hook(dropout.hook(dropout.leave), prepend=True)
         module.register_forward_hook(dropout.hook(dropout.stay_in))
         if is_cut:
             module.register_forward_hook(cut)
