@@ -55,7 +55,7 @@ class _Replay:
         self, recording: Recording, layer: nn.Module, plan: LayerPlan, token_shape: torch.Size, rank: int, degree: int
     ) -> None:
         self.recording, self.layer, self.token_shape = recording, layer, token_shape
-        self.columns = {column.module for block in plan.blocks for column in block.all_columns}
+        self.columns = {column.module: block.row.module for block in plan.blocks for column in block.all_columns}
         self.rows = {row.module for row in (*(block.row for block in plan.blocks), *plan.lone_rows)}
         self.split = {linear.module for linear in plan.linears}
         size = -(-token_shape.numel() // degree)
@@ -133,15 +133,17 @@ class _Replay:
         output = forward(*args, **kwargs)
         got, want = tensors_in(output)[0], tensors_in(call.output)[0]
         is_local = self._check(got, want)
-        if way == "cut" and not is_local and got is hidden_output(output) and want.numel() == self._rows(want).numel():
+        # As BERT's attention does, it may end before its row. The ranks' features then differ, so all keep all tokens.
+        is_inside_block = not set(self.noted("awaited")) <= set(self.noted("ran"))
+        if way != "cut" and (is_local or is_inside_block):
+            return output
+        if way == "cut" and not (is_local or is_inside_block) and got is hidden_output(output):
             return with_hidden_output(output, self._cut(self._rows(want)))
-        # BERT's attention ends before its row.
-        if way == "cut" or not (is_local or way == "shown"):
-            raise Mismatch
-        return output
+        raise Mismatch
 
     def _multiply(self, module: nn.Module, inputs: Tensor) -> Tensor:
         want, output = self.recording.calls[module].given, self.recording.products[module].detach().clone()
+        self._notes += [("ran", module), ("awaited", self.columns.get(module, module))]
         if module in self.columns and self._shown is not None and is_placeholder(inputs):
             self._notes += [("splits", module), ("shown", (self._shown, module))]
             return self._rows(output)

@@ -80,6 +80,7 @@ def test_more_kinds_on_uneven_ranks(tmp_path):
         "dense experts": small("llama4_text", **TWO),
         "mamba": small("jamba", **TWO),
         "bart": small("bart"),
+        "a block in two modules": small("roberta-prelayernorm", **TWO, is_decoder=True),
     }
     three = {"tensor_parallel_degree": 3}
     compare_all(scripts, [three, three | {"sequence_parallel": True}], tmp_path, ranks=3)
@@ -243,6 +244,11 @@ def test_what_only_looks_like_a_block_is_split_layer_by_layer(trap):
 def test_a_weight_that_others_read_stays_whole():
     model = with_mlp(torch.tanh, lambda mlp, hidden, _, output: output + hidden @ mlp.up.weight[:32])
     assert split_names(model)[1] == {"down"} and "up" not in split_names(model)[0]
+
+
+def test_tokens_are_never_cut_between_a_column_and_its_row():
+    (plan,) = plans(small_model("roberta-prelayernorm", num_hidden_layers=1, is_decoder=True), splits_tokens=True)
+    assert not plan.tokens.gathered and [each.splits_tokens for each in plan.linears] == [True] * 6
 
 
 def test_a_module_that_mixes_tokens_gets_them_all():
