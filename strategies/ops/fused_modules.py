@@ -21,13 +21,14 @@ class _RMSNormOnCPU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         ctx.epsilon = epsilon
-        ctx.save_for_backward(inputs, weight)
-        return (inputs * _inverse_rms(inputs, epsilon)).mul_(weight)
+        ctx.save_for_backward(inputs, weight, scale := _inverse_rms(inputs, epsilon))
+        return (inputs * scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        inputs, weight = ctx.saved_tensors
-        scale = _inverse_rms(inputs, ctx.epsilon)
+        inputs, weight, scale = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative
+            scale = _inverse_rms(inputs, ctx.epsilon)
         scaled = grad * scale
         terms = scaled * inputs
         along = (terms * weight).mean(-1, keepdim=True) * scale.square()
@@ -35,7 +36,7 @@ class _RMSNormOnCPU(torch.autograd.Function):
 
 
 def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
-    return (torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square() / inputs.shape[-1] + epsilon).rsqrt()
+    return (inputs.square().mean(-1, keepdim=True) + epsilon).rsqrt()
 
 
 class FusedRMSNorm(SplitLayer):

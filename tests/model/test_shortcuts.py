@@ -31,7 +31,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from strategies.collectives import Group
 from strategies.ops import attention, cross_entropy
-from strategies.ops.fused_modules import use_fused_modules
+from strategies.ops.fused_modules import FusedRMSNorm, use_fused_modules
 from strategies.ops.token_map import find_documents
 from strategies.stack import ModelStructure
 from trainer_ext.model.cast_trial import always_cast
@@ -284,6 +284,17 @@ def test_selective_recomputation_repeats_no_product_and_keeps_less(tmp_path):
     )
     assert plain[0] == kept[0] < recomputed[0]
     assert plain[1] < kept[1]
+
+
+@pytest.mark.parametrize("shape", [(5,), (2, 3, 5)])
+def test_the_cpus_rms_norm_has_first_and_second_derivatives(shape):
+    def normalize(inputs, weight):
+        norm = torch.nn.RMSNorm(5, eps=0.1)
+        norm._parameters["weight"] = weight
+        return FusedRMSNorm(norm, None)(inputs)
+
+    inputs = [torch.randn(size, dtype=torch.float64, requires_grad=True) for size in (shape, 5)]
+    assert torch.autograd.gradcheck(normalize, inputs) and torch.autograd.gradgradcheck(normalize, inputs)
 
 
 def train_and_count_graphs(trainer):

@@ -33,7 +33,7 @@ def plan_tensor(
     return TensorParallel(chooser, layout, splits_forward=options.tensor_parallel_split_forward, **shared)
 
 
-def plan_chooser(structure: ModelStructure, styles: Mapping[str, str] | None, *_: Any) -> PlanChooser:
+def plan_chooser(structure: ModelStructure, styles: Mapping[str, str] | None) -> PlanChooser:
     return PlanChooser(structure, styles, functools.partial(_finder, structure))
 
 
