@@ -9,6 +9,7 @@ from parity import (
     ADAMW,
     CP2,
     PP2,
+    SP2,
     STAGE1,
     STAGE2,
     STAGE3,
@@ -25,6 +26,7 @@ from parity import (
 from ranks import run_ranks
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
+from strategies.collectives import GlooGroup
 from strategies.expert.dispatch import Unit
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.placements import local_part
@@ -51,7 +53,7 @@ def gpt_oss(num_experts=3, **config):
 
 def with_shared_expert(**config):
     sizes = {"num_experts": 6, "num_experts_per_tok": 2, "num_hidden_layers": 2}
-    return tiny_model("qwen2_moe", moe_intermediate_size=16, shared_expert_intermediate_size=24, **sizes, **config)
+    return tiny_model("qwen2_moe", moe_intermediate_size=16, shared_expert_intermediate_size=24, **sizes | config)
 
 
 def script(build=mixtral, args=None, **config):
@@ -204,6 +206,7 @@ SELECTIVE = {"recompute": "selective"}
 ON_FOUR_RANKS = {
     "stages": [STAGE1, STAGE2, STAGE3 | {"sharding_parallel_degree": 2}, EP4 | STAGE3],
     "tensor": [TP2, TP2 | STAGE3, {"tensor_parallel_degree": 4}, {"tensor_parallel_degree": 4} | EP4],
+    "sequence": [SP2, SP2 | EP4 | STAGE3, SP2 | CP2 | EP4, SP2 | CHECKPOINTING, SP2 | SELECTIVE],
     "context": [CP2, CP2 | EP4, CP2 | STAGE3, CP2 | TP2, CP2 | TP2 | EP4 | STAGE2],
     "schedules": [schedule(name) for name in ("1F1B", "FThenB", "Eager1F1B", "ZBH1")],
     "chunks": [schedule(name, 2) for name in ("VPP", "ZBVPP", "ZBV")],
@@ -224,7 +227,7 @@ def test_with_every_other_setting(name):
 
 @wide
 @pytest.mark.parametrize(
-    "layout", [STAGE3, STAGE1, TP2, PP2, CHECKPOINTING | STAGE3, {"offload": "parameters"}], ids=str
+    "layout", [STAGE3, STAGE1, SP2, PP2, CHECKPOINTING | STAGE3, {"offload": "parameters"}], ids=str
 )
 def test_lora_with_other_settings(layout):
     assert_matches_reference(script(lora=LORA), EP2 | layout, ranks=4)
@@ -296,3 +299,62 @@ def test_the_experts_weight_gradients_can_be_deferred(build):
         accumulate()
     for got, want in zip(experts.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(got.grad, want.grad)
+
+
+@wide
+@pytest.mark.parametrize("build", [mixtral, gpt_oss])
+def test_selective_recomputation_sends_nothing_twice(build):
+    def num_sent(trainer):
+        calls, all_to_all = [], GlooGroup.all_to_all
+        GlooGroup.all_to_all = lambda *args: calls.append(1) or all_to_all(*args)
+        trainer.train()
+        return len(calls)
+
+    assert_matches_reference(script(build), SELECTIVE, EP2 | SELECTIVE)
+    assert on_ranks(script(build, {"use_cpu": True}), EP2 | SELECTIVE, num_sent) == [2 * 2 * 2 * 4] * 2
+
+
+@pytest.mark.parametrize("layout", [EP2 | CHECKPOINTING, pytest.param(EP2 | PP2 | TP2, marks=wide)], ids=["2", "4"])
+def test_the_load_is_logged(layout):
+    """Each token goes to two of the four experts, and both are on one rank."""
+
+    def two_favourites():
+        model = mixtral(4)
+        for layer in model.model.layers:
+            layer.mlp.experts.register_forward_pre_hook(
+                lambda _, args: (args[0], args[1] * 0 + torch.arange(2), args[2])
+            )
+        return model
+
+    def logged(trainer):
+        trainer.train()
+        return [{k: v for k, v in log.items() if "experts" in k} for log in trainer.state.log_history if "loss" in log]
+
+    ranks = 2 * layout.get("pipeline_parallel_degree", 1)
+    want = {"experts/max_load": 2, "experts/rank_load": 2, "experts/unused": 0.5}
+    assert on_ranks(Script(two_favourites), layout, logged, ranks) == [[want] * 2] * ranks
+
+
+@pytest.mark.wide(but=["replicas"])
+@pytest.mark.parametrize(
+    ("layout", "ranks"), [({}, 2), (STAGE3, 4), (TP2 | STAGE3, 4), (PP2, 4)], ids=["replicas", "sharded", "tp", "pp"]
+)
+def test_replicas_that_finish_generating_at_different_times(layout, ranks):
+    prompts = torch.arange(3, 15).view(2, 2, 3)
+
+    def generate(model, replica):
+        own = prompts[replica % 2].to(model.device)
+        return model.eval().generate(own, max_new_tokens=2 + 3 * (replica % 2), do_sample=False).tolist()
+
+    def on_replica(trainer):
+        return trainer.args.dataset_rank, generate(trainer.model, trainer.args.dataset_rank)
+
+    for replica, tokens in on_ranks(script(), EP2 | layout, on_replica, ranks):
+        assert tokens == generate(mixtral(), replica)
+
+
+@wide
+def test_the_auxiliary_loss_with_every_other_axis():
+    layouts = [SP2 | STAGE3, SP2 | PP2, CP2 | STAGE2, schedule("ZBV", 2) | STAGE3, PP2 | CHECKPOINTING]
+    auxiliary = script(with_shared_expert, num_hidden_layers=4, **AUXILIARY)
+    assert_matches_reference(auxiliary, *(EP2 | layout for layout in layouts), ranks=4)
