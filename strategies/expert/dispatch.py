@@ -56,7 +56,9 @@ class Dispatch(SplitLayer):
 
     @torch.compiler.disable
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        hidden, index, weights = (*args, *(kwargs[name] for name in self._names[len(args) :]))
+        return self.run(*args, *(kwargs[name] for name in self._names[len(args) :]))
+
+    def run(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         tokens, index, weights = (each.flatten(0, -2) for each in (hidden, index, weights))
         if self.tensor.size == 1:
             output = self._mix(tokens, index, weights)

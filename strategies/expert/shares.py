@@ -1,6 +1,7 @@
 """Which experts each rank holds, and what that leaves of their weights and adapters."""
 
 import functools
+import inspect
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ class Experts:
 
     module: Any
     wrappers: list[Any]
+    is_routed: bool = True  # they are told each token's experts
 
     @property
     def called(self) -> nn.Module:
@@ -69,8 +71,16 @@ class Experts:
 
 def experts_of(layer: nn.Module) -> Experts | None:
     """Every batch must reach them. A layer's second module serves some tokens, such as an image's, and stays whole."""
-    module = next(iter(find_experts(layer).values()), None)
-    return None if module is None else Experts(module, wrappers_of(module, layer))
+    routed = list(find_experts(layer).values())
+    module = next(iter(routed or filter(_takes_blocks, layer.modules())), None)
+    return None if module is None else Experts(module, wrappers_of(module, layer), is_routed=bool(routed))
+
+
+def _takes_blocks(module: nn.Module) -> bool:
+    """It has nothing but stacks of matrices, and one argument."""
+    shapes = {(each.ndim, len(each)) for each in module.parameters() if each.ndim}
+    is_stack = shapes == {(3, getattr(module, "num_experts", None))} and bool(module._parameters)
+    return is_stack and len(inspect.signature(type(module).forward).parameters) == 2
 
 
 def _delta_weight(wrapper: Any, adapter: str) -> Tensor:

@@ -8,6 +8,7 @@ from strategies.expert.dispatch import Dispatch
 from strategies.expert.routes import Routes
 from strategies.expert.shares import Experts, experts_of, share_experts
 from strategies.expert.trial import can_be_cut
+from strategies.expert.unrouted import UnroutedDispatch
 from strategies.layout import Layout
 from strategies.ops.experts import find_experts
 from strategies.ops.fused_modules import kind_of
@@ -23,14 +24,15 @@ class ExpertParallel(Strategy):
         super().__init__()
         self.degree, self._name = layout.expert, type(structure.core).__name__
         found = {each.module: each for each in map(experts_of, structure.layers) if each}
-        self.layers, self._num_whole = list(found.values()), len(find_experts(structure.model)) - len(found)
+        self.layers, self._num_whole = list(found.values()), len({*find_experts(structure.model).values()} - {*found})
         self.shares = [share_experts(module.num_experts, self.degree, turn) for turn, module in enumerate(found)]
         kinds = {kind_of(each.called): (each, shares) for each, shares in zip(self.layers, self.shares, strict=True)}
         self.problems = [problem for kind in kinds.values() if (problem := self._problem(*kind))]
         if not found:
             self.problems.append(
                 f"expert_parallel_degree={self.degree} needs layers with a module that stacks its experts' weights and "
-                f"is called as experts(hidden, top_k_index, top_k_weights), and {self._name} has none. Leave it out."
+                f"is called as experts(hidden, top_k_index, top_k_weights) or as Llama 4's is, and {self._name} has "
+                "none. Leave it out."
             )
 
     def apply(self, split: SplitModel) -> None:
@@ -40,7 +42,8 @@ class ExpertParallel(Strategy):
         self._routes, self._cpu_world = Routes(group, split.state, self.shares), topology.cpu_world
         for number, (experts, shares) in enumerate(zip(self.layers, self.shares, strict=True)):
             find_route, own = functools.partial(self._routes.find, number, experts.module), shares[group.rank]
-            dispatch = Dispatch(experts, split.state, placements.topology.tensor, find_route)
+            layer = Dispatch if experts.is_routed else UnroutedDispatch
+            dispatch = layer(experts, split.state, placements.topology.tensor, find_route)
             for slot, (dim, spans) in experts.splits(own).items():
                 placements[slot].split(self.axis, dim, spans)
                 placements[slot].topology, placements[slot].unit = topology, dispatch.unit

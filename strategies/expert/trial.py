@@ -1,7 +1,7 @@
 """Proves, on stand-in weights, that a layer's experts may be cut apart and sent their rows one expert at a time."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,27 +14,47 @@ from strategies.ops.kernel_trials import is_close
 
 _TOLERANCE = 1e-4
 _NUM_TOKENS = 3
+_Outcome = tuple[list[Tensor], Tensor, Tensor]  # the inputs, and the results of the parts and of the whole
 
 
 def can_be_cut(experts: Experts, shares: Sequence[range]) -> bool:
-    """Each token chooses the first rank's last expert and the last rank's first. The module's code may raise."""
-    whole, *parts = (_stand_in(experts) for _ in range(3))
-    for part, own in zip(parts, (shares[0], shares[-1]), strict=True):
-        part.keep(own)
-    generator = torch.Generator().manual_seed(1)
-    leaves = [torch.rand(_NUM_TOKENS, width, generator=generator).requires_grad_() for width in (_width(whole), 2)]
-    tokens, weights = leaves
+    """The module's own code may raise."""
+    whole, first, last = (_stand_in(experts) for _ in range(3))
+    last.keep(shares[-1])
+    pairs = list(zip(_factors(last, None), _factors(whole, shares[-1]), strict=True))
+    if experts.is_routed:
+        first.keep(shares[0])
+        leaves, got, want = _routed(whole, first, last, shares)
+    else:
+        leaves, got, want = _in_blocks(whole, first, _stand_in(experts))
+    results = ([output, *torch.autograd.grad(output.square().add(output).sum(), leaves)] for output in (got, want))
+    return all(is_close(one, other, _TOLERANCE) for one, other in (*pairs, *zip(*results, strict=True)))
+
+
+def _routed(whole: Experts, first: Experts, last: Experts, shares: Sequence[range]) -> _Outcome:
+    """Each token chooses the first rank's last expert and the last rank's first, and gets there in one of two runs."""
+    width = _width(whole, lambda row: whole.module(row, torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1)))
+    tokens, weights = _noise(_NUM_TOKENS, width), _noise(_NUM_TOKENS, 2)
     want = whole.module(tokens, torch.tensor([[shares[0][-1], shares[-1][0]]] * _NUM_TOKENS), weights).flatten(1)
     got = torch.zeros_like(want)
-    for choice, (part, own_id) in enumerate(zip(parts, (len(shares[0]) - 1, 0), strict=True)):
-        ids = torch.full([_NUM_TOKENS], own_id)
-        rows = [
-            run_as_top_1(part.module, *run, weights.dtype) for run in zip(tokens.split(2), ids.split(2), strict=True)
-        ]
+    for choice, (part, own_id) in enumerate([(first, len(shares[0]) - 1), (last, 0)]):
+        rows = [run_as_top_1(part.module, run, torch.full([len(run)], own_id), run.dtype) for run in tokens.split(2)]
         got = got + torch.cat(rows).flatten(1) * weights[:, choice, None]
-    results = ([output, *torch.autograd.grad(output.square().sum(), leaves)] for output in (got, want))
-    pairs = [*zip(*results, strict=True), *zip(_factors(parts[1], None), _factors(whole, shares[-1]), strict=True)]
-    return all(is_close(one, other, _TOLERANCE) for one, other in pairs)
+    return [tokens, weights], got, want
+
+
+def _in_blocks(whole: Experts, first: Experts, second: Experts) -> _Outcome:
+    """Two experts stand for all, since each would be multiplied. Either's block has a token and a row of zeros."""
+    for experts, own in ((whole, range(2)), (first, range(1)), (second, range(1, 2))):
+        experts.keep(own)
+    rows = _noise(4, _width(first, first.module))
+    rows.detach()[1:3] = 0
+    zeros = torch.zeros(2, (want := whole.module(rows)).shape[-1])
+    return [rows], torch.cat([first.module(rows[:1]), zeros, second.module(rows[3:])]), want
+
+
+def _noise(*shape: int) -> Tensor:
+    return torch.rand(shape, generator=torch.Generator().manual_seed(1)).requires_grad_()
 
 
 def _stand_in(experts: Experts) -> Experts:
@@ -54,13 +74,13 @@ def _stand_in(experts: Experts) -> Experts:
     return twin
 
 
-def _width(experts: Experts) -> int:
+def _width(experts: Experts, run: Callable[[Tensor], object]) -> int:
     """Of the tokens that they take, which is a side of one of their matrices."""
     sides = {side for weight in stacked_parameters(experts.module).values() for side in weight.shape[1:]}
     *others, last = sorted(sides)
     for width in others:
         try:
-            experts.module(torch.ones(1, width), torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1))
+            run(torch.ones(1, width))
         except RuntimeError:
             continue
         return width

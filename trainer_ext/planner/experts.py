@@ -28,10 +28,12 @@ def trace_dispatch(layer: nn.Module, state: LayerState, tensor: Group, note: Cal
 
     if (experts := experts_of(layer)) is None:
         return set()
-    slots = experts.keep(range(1))
+    count, forward, slots = experts.module.num_experts, experts.called.forward, experts.keep(range(1))
     experts.called.forward = Dispatch(
         experts, state, tensor, lambda ids, needs_gradient: Route(send, send, torch.zeros_like(ids), needs_gradient)
     )
+    if not experts.is_routed:  # a fake row cannot say whether it is zero, so each token is taken to choose one expert
+        experts.called.forward = lambda rows: send(forward(send(rows[: len(rows) // count]))).repeat(count, 1)
     return {slot.get() for slot in slots}
 
 

@@ -56,12 +56,22 @@ def with_shared_expert(**config):
     return tiny_model("qwen2_moe", moe_intermediate_size=16, shared_expert_intermediate_size=24, **sizes | config)
 
 
+def llama4(**config):
+    """Its experts get every token, as a row of zeros where it chose another."""
+    sizes = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size_mlp": 40, "num_hidden_layers": 2}
+    return tiny_model("llama4_text", **sizes | config)
+
+
 def script(build=mixtral, args=None, **config):
     return Script(functools.partial(build, **config), args=args or {})
 
 
 def test_uneven_experts_and_the_auxiliary_loss_on_replicas():
     assert_matches_reference(script(**AUXILIARY), EP2, EP2 | STAGE2)
+
+
+def test_experts_that_are_not_told_their_routes():
+    assert_matches_reference(script(llama4), EP2, EP2 | SP2)
 
 
 def test_the_backends_own_all_to_all():
@@ -83,7 +93,7 @@ def test_a_rank_without_tokens_still_decays_its_experts():
     assert_matches_reference(Script(one_favourite, args=ADAMW), EP2, EP2 | STAGE3)
 
 
-@pytest.mark.parametrize("build", [gpt_oss, pytest.param(mixtral, marks=wide)])
+@pytest.mark.parametrize("build", [gpt_oss, *(pytest.param(each, marks=wide) for each in (mixtral, llama4))])
 def test_lora_on_the_experts(build):
     """With three experts, a rank has one alone in every other layer."""
     assert_matches_reference(script(build, lora=LORA), EP2, EP2 | STAGE3)
