@@ -14,7 +14,7 @@ from benchmarks import chart
 
 DOCS = Path(__file__).parent.parent / "docs"
 NAMES = ["gpu", "throughput", "ragged", "counts", "memory", "growth", "checkpoints", "overlap", "context"]
-NAMES += ["experts", "offload", "conv"]
+NAMES += ["inference", "experts", "offload", "conv"]
 
 
 def run(name: str, *arguments: str) -> str:

@@ -132,9 +132,9 @@ class _Chooser:
     def _note_limits(self) -> None:
         config, limits = self.profile.config, self.profile.limits
         for name, axes in (
-            ("output_hidden_states", ("pipeline", "sequence", "context")),
-            ("output_attentions", ("pipeline", "tensor", "context")),
-            ("output_router_logits", ("pipeline", "context")),
+            ("output_hidden_states", ("sequence", "context")),
+            ("output_attentions", ("tensor", "context")),
+            ("output_router_logits", ("context",)),
         ):
             if getattr(config, name, False):
                 limits |= dict.fromkeys(axes, f"the model's configuration sets {name}")
