@@ -368,3 +368,32 @@ def test_the_auxiliary_loss_with_every_other_axis():
     layouts = [SP2 | STAGE3, SP2 | PP2, CP2 | STAGE2, schedule("ZBV", 2) | STAGE3, PP2 | CHECKPOINTING]
     auxiliary = script(with_shared_expert, num_hidden_layers=4, **AUXILIARY)
     assert_matches_reference(auxiliary, *(EP2 | layout for layout in layouts), ranks=4)
+
+
+@wide
+def test_weights_in_bf16():
+    def norm(trainer):
+        trainer.train()
+        return trainer.state.log_history[0]["grad_norm"]
+
+    half = Script(lambda: mixtral(2, intermediate_size=48).bfloat16(), args={"max_steps": 1}, micro_batches=8)
+    (want,) = on_ranks(half, None, norm, ranks=1)
+    for layout in (EP2, EP2 | STAGE2):
+        assert on_ranks(half, layout, norm, ranks=4) == pytest.approx([want] * 4, rel=0.02)
+
+
+class ScaledExperts(MixtralExperts):
+    def forward(self, hidden_states, top_k_index, top_k_weights):
+        return super().forward(hidden_states, top_k_index, top_k_weights) * self.scale
+
+
+@wide
+def test_a_weight_that_all_experts_share():
+    def build():
+        model = mixtral()
+        for layer in model.model.layers:
+            layer.mlp.experts.__class__ = ScaledExperts
+            layer.mlp.experts.scale = torch.nn.Parameter(torch.linspace(0.5, 2, 32))
+        return model
+
+    assert_matches_reference(Script(build), EP2 | STAGE3, EP2 | TP2, EP4 | SP2, ranks=4)
