@@ -66,6 +66,7 @@ class AutoParallelTrainer(Checkpointing):
         super().__init__(*args, **kwargs)
         del self._inputs  # the planner's view of the data and the optimizer, before Trainer has stored them
         parallel = self._get_parallel()
+        self._trl.check_reference(parallel)
         if self.optimizer is not None:
             fit_optimizer(self.optimizer, parallel.placements, self._options.offloaded)
         self.accelerator.rng_tracker.start()

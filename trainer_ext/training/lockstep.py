@@ -14,7 +14,7 @@ from strategies.compat import tree_flatten, tree_map_only, tree_unflatten
 from strategies.pipeline.executor import Executor, Outgoing
 from strategies.pipeline.jobs import Job
 from strategies.pipeline.program import forward_beat
-from strategies.pipeline.record import Habits, Record
+from strategies.pipeline.record import Call, Habits, Record
 from strategies.refusal import Refusal
 from strategies.topology import Topology
 from trainer_ext.model.calls import ModelCalls
@@ -90,23 +90,17 @@ class Lockstep:
         with self._managed():
             while True:
                 record, result = self._pass_through(host, args, kwargs, cache, seed)
-                summary = (
-                    record.refusal,
-                    record.is_spoiled,
-                    record.lessons,
-                    record.notes,
-                    record.calls[:1] and record.calls[0].token_shape,
+                # What the modules returned is of no use to the other stages.
+                record.rng_state, record.calls = None, [Call(0, None, token_shape=c.token_shape) for c in record.calls]
+                record, result = from_stage(
+                    self.topology, self.parallel.last_stage, (record, cache.removed_from(result))
                 )
-                summary, result = from_stage(
-                    self.topology, self.parallel.last_stage, (summary, cache.removed_from(result))
-                )
-                refusal, is_spoiled, lessons, filled, token_shape = summary
-                if refusal:
-                    raise Refusal(refusal)
-                if not is_spoiled:
-                    cache.mirror(filled, token_shape, self.topology)
+                if record.refusal:
+                    raise Refusal(record.refusal)
+                if not record.is_spoiled:
+                    cache.mirror(record.notes, record.calls[0].token_shape, self.topology)
                     return cache.restored_to(result)
-                before, self.habits = self.habits, self.habits | Habits(readers=lessons.readers)
+                before, self.habits = self.habits, self.habits | Habits(readers=record.lessons.readers)
                 if cache.is_given or self.habits == before:
                     raise Refusal(
                         "This call needs a result from inside another pipeline stage, and cannot be run again, as it "

@@ -49,6 +49,15 @@ class TrlRules:
         has_evaluation = getattr(trainer, "eval_dataset", None) is not None
         return problems + (self._evaluation_problems(layout) if has_evaluation else [])
 
+    def check_reference(self, parallel: Any) -> None:
+        """A stage can update its part of the reference only from the same part of the policy."""
+        reference = getattr(self.trainer, "ref_model", None)
+        if parallel.plan.pipeline is None or reference is None or not self._setting("sync_ref_model"):
+            return
+        calls = vars(reference).get("_frozen_calls")
+        if calls is None or calls.parallel.pipeline.edges != parallel.pipeline.edges:
+            raise Refusal("sync_ref_model=True needs the reference cut as the policy is. Set pipeline_layers.")
+
     def warnings(self, layout: Layout) -> list[str]:
         warnings = []
         if self.name is not None and self.name not in _TESTED and layout.world_size > 1:
