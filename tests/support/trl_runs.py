@@ -198,4 +198,5 @@ def assert_all_match(*cases, ranks=2):
 
 def local_size(model):
     """The elements of a model's parameters that this rank stores."""
-    return sum(getattr(p, "to_local", functools.partial(torch.detach, p))().numel() for p in model.parameters())
+    held = (parameter for parameter in model.parameters() if not parameter.is_meta)
+    return sum(getattr(p, "to_local", functools.partial(torch.detach, p))().numel() for p in held)
