@@ -14,7 +14,8 @@ from benchmarks import chart
 
 DOCS = Path(__file__).parent.parent / "docs"
 NAMES = ["gpu", "throughput", "ragged", "counts", "memory", "growth", "checkpoints", "overlap", "context"]
-NAMES += ["inference", "experts", "offload", "conv"]
+NAMES += ["turns", "trial", "inference", "experts", "offload", "conv"]
+VARIANTS = {"ragged": ("throughput", "--ragged"), "turns": ("overlap", "--of", "context")}
 
 
 def run(name: str, *arguments: str) -> str:
@@ -44,7 +45,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES[not torch.cuda.is_available() :])
     for name in parser.parse_args().only:
         if name != "gpu":
-            publish(name, run("throughput", "--ragged") if name == "ragged" else run(name))
+            publish(name, run(*VARIANTS.get(name, [name])))
             continue
         with tempfile.TemporaryDirectory() as folder:
             measurements = Path(folder, "rows.json")

@@ -40,7 +40,9 @@ def write_row(family, cells):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_layout_matches_one_process_or_is_refused(family, tmp_path):
-    script, has_experts = small(family), any(map(has_stacked_experts, small_model(family).modules()))
+    # Its gradient's norm is over 200, and a full step would blow rounding up.
+    script = small(family, {"learning_rate": 0.002} if family == "qwen3_5_moe_text" else None)
+    has_experts = any(map(has_stacked_experts, small_model(family).modules()))
     layouts = {name: layout for name, layout in LAYOUTS.items() if has_experts or name != "expert"}
     (want,) = run_ranks(1, script.outcome, None, tmp_path / "twin")
     ranks = run_ranks(2, lambda: {name: attempt(script, layouts[name], tmp_path / name) for name in layouts})

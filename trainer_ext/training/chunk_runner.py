@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from strategies.compat import tree_flatten, tree_leaves, tree_unflatten
 from strategies.pipeline.absent import Watch, absent_in
@@ -92,7 +92,8 @@ class _Listener:
             return arguments, (None, None)
         if self.rehearsal is not None and number < len(self.rehearsal.arguments):
             arguments = _as_rehearsed(arguments, self.rehearsal.arguments[number])
-        return arguments, _fingerprint(arguments)
+        form, values = _fingerprint(arguments)
+        return arguments, (form, [*values, *(_switches(each.parallel.model) for each in self.runner.models)])
 
     def enter_stack(self, number: int, call: Call, hidden: Tensor) -> None:
         device = self.runner.device
@@ -141,6 +142,12 @@ def _as_rehearsed(arguments: Arguments, rehearsed: Arguments) -> Arguments:
         return arguments
     pairs = zip(own, others, strict=True)
     return tree_unflatten([a if getattr(a, "requires_grad", False) else b for a, b in pairs], structure)
+
+
+def _switches(model: nn.Module) -> tuple[bool, set[str]]:
+    """What a loss may set between calls, as it may choose an adapter by an earlier result."""
+    adapted = (each for each in model.modules() if "base_layer" in each._modules)
+    return model.training, {repr((each.disable_adapters, each.active_adapters)) for each in adapted}
 
 
 def _fingerprint(arguments: Arguments) -> tuple[Any, Any]:

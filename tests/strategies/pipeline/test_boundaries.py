@@ -1,5 +1,6 @@
 """Whatever crosses a boundary is carried: between layers, between stacks, to the loss, and for several calls."""
 
+import contextlib
 import functools
 
 import pytest
@@ -288,6 +289,18 @@ def feeds_itself(model, inputs):
 @pytest.mark.wide
 def test_a_gradient_from_one_call_into_an_earlier_one_is_refused():
     assert_refused(with_loss(feeds_itself), PP2, "depends on an earlier one", "stage3")
+
+
+def picks_an_adapter(model, inputs):
+    first = model(**inputs)
+    with torch.no_grad(), model.disable_adapter() if first.logits.abs().sum() > 0 else contextlib.nullcontext():
+        other = model(**inputs).logits
+    return first.loss + (first.logits - other).square().mean(), first
+
+
+def test_an_adapter_that_is_chosen_by_an_earlier_result_is_refused():
+    script = family("llama", lora={"target_modules": ["q_proj"]}).but(mixin=loss_of(picks_an_adapter))
+    assert_refused(script, PP2, "depends on an earlier one")
 
 
 @pytest.mark.wide
