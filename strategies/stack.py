@@ -1,5 +1,6 @@
 """Finds the stack of repeated layers that pipelines cut, sequence parallelism enters and sharding gathers."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -90,7 +91,8 @@ def _find_tower(model: Any, modality: str) -> nn.Module | None:
 def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
     tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     hooks = (hook for module in modules for table in tables for hook in vars(module)[table].values())
-    return any(str(getattr(hook, "__module__", "")).partition(".")[0] not in _LIBRARIES for hook in hooks)
+    functions = (hook.func if isinstance(hook, functools.partial) else hook for hook in hooks)
+    return any(str(getattr(each, "__module__", "")).partition(".")[0] not in _LIBRARIES for each in functions)
 
 
 def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

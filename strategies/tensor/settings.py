@@ -69,8 +69,9 @@ def with_argument(
 
 
 def float_arguments(kwargs: dict[str, Any]) -> set[str]:
+    """Those that hold features, as a count of labels doesn't."""
     leaves = ((name, leaf) for name, value in kwargs.items() for leaf in compat.tree_leaves(value))
-    return {name for name, leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()}
+    return {name for name, leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim > 1}
 
 
 def scaled(value: int, fractions: Sequence[Fraction]) -> tuple[int, ...] | None:

@@ -160,7 +160,7 @@ def test_what_a_layout_would_change_is_refused_or_warned_of(tmp_path):
             return warnings, [
                 run.attempt(layout, models, str(tmp_path))
                 for run, layout in [
-                    (Run("SFT", args={"activation_offloading": True}), PP2),
+                    (Run("GRPO", args={"use_transformers_continuous_batching": True}), PP2),
                     (Run("GRPO", args={"use_transformers_continuous_batching": True}), TP2),
                     (Run("RLOO", args={"per_device_eval_batch_size": 3}), {}),
                 ]
@@ -169,7 +169,7 @@ def test_what_a_layout_would_change_is_refused_or_warned_of(tmp_path):
     (warnings, refusals), (_, others) = run_ranks(2, attempts)
     assert [warning[:22] for warning in warnings] == ["With loss_type='bnpo',"]
     assert refusals == others
-    assert "activation_offloading=True keeps one micro-batch" in refusals[0]
+    assert "needs the full model on each rank" in refusals[0]
     assert refusals[1].endswith("checks with plain data parallelism.")
     assert "a multiple of 2" in refusals[2]
 
