@@ -140,11 +140,11 @@ class AutoParallelTrainer(Checkpointing):
         state = accelerator.step_state
         with state.restored(), parallel.released_after(), spanning_replicas(accelerator), self._frozen.released_after():
             state.is_collecting, state.shares_batches, state.batch = True, True, None
-            loader, loop = accelerator.prepare_data_loader(dataloader), super().evaluation_loop
+            loader, loop = accelerator.prepare_data_loader(dataloader), super(Checkpointing, self).evaluation_loop
             # Another class's loop may change a batch before it asks for its result.
             if (pipeline := self._get_steps().pipeline) and getattr(loop, "__func__", None) is Trainer.evaluation_loop:
                 loader = pipeline.reading_ahead(loader)
-            return loop(loader, *args, **kwargs)
+            return super().evaluation_loop(loader, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         self._callback_sync.expects_report = True

@@ -72,6 +72,23 @@ def test_a_pretrained_model_switches_between_training_and_evaluation(name, tmp_p
     assert_matches_reference(script, PP2, TP2, STAGE3)
 
 
+def test_a_pipelines_first_stage_evaluates_a_batch_ahead():
+    def batches_run_at_each_result(trainer):
+        layers, calls, seen = trainer.model.model.layers, [], []
+        for layer in (layers[0], layers[-1]):
+            layer.mlp.register_forward_hook(lambda *_: calls.append(None))
+
+        class Notes(transformers.TrainerCallback):
+            def on_prediction_step(self, *args, **kwargs):
+                seen.append(len(calls))
+
+        trainer.add_callback(Notes)
+        trainer.evaluate(text_rows(8))
+        return seen
+
+    assert on_ranks(Script(), PP2, batches_run_at_each_result) == [[2, 3, 4, 4], [1, 2, 3, 4]]
+
+
 def test_rows_without_labels_and_metrics_by_batch():
     def run(trainer):
         def running_total(prediction, compute_result):
