@@ -1,5 +1,6 @@
 """Plans tensor parallelism for a transformers model."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -38,6 +39,14 @@ def plan_chooser(structure: ModelStructure, styles: Mapping[str, str] | None) ->
 
 
 def _finder(structure: ModelStructure) -> Finder:
+    # The reference code of the delta rule pads to a chunk of 64 tokens, and its work grows with the square of that.
+    if any("Delta" in type(module).__name__ for module in structure.core.modules()):
+        with contextlib.suppress(TypeError):
+            return _run_trial(structure, chunk_size=_LENGTH + 1)
+    return _run_trial(structure)
+
+
+def _run_trial(structure: ModelStructure, **settings: Any) -> Finder:
     """On the CPU, where no kernel has to be compiled and every rank gets the same bits."""
     device = torch.device("cpu")
     with portable_attention(structure.core):
@@ -50,4 +59,4 @@ def _finder(structure: ModelStructure) -> Finder:
     if structure.config.is_encoder_decoder:
         ids[:, -3] = structure.config.eos_token_id or 0  # where a classifier reads
         inputs["decoder_input_ids"] = ids[:, :_DECODER_LENGTH].contiguous()
-    return Finder(structure, light, functools.partial(light, **inputs, use_cache=False), ids.shape)
+    return Finder(structure, light, functools.partial(light, **inputs, **settings, use_cache=False), ids.shape)
