@@ -47,12 +47,12 @@ def _serve(workload: Workload, layout: dict[str, Any] | None, parent: Connection
 
 def main() -> None:
     parser = build_parser(__doc__, ["evaluate", "generate"])
-    parser.add_argument("--repeats", type=positive, default=3, help="turns of each side")
+    parser.add_argument("--repeats", type=positive, default=5, help="turns of each side")
     options = parser.parse_args()
     workload, report = W.shrunk() if options.tiny else W, Report(options)
     serve = partial(_serve, workload)
     report.start_table(
-        f"Medians of {options.repeats} turns, in seconds.", ["task", "pipeline 2", "one process", "speed-up"]
+        f"Medians of {options.repeats} turns, in seconds.", ["task", "pipeline 2", "one process", "speed-up (min-max)"]
     )
     with (
         report.surviving_failure("inference"),
@@ -66,8 +66,10 @@ def main() -> None:
             if not all(math.isclose(one[1], other[1], rel_tol=1e-4) for one, other in turns):
                 raise BenchmarkError(f"The two sides disagree: {turns}.")
             seconds = [median(turn[side][0] for turn in turns) for side in (0, 1)]
-            cells = [name, *(f"{each:.2f}" for each in seconds), f"{seconds[1] / seconds[0]:.2f}"]
-            report.add_row(cells, task=name, seconds=seconds)
+            ratios = [other[0] / one[0] for one, other in turns]
+            speed_up = f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+            cells = [name, *(f"{each:.2f}" for each in seconds), speed_up]
+            report.add_row(cells, task=name, seconds=seconds, ratios=ratios)
             return seconds
 
         if "evaluate" in options.only:

@@ -1,5 +1,6 @@
 """Layers that take the place of one module's `forward`, and those of them that leave the module unsplit."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from strategies.ops.products import LayerState, Products, is_transposed
 from strategies.ops.quantized import planned_packing
 from strategies.placements import is_plain_parameter
 from strategies.registry import register
+from strategies.stack import has_users_hooks
 
 
 def is_plain_linear(module: nn.Module) -> bool:
@@ -54,9 +56,32 @@ class SplitLayer:
         self.context = state  # the name by which released plug-ins know it
 
 
+class Siblings:
+    """Linear layers that the model calls with one input, such as q, k and v. The first call multiplies for all.
+
+    The products then add up the input's gradient themselves, and a group gathers or reduces once.
+    """
+
+    def __init__(self, products: Products) -> None:
+        self.products = products
+        self._ready: list[Any] = [None] * len(products.modules)  # by place, an input and the output for it
+
+    def output_of(self, place: int, inputs: Tensor, num_tokens: int | None = None) -> Tensor:
+        ready, products = self._ready, self.products
+        if ready[place] is None or ready[place][0] is not inputs:
+            weights, biases = zip(*[parameters_of(module) for module in products.modules], strict=True)
+            outputs = multiply(products, products.cast_input(inputs), weights, biases, num_tokens)
+            for index, output in enumerate(outputs):
+                ready[index] = inputs, products.cast_output(index, output, inputs)
+        (_, output), ready[place] = ready[place], None
+        return output
+
+
 @register("layer", "local")
 class LocalLinear(SplitLayer):
     """An unsplit linear layer, for its weight gradient: added in place, or deferred."""
+
+    siblings: Siblings | None = None
 
     def __init__(self, module: nn.Module, state: LayerState) -> None:
         super().__init__(module, state)
@@ -65,12 +90,20 @@ class LocalLinear(SplitLayer):
     def __call__(self, inputs: Tensor) -> Tensor:
         weight, bias = parameters_of(self.module)
         if torch.is_grad_enabled() and (torch.compiler.is_compiling() or compat.is_plain_tensor(inputs)):
+            if self.siblings is not None and _may_multiply_ahead(modules := self.siblings.products.modules):
+                return self.siblings.output_of(modules.index(self.module), inputs)
             inputs = self.state.casts.input(inputs)
             if weight.requires_grad or weight.dtype != inputs.dtype:
                 return multiply(self.products, inputs, [weight], [bias])[0]
         if weight.dtype.itemsize < compute_dtype(inputs).itemsize:  # gathered for autocast, and called without it
             weight, bias = weight.to(inputs.dtype), None if bias is None else bias.to(inputs.dtype)
         return F.linear(inputs, weight.T if self.products.is_transposed[0] else weight, bias)
+
+
+def _may_multiply_ahead(modules: list[nn.Module]) -> bool:
+    """A hook may change a weight or an input between two calls."""
+    is_trained = all(parameters_of(module)[0].requires_grad for module in modules)
+    return is_trained and not torch.compiler.is_compiling() and not has_users_hooks(modules)
 
 
 class PackedLinear(LocalLinear):
@@ -93,11 +126,16 @@ class LocalEmbedding(SplitLayer):
         return F.embedding(ids, weight, padding_id)  # type: ignore[arg-type]
 
 
-def use_local_layers(model: nn.Module, state: LayerState) -> None:
+def use_local_layers(model: nn.Module, state: LayerState, siblings: Iterable[list[nn.Module]] = ()) -> None:
     """Let unsplit linear layers and embeddings add their gradients in place, or defer them, like the split ones."""
     for name, is_plain in (("local", is_plain_linear), ("local_embedding", is_plain_embedding)):
         for module in filter(is_plain, model.modules()):
             module.forward = registry.lookup("layer", name)(module, state)
+    for modules in siblings:
+        layers = [layer for layer in map(split_layer_of, modules) if type(layer) is LocalLinear]
+        shared = Siblings(Products(state, modules, Group())) if len(layers) == len(modules) else None
+        for layer in layers:
+            layer.siblings = shared
 
 
 def split_layer_of(module: nn.Module) -> SplitLayer | None:

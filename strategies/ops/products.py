@@ -36,7 +36,7 @@ class LayerState:
     casts: Casts = field(default_factory=Casts)
     group: Group = field(default_factory=Group)
     overlaps: bool = True
-    splits_tokens: bool = False  # in some layer
+    splits_tokens: bool = False  # in some layer; for plug-ins to read
     splits_forward: bool = False
     uses_operators: bool = False  # also where nothing is compiled, for selective recomputation to see
     last_column: Any = None  # the autograd node of a column product on split tokens, until its row product runs

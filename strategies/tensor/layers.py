@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from strategies.ops.functions import SumOverGroup
-from strategies.ops.linear import LocalEmbedding, SplitLayer, is_plain_embedding, parameters_of
+from strategies.ops.linear import LocalEmbedding, Siblings, SplitLayer, is_plain_embedding, parameters_of
 from strategies.ops.multiply import multiply, sum_over_group
 from strategies.ops.products import LayerState, Products
 from strategies.placements import is_placeholder
@@ -25,26 +25,18 @@ class ColumnLinear(SplitLayer):
     def __init__(self, module: nn.Module, state: LayerState) -> None:
         super().__init__(module, state)
         self.products = Products(state, [module], state.group)
-        # Of the siblings, which the model calls with one input: by place, that input and their output for it.
-        self._ready: list[Any] = [None]
-        self._place = 0
+        self._siblings, self._place = Siblings(self.products), 0
 
     @staticmethod
     def make_siblings(layers: "list[ColumnLinear]") -> None:
-        state, ready = layers[0].state, [None] * len(layers)
-        products = Products(state, [layer.module for layer in layers], state.group)
+        state = layers[0].state
+        siblings = Siblings(Products(state, [layer.module for layer in layers], state.group))
         for place, layer in enumerate(layers):
-            layer.products, layer._place, layer._ready = products, place, ready
+            layer.products, layer._siblings, layer._place = siblings.products, siblings, place
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        ready, tokens = self._ready, self.state.tokens
-        if ready[self._place] is None or ready[self._place][0] is not inputs:
-            weights, biases = zip(*[parameters_of(module) for module in self.products.modules], strict=True)
-            num_tokens = tokens.num_tokens if self.splits_tokens else None
-            outputs = multiply(self.products, self.products.cast_input(inputs), weights, biases, num_tokens)
-            for place, output in enumerate(outputs):
-                ready[place] = inputs, self.products.cast_output(place, output, inputs)
-        (_, output), ready[self._place] = ready[self._place], None
+        tokens = self.state.tokens
+        output = self._siblings.output_of(self._place, inputs, tokens.num_tokens if self.splits_tokens else None)
         return output.view(*tokens.shape, output.shape[-1]) if self.splits_tokens else output
 
 

@@ -31,10 +31,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from strategies.collectives import Group
 from strategies.ops import attention, cross_entropy
-from strategies.ops.fused_modules import FusedRMSNorm, use_fused_modules
 from strategies.ops.token_map import find_documents
 from strategies.stack import ModelStructure
-from trainer_ext.model.cast_trial import always_cast
+from trainer_ext.model.linear_trial import try_linear_layers
 from trainer_ext.model.token_trial import try_token_map
 
 pytestmark = pytest.mark.parity
@@ -250,21 +249,7 @@ def test_a_router_that_needs_fp32_is_not_gathered_in_bf16():
     Router.forward.__module__ = "transformers.models"  # a layer with a user's code is left alone altogether
     model = tiny_model()
     router = model.model.layers[0].mlp.act_fn = Router()
-    assert always_cast(ModelStructure.of(model)) & set(router.children()) == {router.plain}
-
-
-@pytest.mark.parametrize(
-    ("name", "fused"),
-    [
-        ("llama", {"FusedRMSNorm"}),
-        ("gemma2", {"FusedOffsetRMSNorm", "FusedTanhGELU"}),
-        ("gpt2", {"FusedTanhGELU"}),
-        ("gpt_neox", set()),
-    ],
-)
-def test_fused_kernels_are_used_where_they_compute_alike(name, fused):
-    use_fused_modules(model := tiny_model(name), None)
-    assert {type(vars(each)["forward"]).__name__ for each in model.modules() if "forward" in vars(each)} == fused
+    assert try_linear_layers(ModelStructure.of(model)).always_cast & set(router.children()) == {router.plain}
 
 
 def test_selective_recomputation_repeats_no_product_and_keeps_less(tmp_path):
@@ -284,17 +269,6 @@ def test_selective_recomputation_repeats_no_product_and_keeps_less(tmp_path):
     )
     assert plain[0] == kept[0] < recomputed[0]
     assert plain[1] < kept[1]
-
-
-@pytest.mark.parametrize("shape", [(5,), (2, 3, 5)])
-def test_the_cpus_rms_norm_has_first_and_second_derivatives(shape):
-    def normalize(inputs, weight):
-        norm = torch.nn.RMSNorm(5, eps=0.1)
-        norm._parameters["weight"] = weight
-        return FusedRMSNorm(norm, None)(inputs)
-
-    inputs = [torch.randn(size, dtype=torch.float64, requires_grad=True) for size in (shape, 5)]
-    assert torch.autograd.gradcheck(normalize, inputs) and torch.autograd.gradgradcheck(normalize, inputs)
 
 
 def train_and_count_graphs(trainer):

@@ -15,8 +15,8 @@ from strategies.placements import Placements
 from strategies.strategy import Autocast, Chunk, SplitModel
 from strategies.topology import Topology
 from trainer_ext.model import patches
-from trainer_ext.model.cast_trial import always_cast
 from trainer_ext.model.compiling import compile_layers
+from trainer_ext.model.linear_trial import try_linear_layers
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.plan import ParallelPlan
 from trainer_ext.model.quantization import pack_weights, place_whole_weights, quantized_layers, use_packed_layers
@@ -31,7 +31,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     patches.drop_hub_kernels(model)  # while no weight is a meta tensor, which transformers would trip over
     verdict = judge_tokens(structure, options.skip_padding, args)
     dtype = autocast_dtype(args) if plan.data_parallel.is_sharded else None
-    castable = always_cast(structure) if dtype else set()
+    linears = try_linear_layers(structure)
     placements = Placements(model, topology)
     if topology.layout.splits_model:
         pack_weights(model, placements)
@@ -49,9 +49,9 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     use_packed_layers(model, state)
     split.head = split.head or local_head(structure.embedding_and_head[1], state)
     if state.gradients.is_fused or state.gradients.may_defer:
-        use_local_layers(model, state)
+        use_local_layers(model, state, () if args.torch_compile else linears.siblings)
     if dtype:  # our layers cast back for a call outside autocast
-        split.autocast = Autocast(dtype, set(filter(split_layer_of, castable)))
+        split.autocast = Autocast(dtype, set(filter(split_layer_of, linears.always_cast)))
     if options.recompute:
         recompute_selectively(split)
     if args.torch_compile:

@@ -11,6 +11,7 @@ from strategies.offload.activations import ActivationOffload
 from strategies.ops.attention import has_varlen_attention
 from strategies.ops.cross_entropy import has_fused_loss
 from strategies.ops.matmul import has_wide_products
+from strategies.ops.rotary import FusedRotary
 from strategies.refusal import Refusal
 from strategies.stack import ModelStructure, has_users_hooks
 from strategies.strategy import SplitModel
@@ -47,6 +48,7 @@ class Shortcuts:
         self.split, self.verdict, self.skip_padding = split, verdict, plan.options.skip_padding
         self.is_sharded = plan.data_parallel.is_sharded
         self.loss = FusedLoss(split)
+        self.rotary = FusedRotary([] if args.torch_compile or args.use_liger_kernel else split.structure.layers)
         self.mapper = TokenMapper(split.structure, split.state.tokens, insists=bool(self.skip_padding))
         offloads = "activations" in plan.options.offloaded
         self.offload = ActivationOffload(split.structure, split.placements.topology.device) if offloads else None
@@ -101,6 +103,7 @@ class Shortcuts:
         structure, casts = self.split.structure, self.split.state.casts
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.loss.active())
+            stack.enter_context(self.rotary.active())
             if self._maps_tokens:
                 stack.enter_context(self.mapper.active(self.loss.targets if self._skips else None))
             if self.offload is not None:

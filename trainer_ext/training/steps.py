@@ -127,7 +127,7 @@ class Steps:
         is_loss_only = self.topology.context.size > 1 and kwargs.get("prediction_loss_only", args and args[0]) is True
         is_lazy = is_loss_only and not (self.overrides.has_own_loss or self._is_open)
         loss = self.parallel.shortcuts.loss.without_logits() if is_lazy else contextlib.nullcontext()
-        with self.state.restored(), self.as_one_process(), loss:
+        with self.state.restored(), self.as_one_process(), self.parallel.shortcuts.rotary.active(), loss:
             self.state.is_collecting = False
             if self.pipeline is None:
                 with self.accelerator.rng_tracker.replica.active():
