@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from strategies.collectives import Group
-from strategies.ops.products import LayerState
+from strategies.ops.multiply import sum_over_group
+from strategies.ops.products import LayerState, Products
 
 
 class LookUp(torch.autograd.Function):
@@ -32,8 +33,8 @@ class SumOverGroup(torch.autograd.Function):
     """Sums the ranks' terms, for work that every rank then repeats."""
 
     @staticmethod
-    def forward(ctx: Any, group: Group, term: Tensor) -> Tensor:
-        return group.all_reduce(term.clone(memory_format=torch.contiguous_format)).wait()
+    def forward(ctx: Any, products: Products, term: Tensor) -> Tensor:
+        return _sum(products, term)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
@@ -44,13 +45,13 @@ class SumGradient(torch.autograd.Function):
     """The other way round: for what all ranks hold, and each uses for its own part of the work."""
 
     @staticmethod
-    def forward(ctx: Any, group: Group, whole: Tensor) -> Tensor:
-        ctx.group = group
+    def forward(ctx: Any, products: Products, whole: Tensor) -> Tensor:
+        ctx.products = products
         return whole.view_as(whole)
 
     @staticmethod
     def backward(ctx: Any, term: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.group.all_reduce(term.clone(memory_format=torch.contiguous_format)).wait()
+        return None, _sum(ctx.products, term)
 
 
 class JoinAlong(torch.autograd.Function):
@@ -77,6 +78,12 @@ class TakePart(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
         return None, _join(ctx.group, grad, ctx.dim, ctx.ranges), None, None
+
+
+def _sum(products: Products, term: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or products.state.uses_operators:
+        return sum_over_group(products.handle, term)
+    return products.group.all_reduce(term.clone(memory_format=torch.contiguous_format)).wait()
 
 
 def _join(group: Group, part: Tensor, dim: int, ranges: Sequence[range]) -> Tensor:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from strategies import compat
 from strategies.layout import split_evenly
 from strategies.ops.experts import is_experts, wrappers_of
+from strategies.ops.functions import SumGradient, SumOverGroup
 from strategies.ops.kernel_trials import is_close
 from strategies.ops.linear import SplitLayer
-from strategies.ops.multiply import sum_over_group
 from strategies.ops.products import LayerState, Products
 from strategies.overlay import Overlay
 from strategies.placements import Slot, Span, is_plain_parameter
@@ -23,33 +23,6 @@ from strategies.tensor.plan import Cut, Experts, Shares
 
 _ALIGNMENT = 8  # grouped products need rows of whole 16 bytes
 _UP, _DOWN, _OUTPUT_BIAS = re.compile("(gate_up|gate|up)_proj"), "down_proj", "down_proj_bias"
-
-
-def _sum(products: Products, term: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or products.state.uses_operators:
-        return sum_over_group(products.handle, term)
-    return products.group.all_reduce(term.clone(memory_format=torch.contiguous_format)).wait()
-
-
-class _Enter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, products: Products, whole: Tensor) -> Tensor:
-        ctx.products = products
-        return whole.view_as(whole)
-
-    @staticmethod
-    def backward(ctx: Any, term: Tensor) -> tuple[None, Tensor]:
-        return None, _sum(ctx.products, term)
-
-
-class _Leave(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, products: Products, term: Tensor) -> Tensor:
-        return _sum(products, term)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, grad
 
 
 class SplitExperts(SplitLayer):
@@ -63,11 +36,11 @@ class SplitExperts(SplitLayer):
         module, products = self.module, self.products
 
         def enter(value: Any) -> Any:
-            return _Enter.apply(products, value) if isinstance(value, Tensor) and value.requires_grad else value
+            return SumGradient.apply(products, value) if isinstance(value, Tensor) and value.requires_grad else value
 
         own = Overlay(module, **{self.muted: 0 * getattr(module, self.muted)}) if self.muted else module
         term = type(module).forward(own, *map(enter, args), **{name: enter(each) for name, each in kwargs.items()})
-        return _Leave.apply(products, term)
+        return SumOverGroup.apply(products, term)
 
 
 def has_stacked_experts(module: nn.Module) -> bool:

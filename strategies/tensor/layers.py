@@ -79,7 +79,7 @@ class VocabularyEmbedding(SplitLayer):
     def __init__(self, module: nn.Module, state: LayerState, ids: range) -> None:
         super().__init__(module, state)
         assert isinstance(module, nn.Embedding)
-        self.ids = ids
+        self.ids, self.products = ids, Products(state, [], state.group)
         # Some models scale the rows in their own forward.
         self.look_up = LocalEmbedding(module, state) if is_plain_embedding(module) else module.forward
         if module.padding_idx is not None:
@@ -97,7 +97,7 @@ class VocabularyEmbedding(SplitLayer):
         rows = self.look_up((ids - self.ids.start).masked_fill(is_foreign, 0))
         if is_placeholder(parameters_of(self.module)[0]):
             return rows
-        return SumOverGroup.apply(group, rows.masked_fill(is_foreign[..., None], 0))
+        return SumOverGroup.apply(self.products, rows.masked_fill(is_foreign[..., None], 0))
 
 
 @register("layer", "norm_across_heads")

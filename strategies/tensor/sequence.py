@@ -15,7 +15,7 @@ from strategies import compat
 from strategies.ops.functions import SumGradient
 from strategies.ops.lazy_rows import LazyRows, Share
 from strategies.ops.own_dropout import OwnDropout
-from strategies.ops.products import LayerState
+from strategies.ops.products import LayerState, Products
 from strategies.placements import is_placeholder, placeholder
 from strategies.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
 from strategies.tensor.plan import TensorPlan, TokenPlan, is_norm
@@ -107,14 +107,14 @@ class _NormOnOwnTokens:
     """It may also be given whole rows, so its weights' gradients are summed here and not once a step."""
 
     def __init__(self, module: nn.Module, state: LayerState) -> None:
-        self.module, self.forward, self.group = module, module.forward, state.group
+        self.module, self.forward, self.products = module, module.forward, Products(state, [], state.group)
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not isinstance(hidden, LazyRows) or hidden.joined is not None or args or kwargs:
             return self.forward(hidden, *args, **kwargs)
         held = self.module._parameters
         weights = {name: weight for name, weight in held.items() if weight is not None}
-        held.update({name: SumGradient.apply(self.group, weight) for name, weight in weights.items()})
+        held.update({name: SumGradient.apply(self.products, weight) for name, weight in weights.items()})
         try:
             return hidden.share.join(self.forward(hidden.own))
         finally:

@@ -38,6 +38,22 @@ def test_the_planner_prices_the_pipeline_that_the_trainer_cuts(name):
     assert priced == sum(parameter.nbytes for parameter in model.parameters())
 
 
+@pytest.mark.wide(but=["t5"])
+@pytest.mark.parametrize("name", ["t5", "bart", "whisper", "gemma4"])
+def test_the_planner_prices_their_layers_split_by_heads(name):
+    profile = Profile(build(shrink(CONFIGS[name](), 4, 263)), Setting(16, is_gpu=True))
+    assert "tensor" not in profile.limits, profile.limits
+    whole, split = (
+        profile.uncut(Choice.of(options, options.resolve(degree), 2, 4, recomputes=False))
+        for degree in (1, 2)
+        for options in [ParallelOptions(tensor_parallel_degree=degree)]
+    )
+    for (alone, _), (shared, _) in zip(whole.layers, split.layers, strict=True):
+        assert 0.5 <= shared.forward.flops / alone.forward.flops < 0.6
+        sums = [each.is_backward for each in shared.transfers if each.kind == "all_reduce"]
+        assert 2 <= sums.count(False) <= 4  # one for each of the layer's own blocks
+
+
 @pytest.mark.wide
 @pytest.mark.parametrize("name", ["t5", "llava"])
 def test_check_shrinks_them(name):

@@ -18,13 +18,14 @@ from strategies.sharding.base import Reduction
 from strategies.sharding.strategy import ShardedDataParallel
 from strategies.stack import ModelStructure
 from strategies.strategy import Strategy
+from strategies.tensor.choice import PlanChooser
 from trainer_ext.config.options import ParallelOptions, divisors
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.context_access import TransformersAccess
 from trainer_ext.model.light_copy import light_copy
 from trainer_ext.model.pipeline_plan import plan_pipeline
 from trainer_ext.model.quantization import quantization_problems, quantized_layers
-from trainer_ext.model.tensor_plan import plan_tensor
+from trainer_ext.model.tensor_plan import plan_chooser, plan_tensor
 from trainer_ext.model.trial import portable_attention
 
 
@@ -68,9 +69,11 @@ def plan_model(
     may_refuse: Callable[[Layout], bool] = lambda layout: False,
 ) -> ParallelPlan:
     """`args` are the training arguments, where there are any. `may_refuse` speaks for the trainer on other layouts."""
-    structure = ModelStructure.of(model)
-    plan = _plan(structure, options, layout, styles, args)
-    others = functools.partial(_passing_layouts, structure, layout.world_size, styles, args)
+    chooser = plan_chooser(ModelStructure.of(model), styles)  # its trial runs once for all layouts
+    plan = _plan(chooser, options, layout, args)
+    if styles is not None and layout.tensor == 1:
+        plan.problems.append("tensor_plan needs tensor_parallel_degree above 1. Set that too, or leave it out.")
+    others = functools.partial(_passing_layouts, chooser, layout.world_size, args)
     try:
         refuse([*other_problems, *plan.problems])
     except Refusal as refusal:
@@ -85,11 +88,7 @@ def plan_model(
 
 
 def _passing_layouts(
-    structure: ModelStructure,
-    world_size: int,
-    styles: Mapping[str, str] | None,
-    args: Any,
-    may_refuse: Callable[[Layout], bool],
+    chooser: PlanChooser, world_size: int, args: Any, may_refuse: Callable[[Layout], bool]
 ) -> Iterator[tuple[str, ParallelPlan]]:
     """Of each kind of parallelism by itself, those that would not be refused, and how a user asks for them."""
     if world_size == 1:
@@ -105,18 +104,16 @@ def _passing_layouts(
         if args is not None:
             vars(other_args).update(vars(options))
         if not (may_refuse(layout) or (args is not None and refused_fields(other_args, world_size))):
-            plan = _plan(structure, options, layout, styles if layout.tensor > 1 else None, other_args)
+            plan = _plan(chooser, options, layout, other_args)
             if not plan.problems:
                 yield f"{name} alone" if layout.size(layout.model_axes) > 1 else name, plan
 
 
-def _plan(
-    structure: ModelStructure, options: ParallelOptions, layout: Layout, styles: Mapping[str, str] | None, args: Any
-) -> ParallelPlan:
-    model = structure.model
+def _plan(chooser: PlanChooser, options: ParallelOptions, layout: Layout, args: Any) -> ParallelPlan:
+    structure, model = chooser.structure, chooser.structure.model
     planners: dict[str, Callable[..., Strategy]] = {
         "pipeline": plan_pipeline,
-        "tensor": functools.partial(plan_tensor, styles=styles),
+        "tensor": functools.partial(plan_tensor, chooser=chooser),
         "context": _context,
         "expert": lambda structure, options, layout, args: ExpertParallel(structure, layout),
     }
@@ -135,8 +132,6 @@ def _plan(
         )
     if not plan.problems:  # the strategies would find only their symptoms
         plan.problems = [problem for strategy in plan.strategies for problem in strategy.problems]
-    if styles is not None and layout.tensor == 1:
-        plan.problems.append("tensor_plan needs tensor_parallel_degree above 1. Set that too, or leave it out.")
     return plan
 
 

@@ -24,13 +24,12 @@ _ROWS, _LENGTH, _DECODER_LENGTH = 2, 11, 7  # unlike each other, so that a tenso
 
 
 def plan_tensor(
-    structure: ModelStructure, options: ParallelOptions, layout: Layout, args: Any, styles: Mapping[str, str] | None
+    structure: ModelStructure, options: ParallelOptions, layout: Layout, args: Any, chooser: PlanChooser
 ) -> Strategy:
     shared = {"splits_tokens": bool(options.sequence_parallel), "overlaps": options.tensor_parallel_overlap}
-    has_styles = styles or registered_styles(structure.base) or own_styles(structure.base)
+    has_styles = chooser.given or registered_styles(structure.base) or own_styles(structure.base)
     if not has_styles and is_convolutional(structure.core):
         return WidthParallel(structure, layout, compiles=getattr(args, "torch_compile", False), **shared)
-    chooser = plan_chooser(structure, styles)
     return TensorParallel(chooser, layout, splits_forward=options.tensor_parallel_split_forward, **shared)
 
 

@@ -22,7 +22,7 @@ from strategies.pipeline.balance import Piece, choose_edges, layer_ranges
 from strategies.placements import Slot, named_slots
 from strategies.refusal import Refusal, refuse
 from strategies.stack import ModelStructure
-from strategies.tensor.plan import LayerPlan, TensorPlan
+from strategies.tensor.plan import TensorPlan
 from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.model.tensor_plan import plan_chooser
 from trainer_ext.planner.choice import Choice
@@ -147,12 +147,12 @@ class Profile:
 
     def _trace_kinds(self) -> None:
         if len(self._stacks) > 1:
-            reason = "the planner prices an encoder-decoder with whole layers only"
-            self.limits |= dict.fromkeys(("tensor", "sequence", "context"), reason)
+            reason = "the planner prices an encoder-decoder on whole rows only"
+            self.limits |= dict.fromkeys(("sequence", "context"), reason)
         traces = [self._trace(kind, 1, False, False, False) for kind in set(self._kinds)]
         if any(trace.takes_shared_state for trace in traces):
-            reason = "the planner prices layers that share keys and values as whole layers only"
-            self.limits |= dict.fromkeys(("tensor", "sequence", "context"), reason)
+            reason = "the planner prices layers that share keys and values on whole rows only"
+            self.limits |= dict.fromkeys(("sequence", "context"), reason)
 
     def _sort_weights(self, structure: ModelStructure) -> None:
         """Root weights that are registered before the last layer are the first end's, and so are the towers."""
@@ -185,13 +185,13 @@ class Profile:
         return min((each.module.num_experts for each in strategy.layers), default=1)
 
     def _find_tensor_limits(self) -> None:
-        if "tensor" in self.limits:
-            return
         try:
             blocks = [block for layer in self._plan(2, False, False).values() for block in layer.blocks]
             self.max_tensor = min((block.num_units for block in blocks), default=8)
         except Refusal as refusal:
             self.limits |= dict.fromkeys(("tensor", "sequence"), first_sentence(refusal))
+            return
+        if "sequence" in self.limits:
             return
         try:
             self._plan(2, True, False)
@@ -225,7 +225,7 @@ class Profile:
             self.model,
             self._stacks,
             layer,
-            self._plan(tensor, splits_tokens, dispatches)[layer] if tensor > 1 else LayerPlan(),
+            self._plan(tensor, splits_tokens, dispatches) if tensor > 1 else {},
             self.setting,
             tensor=tensor,
             splits_rows=splits_rows,

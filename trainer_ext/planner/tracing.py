@@ -28,7 +28,7 @@ from strategies.ops.quantized import set_packing
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.placements import Placements
 from strategies.stack import ModelStructure, hidden_input, hidden_output, with_hidden_input
-from strategies.tensor.plan import LayerPlan
+from strategies.tensor.plan import LayerPlan, TensorPlan
 from strategies.tensor.split import LayerSplitter
 from strategies.topology import Topology
 from trainer_ext.model.context_access import TransformersAccess
@@ -55,7 +55,7 @@ class Trace(TorchDispatchMode):
         self.transfers: list[Transfer] = []
         self.live, self.peak, self.saved = ({False: 0, True: 0} for _ in range(3))
         self.hidden = self.deferred = 0
-        self.takes_shared_state = False  # from earlier layers, which a trace doesn't split
+        self.takes_shared_state = False  # from earlier layers
         self.exchanges: list[int] = []
         self.dispatches: list[int] = []
 
@@ -214,7 +214,7 @@ def trace_layer(
     model: nn.Module,
     stacks: Sequence[nn.ModuleList],
     layer: nn.Module,
-    plan: LayerPlan,
+    plans: TensorPlan,
     setting: Setting,
     *,
     tensor: int,
@@ -222,28 +222,33 @@ def trace_layer(
     dispatches: bool,
     needs_input_gradient: bool,
 ) -> Trace:
-    """`plan` is the layer's tensor plan, and `dispatches` means expert parallelism. The model itself is left alone."""
-    model, layer, plan = _weightless_copy(model, stacks, layer, plan)
+    """`dispatches` means expert parallelism. The model itself is left alone."""
+    model, layer, plans = _weightless_copy(model, stacks, layer, plans)
+    plan = plans.get(layer, LayerPlan())
     group, gradients, num_rows = _TracedGroup(tensor), _TracedGradients(), _MARK * tensor
     state = LayerState(gradients, group=group)
     state.tokens.shape = num_rows, setting.seq_len
     if tensor > 1:
         placements = Placements(model, Topology(Layout(), _CPU))
-        LayerSplitter(state, placements, OwnDropout(group, _CPU, Dropouts([]))).split(layer, plan)
+        splitter = LayerSplitter(state, placements, OwnDropout(group, _CPU, Dropouts([])))
+        for each in plans.items():
+            splitter.split(*each)
     use_packed_layers(model, LayerState(gradients))
     use_local_layers(layer, LayerState(gradients))
     apart = trace_dispatch(layer, state, group, lambda size: trace.dispatches.append(size)) if dispatches else set()
     weights = Weights.of(
         (each for each in layer.parameters() if each not in apart), is_cast=setting.autocast is not None
     )
-    group.trace = gradients.trace = trace = Trace(num_rows, weights, setting.is_gpu)
+    gradients.trace = trace = Trace(num_rows, weights, setting.is_gpu)
     for module in layer.modules() if splits_rows else ():
         TransformersAccess.route_attention(module, _TracedUlysses(trace))
 
     with _CPU, FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         _make_fake(model)
-        with _forward_modes(setting), Trace(num_rows, weights, setting.is_gpu):  # for its fake kernels
+        group.trace = Trace(num_rows, weights, setting.is_gpu)  # for its fake kernels; its counts are dropped
+        with _forward_modes(setting), group.trace:
             args, kwargs = _layer_arguments(model, layer, num_rows, setting)
+        group.trace = trace
         trace.takes_shared_state = any(isinstance(each, UserDict) and each for each in (*args, *kwargs.values()))
         full = hidden_input(args, kwargs)
         shape = list(full.shape)
@@ -274,10 +279,12 @@ def _call(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Te
 
 
 def _weightless_copy(
-    model: nn.Module, stacks: Sequence[nn.ModuleList], layer: nn.Module, plan: LayerPlan
-) -> tuple[nn.Module, nn.Module, LayerPlan]:
+    model: nn.Module, stacks: Sequence[nn.ModuleList], layer: nn.Module, plans: TensorPlan
+) -> tuple[nn.Module, nn.Module, TensorPlan]:
     """On the meta device. `layer`'s arguments may depend on those before it. All other layers are left out."""
     kept = next(list(stack)[: list(stack).index(layer) + 1] for stack in stacks if layer in stack)
+    # Earlier layers may hand on their own heads of a bias, or of keys. They are given whole rows.
+    split = [each for each in kept if each in plans and (each is layer or not plans[each].tokens)]
     others = {id(tensor) for stack in stacks for tensor in stack.parameters()}
     others -= {id(tensor) for each in kept for tensor in each.parameters()}
     memo: dict[int, Any] = {id(buffer): torch.empty_like(buffer, device="meta") for buffer in model.buffers()}
@@ -289,7 +296,7 @@ def _weightless_copy(
     memo |= without_quantization_state(quantized)
     for stack in stacks:
         memo[id(stack)] = nn.ModuleList(copy.deepcopy(kept, memo) if layer in stack else [])
-    model, layer, plan = copy.deepcopy((model, layer, plan), memo)
+    model, layer, plans = copy.deepcopy((model, layer, {each: plans[each] for each in split}), memo)
     for module in (module for module in quantized if id(module) in memo):
         set_packing(memo[id(module)], quantized[module])
     for module in model.modules():
@@ -299,7 +306,7 @@ def _weightless_copy(
         config: Any = getattr(module, "config", None)
         if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
             config._attn_implementation_internal = "sdpa"  # as lean as flash attention, and it runs here
-    return model, layer, plan
+    return model, layer, plans
 
 
 def _make_fake(model: nn.Module) -> None:
