@@ -1,6 +1,6 @@
 """The rows of the tables: each layout of ours, and the peers that it has to beat."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -70,6 +70,11 @@ LAYOUTS = {
     "distilgpt2": Layout(
         [ours("pipeline 1F1B, distilgpt2's shape", pipeline_parallel_degree=2)],
         [_torch_pipeline("1F1B")],
+        DISTILGPT2,
+    ),
+    "distilgpt2-v": Layout(
+        [replace(_our_pipeline("ZBV", num_chunks=2), name="pipeline ZBV, distilgpt2's shape")],
+        [_torch_pipeline("1F1B"), _torch_pipeline("ZBVZeroBubble")],
         DISTILGPT2,
     ),
 }
