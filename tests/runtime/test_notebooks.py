@@ -7,7 +7,7 @@ from ranks import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 SHOWN = {
-    "finetune_gpt2": ["tensor 1 x pipeline 2 (1F1B)", "tensor 2 x pipeline 1", "A class can implement "],
+    "finetune_gpt2": ["tensor 1 x pipeline 2 (1F1B)", "tensor 2 (1% of the weights whole)", "A class can implement "],
     "schedules": ["The schedule deadlocks", "pipeline 2 (Mine)"],
     "split_layers": ["tensor 2 (sequence parallel)", "context 2", "tensor 2 (image width)"],
 }
