@@ -69,9 +69,16 @@ class Greedy:
 
     def _tokenize_prompts(self, prompts):
         ids, *others = super()._tokenize_prompts(prompts)
-        first = self.accelerator.process_index * len(ids)
-        group = getattr(self, "num_generations", 1)
-        return [[*row, 30 + (first + index) % group] for index, row in enumerate(ids)], *others
+        return [[*row, word] for row, word in self._with_words(ids)], *others
+
+    def _calculate_rewards(self, inputs, prompts, *others):
+        """The scorer reads the word too. Whether it scores two equal texts alike is a matter of the last bit."""
+        prompts = [f"{text}w{word} " for text, word in self._with_words(prompts)]
+        return super()._calculate_rewards(inputs, prompts, *others)
+
+    def _with_words(self, prompts):
+        first, group = self.accelerator.process_index * len(prompts), getattr(self, "num_generations", 1)
+        return [(prompt, 30 + (first + index) % group) for index, prompt in enumerate(prompts)]
 
 
 @dataclass
@@ -193,7 +200,8 @@ def _verdict(root, wanted, everyones, run, i, j):
 
 
 def assert_all_match(*cases, ranks=2):
-    assert compare(cases, ranks) == [["yes"] * len(layouts) for _, layouts in cases]
+    verdicts = compare(cases, ranks)
+    assert verdicts == [["yes"] * len(layouts) for _, layouts in cases], verdicts
 
 
 def local_size(model):
