@@ -47,7 +47,7 @@ def _serve(workload: Workload, layout: dict[str, Any] | None, parent: Connection
 
 def main() -> None:
     parser = build_parser(__doc__, ["evaluate", "generate"])
-    parser.add_argument("--repeats", type=positive, default=5, help="turns of each side")
+    parser.add_argument("--repeats", type=positive, default=21, help="turns of each side")
     options = parser.parse_args()
     workload, report = W.shrunk() if options.tiny else W, Report(options)
     serve = partial(_serve, workload)
