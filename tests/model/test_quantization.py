@@ -52,7 +52,17 @@ def folder(tmp_path_factory):
 
 def quantized(folder, settings, is_lazy=False, dtype=torch.float32):
     load = load_lazily if is_lazy else transformers.AutoModelForCausalLM.from_pretrained
-    return load(folder, quantization_config=transformers.BitsAndBytesConfig(**settings), dtype=dtype)
+    model = load(folder, quantization_config=transformers.BitsAndBytesConfig(**settings), dtype=dtype)
+    return with_repacking(model, False)
+
+
+def with_repacking(model, is_on):
+    """As on a CPU with or without AVX512-BF16. With it, bitsandbytes evaluates in bf16, and has no backward after."""
+    for module in model.modules():
+        if isinstance(module, bitsandbytes.nn.Linear4bit):
+            assert hasattr(module, "support_avx512bf16_for_cpu")
+            module.support_avx512bf16_for_cpu = is_on
+    return model
 
 
 def adapted(folder, settings, is_lazy=False, dtype=torch.float32, **lora):
@@ -69,6 +79,11 @@ class LazyWhereSplit(Script):
 
     def trainer(self, layout, folder):
         return Script.trainer(self.but(model=functools.partial(self.model, is_lazy=layout is not None)), layout, folder)
+
+
+class RepackingButForReference(Script):
+    def trainer(self, layout, folder):
+        return Script.trainer(self.but(model=lambda: with_repacking(self.model(), layout is not None)), layout, folder)
 
 
 def evaluated(trainer):
@@ -100,6 +115,16 @@ def test_any_part_of_a_packed_matrix_has_the_whole_ones_numbers(seed):
 @pytest.mark.parity
 def test_qlora_in_4_bits(folder):
     assert_matches_reference(LazyWhereSplit(functools.partial(adapted, folder, NF4)), STAGE3, SP2, PP2)
+
+
+@pytest.mark.parity
+def test_training_goes_on_after_an_evaluation_on_a_cpu_that_repacks(tmp_path):
+    def run(trainer):
+        trainer.evaluate(text_rows(4))
+        return evaluated(trainer)
+
+    folder = save(tmp_path, hidden_size=64, intermediate_size=192, head_dim=32)  # sizes that it can repack
+    assert_matches_reference(RepackingButForReference(functools.partial(adapted, folder, NF4), run=run), {}, STAGE3)
 
 
 @pytest.mark.parity

@@ -19,7 +19,13 @@ from trainer_ext.model.compiling import compile_layers
 from trainer_ext.model.linear_trial import try_linear_layers
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.plan import ParallelPlan
-from trainer_ext.model.quantization import pack_weights, place_whole_weights, quantized_layers, use_packed_layers
+from trainer_ext.model.quantization import (
+    pack_weights,
+    place_whole_weights,
+    prevent_repacking,
+    quantized_layers,
+    use_packed_layers,
+)
 from trainer_ext.model.recomputation import recompute_selectively
 from trainer_ext.model.shortcuts import Shortcuts, autocast_dtype, judge_tokens
 from trainer_ext.weights.lazy import UnreadWeights
@@ -37,6 +43,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
         pack_weights(model, placements)
     elif not getattr(model, "hf_device_map", None):
         place_whole_weights(model, topology.device)
+    prevent_repacking(model)
     unread = UnreadWeights(placements)
     _broadcast_weights(placements)
 

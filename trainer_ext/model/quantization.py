@@ -85,9 +85,17 @@ def place_whole_weights(model: nn.Module, device: torch.device) -> None:
             holder.SCB = None if holder.SCB is None else holder.SCB.to(device)
 
 
+def prevent_repacking(model: nn.Module) -> None:
+    """On CPUs with AVX512-BF16, an evaluation would repack 4-bit weights for a bf16 kernel that has no backward."""
+    for module, packing in quantized_layers(model).items():
+        if packing.kind != "int8" and not packing_of(module):
+            module.support_avx512bf16_for_cpu = False
+            _undo_repacking(module)
+
+
 @contextlib.contextmanager
 def unquantized_stand_ins(model: nn.Module) -> Iterator[None]:
-    """For a trial forward, in which bitsandbytes would read lazy weights, and may rearrange the others."""
+    """For a trial forward, in which bitsandbytes would read lazy weights, and may repack the others."""
     layers = quantized_layers(model)
     weights = {module: module._parameters["weight"] for module in layers}
     size = max((packing.shape[0] * packing.shape[1] for packing in layers.values()), default=0)
@@ -119,5 +127,9 @@ def _multiply(module: Any, inputs: Tensor) -> Tensor:
 def _state_of(module: Any, packing: Packing) -> Any:
     if packing.kind == "int8":  # its first forward moves the scales
         return module.state.SCB if module.weight.SCB is None else module.weight.SCB
-    module.state_dict()  # undoes the rearranging that inference on some CPUs does
+    _undo_repacking(module)
     return module.weight.quant_state
+
+
+def _undo_repacking(module: nn.Module) -> None:
+    module.state_dict()  # for which bitsandbytes restores the stored order
