@@ -76,6 +76,26 @@ def test_a_save_that_was_killed_under_its_own_name_is_no_checkpoint(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+def test_an_unfinished_save_stays_marked_wherever_its_deletion_is_killed(tmp_path, monkeypatch):
+    folder, unlink = tmp_path / "checkpoint-1", os.unlink
+    folders.begin_in_place(folder)
+    for number in range(20):
+        files.write_file(folder / f"{'shards/' * (number % 2)}{number}", [b"part"])
+
+    def unlink_and_die(*args, **kwargs):
+        unlink(*args, **kwargs)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", unlink_and_die)
+        for _ in range(21):
+            with pytest.raises(KeyboardInterrupt):
+                folders.recover(tmp_path)
+            assert folders.is_unfinished(folder)
+    folders.recover(tmp_path)
+    assert os.listdir(tmp_path) == []
+
+
 def test_a_cached_failed_look_up_is_refreshed(tmp_path, monkeypatch):
     (path := tmp_path / "file").touch()
     listed = []

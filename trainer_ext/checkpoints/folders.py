@@ -41,6 +41,16 @@ def is_unfinished(folder: Path) -> bool:
         return True
 
 
+def delete_unfinished(folder: Path) -> None:
+    """The mark goes last. Without it, what a kill leaves would pass for a damaged checkpoint, and stop a resume."""
+    for path in set(folder.iterdir()) - {folder / UNFINISHED}:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    shutil.rmtree(folder)
+
+
 def commit(staging: Path, folder: Path) -> None:
     """Give a finished save its name. Whenever this fails or is killed, `recover` can do it again."""
     replaced = folder.with_name(_REPLACED + folder.name)
@@ -66,7 +76,7 @@ def recover(output_dir: Path) -> None:
     in_place = [folder for folder in named if (folder / UNFINISHED).exists() or is_unfinished(folder)]
     for staging in [*in_place, *output_dir.glob(f"{PARTIAL}checkpoint-*")]:
         if is_unfinished(staging):
-            shutil.rmtree(staging)
+            delete_unfinished(staging)
         else:
             commit(staging, staging.with_name(staging.name.removeprefix(PARTIAL)))
     for replaced in output_dir.glob(f"{_REPLACED}checkpoint-*"):

@@ -1,6 +1,6 @@
 """Writes checkpoints, each rank its own part, either at once or beside the next steps."""
 
-import shutil
+import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -101,7 +101,8 @@ class Saver:
     def discard(self, staging: Path) -> None:
         """After a failure, give the room back, unless the save was finished."""
         if self.cpu_group.rank == 0 and staging.is_dir() and folders.is_unfinished(staging):
-            shutil.rmtree(staging, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                folders.delete_unfinished(staging)
 
     def _write(self, staging: Path, folder: Path, contents: Contents, afterwards: Callable[[], None]) -> None:
         cpu_group, own = self._writers, contents.written
