@@ -62,6 +62,15 @@ def compile_settings() -> AbstractContextManager[Any]:
     )
 
 
+def reinsert_hooks(layer: torch.nn.Module) -> None:
+    """torch 2.11's compiler guards hooks in the order of their insertion, which a prepended one is not run in."""
+    for module in layer.modules():
+        tables: list[dict[int, Any]] = [module._forward_pre_hooks, module._forward_hooks]
+        for hooks in tables:
+            for key in list(hooks):
+                hooks[key] = hooks.pop(key)
+
+
 @contextlib.contextmanager
 def autograd_inside_operator() -> Iterator[None]:
     """A custom operator's body runs with autograd switched off below Python."""

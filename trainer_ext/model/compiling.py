@@ -39,7 +39,9 @@ class CompiledForward(SplitLayer):
         return vars(self) | {"_compiled": None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._compiled = self._compiled or torch.compile(_forward, **self.settings)
+        if self._compiled is None:
+            compat.reinsert_hooks(self.module)
+            self._compiled = torch.compile(_forward, **self.settings)
         tokens = self.state.tokens
         with compat.compile_settings():
             return self._compiled(self, (tokens.cut_length, *tokens.shape) if tokens.are_split else (), args, kwargs)
