@@ -1,11 +1,10 @@
 """Causal attention over `Documents`, with no length x length mask.
 
-On a GPU it is torch's variable-length kernel. Elsewhere each document gets a call of its own.
+On a GPU it is torch's variable-length kernel, which is FlashAttention. What that cannot take runs in tiles.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,141 +13,96 @@ from torch import Tensor
 from strategies import compat
 from strategies.ops.casts import compute_dtype
 from strategies.ops.kernel_trials import kernel_trial
+from strategies.ops.tiled_attention import attend_to_runs
 from strategies.ops.token_map import Documents, Runs, find_documents
 
-_MIN_BLOCK = 256  # queries that share a band of keys, within a window
+_MAX_FLASH_WIDTH = 256
 
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None, dropout: float = 0.0
 ) -> Tensor:
     """Takes (rows, heads, length, width), and returns (rows, length, heads, width)."""
-    token_shape, dtype, order = (query.shape[0], query.shape[2]), compute_dtype(value), documents.order
-    texts, tails = documents.texts, documents.tails
-    query, key, value = (each.transpose(1, 2).flatten(0, 1).to(dtype) for each in (query, key, value))
-    num_tokens, num_seeing = query.shape[0], texts.total + tails.total
-    if order is not None:
-        query = query.index_select(0, order[:num_seeing])
-        key, value = (each.index_select(0, order[: texts.total]) for each in (key, value))
-    key, value = _first(key, texts.total), _first(value, texts.total)
-    output = _attend_to_texts(_first(query, texts.total), key, value, documents, None, scale, dropout)
-    if tails.total:
-        after = _attend_to_texts(query[texts.total : num_seeing], key, value, documents, tails, scale, dropout)
-        output = torch.cat([output, after])
-    if order is not None:
-        output = output.new_zeros(num_tokens, *output.shape[1:]).index_copy(0, order[:num_seeing], output)
-    elif num_seeing < num_tokens:
-        output = F.pad(output, (0, 0, 0, 0, 0, num_tokens - num_seeing))
-    return output.unflatten(0, token_shape)
+    num_rows, _, length, _ = query.shape
+    dtype = compute_dtype(value)
+    query, key, value = [each.transpose(1, 2).flatten(0, 1).to(dtype) for each in (query, key, value)]
 
+    # Padding is never a key. It is a query only after a text, where it sees that text.
+    order = documents.order
+    num_keys = documents.texts.total
+    num_queries = num_keys + documents.tails.total
+    if order is not None:
+        query = query.index_select(0, order[:num_queries])
+        key = key.index_select(0, order[:num_keys])
+        value = value.index_select(0, order[:num_keys])
+    elif num_keys < num_rows * length:  # even a slice of everything has a backward that copies
+        query, key, value = query[:num_queries], key[:num_keys], value[:num_keys]
 
-def _first(tokens: Tensor, count: int) -> Tensor:
-    return tokens if tokens.shape[0] == count else tokens[:count]  # even a slice of all has a backward that copies
+    if num_queries == num_keys:
+        output = _attend_to_texts(query, key, value, documents, None, scale, dropout)
+    else:
+        in_texts = _attend_to_texts(query[:num_keys], key, value, documents, None, scale, dropout)
+        in_tails = _attend_to_texts(query[num_keys:], key, value, documents, documents.tails, scale, dropout)
+        output = torch.cat([in_texts, in_tails])
+
+    if order is not None:
+        output = output.new_zeros(num_rows * length, *output.shape[1:]).index_copy(0, order[:num_queries], output)
+    elif num_queries < num_rows * length:
+        output = F.pad(output, (0, 0, 0, 0, 0, num_rows * length - num_queries))
+    return output.view(num_rows, length, *output.shape[1:])
 
 
 def _attend_to_texts(
-    query: Tensor, key: Tensor, value: Tensor, documents: Documents, tails: Runs | None, scale: Any, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    documents: Documents,
+    tails: Runs | None,
+    scale: float | None,
+    dropout: float,
 ) -> Tensor:
     """The queries are the texts' own, or those of `tails`. All are (tokens, heads, width)."""
-    texts, window, width = documents.texts, documents.window, query.shape[-1]
-    queries, is_tail = texts if tails is None else tails, tails is not None
-    fits_kernel = width == value.shape[-1] and width <= 256 and width % 8 == 0 and query.dtype.itemsize == 2
-    if documents.has_kernel and fits_kernel and not dropout and not (is_tail and window):
-        sizes = queries.edges, texts.edges, queries.longest, texts.longest
+    texts, window = documents.texts, documents.window
+    is_tail = tails is not None
+    queries = texts if tails is None else tails
+    # The kernel lines a window up with the last query and the last key, and a tail lies beyond its keys.
+    if documents.has_kernel and not dropout and not (is_tail and window) and _fits_flash(query, value):
+        # (keys to the left, keys to the right), where -1 is all of them.
         span = (-1, -1) if is_tail else (window - 1 if window else -1, 0)
-        return compat.varlen_attention(query, key, value, *sizes, scale=scale, window_size=span)
-    arguments = query, key, value, queries.lengths, texts.lengths, is_tail, window, scale
-    if torch.compiler.is_compiling() and not dropout:
-        return _in_turn_operator(*arguments)
-    return _in_turn(*arguments, dropout)
+        return _flash(query, key, value, queries, texts, scale, span)
+    return attend_to_runs(query, key, value, queries.lengths, texts.lengths, is_tail, window, scale, dropout)
 
 
-@torch.compiler.disable
-def _in_turn(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    query_lengths: Tensor,
-    key_lengths: Tensor,
-    is_tail: bool,
-    window: int | None,
-    scale: float | None,
-    dropout: float = 0.0,
+def _fits_flash(query: Tensor, value: Tensor) -> bool:
+    return query.dtype.itemsize == 2 and max(query.shape[-1], value.shape[-1]) <= _MAX_FLASH_WIDTH
+
+
+def _flash(
+    query: Tensor, key: Tensor, value: Tensor, queries: Runs, keys: Runs, scale: float | None, span: tuple[int, int]
 ) -> Tensor:
-    if not query.is_cpu:  # with fewer key-value heads, an fp32 call on a GPU would build all its scores
-        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-
-    def call(*parts: Tensor, **mask: Any) -> Tensor:
-        heads_first = (part.transpose(0, 1)[None] for part in parts)
-        settings = {"scale": scale, "dropout_p": dropout, "enable_gqa": query.shape[1] != key.shape[1]}
-        return F.scaled_dot_product_attention(*heads_first, **mask, **settings)[0].transpose(0, 1)  # type: ignore[arg-type,misc]
-
-    outputs, sizes = [], key_lengths.tolist()
-    for queries, keys, values in zip(
-        query.split(query_lengths.tolist()), key.split(sizes), value.split(sizes), strict=True
-    ):
-        position = len(keys) * is_tail  # of the next query, in its row
-        if len(queries) and (window is None or position + len(queries) <= window):
-            outputs.append(call(queries, keys, values, is_causal=not is_tail))
-        elif len(queries) and window is not None:
-            for block in queries.split(max(window, _MIN_BLOCK)):
-                stop = min(position + len(block), len(keys))
-                start = min(max(position - window + 1, 0), stop - 1)
-                rows, columns = (
-                    torch.arange(*ends, device=query.device)
-                    for ends in ((position, position + len(block)), (start, stop))
-                )
-                is_seen = (columns <= rows[:, None]) & (columns > rows[:, None] - window)
-                outputs.append(call(block, keys[start:stop], values[start:stop], attn_mask=is_seen))
-                position += len(block)
-    return torch.cat(outputs).contiguous()
-
-
-@torch.library.custom_op("trainer_ext::attend_in_turn", mutates_args=())
-def _in_turn_operator(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    query_lengths: Tensor,
-    key_lengths: Tensor,
-    is_tail: bool,
-    window: int | None,
-    scale: float | None,
-) -> Tensor:
-    """A compiler would unroll the loop for each batch anew."""
-    return _in_turn(query, key, value, query_lengths, key_lengths, is_tail, window, scale)
-
-
-@torch.library.custom_op("trainer_ext::attend_in_turn_backward", mutates_args=())
-def _in_turn_backward(
-    grad: Tensor, saved: list[Tensor], is_tail: bool, window: int | None, scale: float | None
-) -> list[Tensor]:
-    def forward(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _in_turn(query, key, value, saved[3], saved[4], is_tail, window, scale)
-
-    with compat.autograd_inside_operator():
-        leaves = [each.detach().requires_grad_() for each in saved[:3]]
-        return [each.contiguous() for each in torch.autograd.grad(forward(*leaves), leaves, grad)]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.settings = inputs[5:]
-
-
-_in_turn_operator.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]))
-_in_turn_backward.register_fake(lambda grad, saved, *_: [each.new_empty(each.shape) for each in saved[:3]])
-_in_turn_operator.register_autograd(
-    lambda ctx, grad: (*_in_turn_backward(grad, list(ctx.saved_tensors), *ctx.settings), *[None] * 5),
-    setup_context=_save,
-)
+    """Zeros widen the heads to what the kernel takes: one width for keys and values, in multiples of 16 bytes."""
+    value_width = value.shape[-1]
+    width = -(-max(query.shape[-1], value_width) // 8) * 8
+    if width > 192:  # some GPUs have no backward for the widths from there to 224
+        width = _MAX_FLASH_WIDTH
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    # The kernel loads 16 bytes at a time, and doesn't check that a view's strides allow it.
+    query, key, value = [
+        each.contiguous() if each.shape[-1] == width else F.pad(each, (0, width - each.shape[-1]))
+        for each in (query, key, value)
+    ]
+    sizes = queries.edges, keys.edges, queries.max_length, keys.max_length
+    output = compat.varlen_attention(query, key, value, *sizes, scale=scale, window_size=span)
+    return output if value_width == width else output[..., :value_width]
 
 
 @kernel_trial("torch's variable-length attention", tolerance=2e-2)
 def has_varlen_attention(random: Callable[..., Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """With grouped keys, and rows that have one pad on the right, some on the left and none."""
     inputs = [random(3, heads, 12, 32).requires_grad_() for heads in (4, 2, 2)]
-    positions, grad = torch.arange(12), random(3, 12, 4, 32)
-    is_real = torch.stack([positions < 7, positions >= 3, positions >= 0])
+    grad = random(3, 12, 4, 32)
+    positions = torch.arange(12)
+    is_real = torch.stack([positions < 11, positions >= 3, positions >= 0])
     documents = find_documents(is_real, None, torch.ones_like(is_real), grad.device)
     assert documents is not None
 

@@ -20,6 +20,7 @@ from strategies.ops.weight_gradients import WeightGradients
 
 CHUNK_ELEMENTS = 2**26  # of fp32 logits
 GPU_CHUNK_FACTOR = 4  # 16-bit logits on a GPU have no copy in fp32, and dW needs long products to hide its traffic
+_ROW_ALIGNMENT = 16  # in elements
 _FP16_SCALE = 2.0**10  # fp16 would flush small probabilities to zero before the loss scale reaches them
 
 
@@ -89,7 +90,8 @@ class SummedCrossEntropy(torch.autograd.Function):
         ctx.scale = _FP16_SCALE if hidden.dtype == torch.float16 else 1.0
         matrix = shard.state.casts.weight(weight, hidden.dtype)
         if ctx.is_one_chunk:
-            loss, grad_logits = shard.loss_and_gradient(matmul(hidden, matrix.T, bias), targets, ctx.scale, is_fused)
+            logits = _logits(hidden, matrix, bias, is_fused)
+            loss, grad_logits = shard.loss_and_gradient(logits, targets, ctx.scale, is_fused)
             ctx.save_for_backward(hidden, weight, grad_logits)
             return loss
 
@@ -97,7 +99,7 @@ class SummedCrossEntropy(torch.autograd.Function):
         grad_hidden, grad_weight, grad_bias, losses = torch.empty_like(hidden) if needs_hidden else None, None, None, []
         size = -(-len(hidden) // num_chunks)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            logits = matmul(hidden[rows], matrix.T, bias)
+            logits = _logits(hidden[rows], matrix, bias, is_fused)
             loss, logits = shard.loss_and_gradient(logits, targets[rows], ctx.scale, is_fused)
             losses.append(loss)
             if grad_hidden is not None:
@@ -127,6 +129,15 @@ class SummedCrossEntropy(torch.autograd.Function):
         elif needs_weight:
             grad_weight = state.gradients.add_scaled(ctx.weight, summed, scale)
         return None, reducing and reducing.wait(), grad_weight, None if grad_bias is None else grad_bias * scale, None
+
+
+def _logits(hidden: Tensor, matrix: Tensor, bias: Tensor | None, aligns_rows: bool) -> Tensor:
+    """cuBLAS and Triton are several times slower on rows that start at odd addresses, as 50,257 logits would."""
+    num_logits = len(matrix)
+    if not aligns_rows or num_logits % _ROW_ALIGNMENT == 0:
+        return matmul(hidden, matrix.T, bias)
+    padded = hidden.new_empty(len(hidden), num_logits + -num_logits % _ROW_ALIGNMENT)
+    return matmul(hidden, matrix.T, bias, out=padded[:, :num_logits])
 
 
 def _scaled(tensor: Tensor, scale: Tensor) -> Tensor:

@@ -38,12 +38,13 @@ class Runs:
     lengths: Tensor  # on the CPU
     edges: Tensor  # on the device
     total: int
-    longest: int
+    # At least 2. FlashAttention takes a bound of 1 for decoding, and then expects exactly one query in every run.
+    max_length: int
 
     @classmethod
     def of(cls, lengths: Tensor, device: torch.device) -> Self:
         edges = to_device(F.pad(lengths.cumsum(0), (1, 0)).int(), device)
-        return cls(lengths, edges, int(lengths.sum()), int(lengths.max()))
+        return cls(lengths, edges, int(lengths.sum()), max(int(lengths.max()), 2))
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from ranks import DEVICE, run_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from strategies.collectives import Group
-from strategies.ops import attention, cross_entropy
+from strategies.ops import attention, cross_entropy, tiled_attention
 from strategies.ops.token_map import find_documents
 from strategies.stack import ModelStructure
 from trainer_ext.model.linear_trial import try_linear_layers
@@ -58,8 +58,11 @@ class Operators(TorchDispatchMode):
         return sum(name in names.split() and shape in shapes for name, shapes in self.calls)
 
 
-def test_documents_attend_as_the_dense_mask_does(monkeypatch):
-    monkeypatch.setattr(attention, "_MIN_BLOCK", 2)
+@pytest.mark.parametrize("path", ["_one_by_one", "_in_batches"])
+def test_documents_attend_as_the_dense_mask_does(monkeypatch, path):
+    monkeypatch.setattr(tiled_attention, "_one_by_one", getattr(tiled_attention, path))
+    monkeypatch.setattr(tiled_attention, "_MIN_BLOCK", 2)
+    monkeypatch.setattr(tiled_attention, "_MIN_BATCHED_LENGTH", 3)
     source, generator = random.Random(0), torch.Generator().manual_seed(0)
     for _ in range(60):
         rows, length, window = source.randint(1, 3), source.randint(2, 12), source.choice([None, 1, 3, 5])

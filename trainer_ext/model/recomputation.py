@@ -15,7 +15,7 @@ from strategies.strategy import SplitModel
 
 # A recomputed topk could choose other experts.
 _KEPT = (
-    *("multiply", "mm", "addmm", "_grouped_mm", "topk", "attend_in_turn", "_varlen_attn"),
+    *("multiply", "mm", "addmm", "_grouped_mm", "topk", "attend_to_runs", "_varlen_attn"),
     *("sum_over_group", "to_rows", "to_tokens", "all_to_all", "share_counts"),
 )
 

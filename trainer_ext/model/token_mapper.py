@@ -27,7 +27,6 @@ from strategies.stack import ModelStructure, hidden_input, hidden_output, with_h
 
 NAME = "trainer_ext"
 PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
-_MIN_GPU_LENGTH = 1024  # of rows, below which a call for each document costs a GPU more than a mask does
 _mappers: dict[int, "TokenMapper"] = {}  # by the id of their model's configuration, while they are active
 
 
@@ -98,7 +97,7 @@ class TokenMapper:
     def make_mask(self, request: dict[str, Any], otherwise: Callable[..., Any]) -> Any:
         rule, (rows, length) = _read_rule(request["mask_function"]), (request["batch_size"], request["q_length"])
         is_plain = torch.is_grad_enabled() and request["kv_length"] == length > 1 and not request["kv_offset"]
-        if rule is None or "is_causal" not in rule or not is_plain or not self._is_worth_it(request):
+        if rule is None or "is_causal" not in rule or not is_plain:
             return self._own_mask(request, otherwise)
         window, ids, padding = rule.get("window"), rule.get("document_ids"), request["attention_mask"]
         window = window if window and window < length else None
@@ -117,10 +116,6 @@ class TokenMapper:
         self.num_described += 1
         is_kept = self._kept_tokens(is_real)
         return _Mask(in_rows, None if is_kept is None or is_kept.all() else documents(is_kept), (rows, length))
-
-    def _is_worth_it(self, request: dict[str, Any]) -> bool:
-        is_long = request["q_length"] >= _MIN_GPU_LENGTH
-        return self.insists or request["device"].type == "cpu" or is_long or _has_kernel(request)
 
     def _own_mask(self, request: dict[str, Any], otherwise: Callable[..., Any]) -> Any:
         mask = otherwise(**request)
