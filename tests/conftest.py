@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -9,15 +11,17 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
 SUPPORT = str(Path(__file__).parent / "support")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SUPPORT, os.environ.get("PYTHONPATH")]))
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a process may ask whether there is a GPU, and still fork
+OPTIONAL_PACKAGES = ["bitsandbytes", "ipykernel", "nbclient", "nbformat", "peft", "tensorboard", "torchao", "trl"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the ranks of the tests train")
+    devices = ["cpu", "cuda", "pretend"]
+    parser.addoption("--device", choices=devices, default="cpu", help="where the ranks of the tests train")
 
 
 def pytest_configure(config):
     os.environ["TEST_DEVICE"] = device = config.getoption("device")
-    if device == "cpu":
+    if device != "cuda":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return
     import torch
@@ -28,6 +32,32 @@ def pytest_configure(config):
 
 def pytest_report_header(config):
     return f"device: {config.getoption('device')} (`make test` takes the CPU, `make test-gpu` a GPU)"
+
+
+def missing_package(config, report):
+    """The optional package whose absence made this fail. Only a GPU machine's own Python is excused for that."""
+    if report.failed and config.getoption("device") == "cuda":
+        for name in OPTIONAL_PACKAGES:
+            if re.search(rf"No module named '{name}[.']|requires {name}\b", str(report.longrepr)):
+                return name if importlib.util.find_spec(name) is None else None
+    return None
+
+
+def skip_if_a_package_is_missing(node, report):
+    if name := missing_package(node.config, report):
+        report.outcome = "skipped"
+        report.longrepr = (str(node.path), 0, f"Skipped: needs {name}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return skip_if_a_package_is_missing(collector, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return skip_if_a_package_is_missing(item, (yield))
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,9 @@ from pathlib import Path
 import cloudpickle
 
 ROOT = Path(__file__).parents[2]
-DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+_CHOSEN_DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # by `pytest --device`: "cpu", "cuda" or "pretend"
+DEVICE = "cpu" if _CHOSEN_DEVICE == "cpu" else "cuda"  # what torch calls it
+GPU = "cuda" if _CHOSEN_DEVICE == "cuda" else "pretend"  # for `run_ranks`, where a test needs one of either kind
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
@@ -25,7 +27,25 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _rank_main(task, rank, world_size, port, folder):
+def _use_device(device, rank, world_size):
+    """Before the task is unpickled, since that imports the modules which read `DEVICE`."""
+    import torch
+
+    global DEVICE
+    DEVICE = "cpu" if device == "cpu" else "cuda"
+    if device == "cpu":
+        return
+    if device == "pretend":
+        import pretend_gpu
+
+        pretend_gpu.install()
+    torch.backends.cudnn.allow_tf32 = False
+    if world_size > torch.cuda.device_count():
+        # NCCL lets ranks share a GPU if it takes them for different machines.
+        os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def _rank_main(task, rank, world_size, port, folder, device):
     import torch
     from torch.utils._pytree import tree_map_only
 
@@ -43,14 +63,14 @@ def _rank_main(task, rank, world_size, port, folder):
             MASTER_ADDR="127.0.0.1",
             MASTER_PORT=str(port),
         )
-    if DEVICE == "cuda":
-        torch.backends.cudnn.allow_tf32 = False
-        if world_size > torch.cuda.device_count():
-            # NCCL lets ranks share a GPU if it takes them for different machines.
-            os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     try:
+        _use_device(device, rank, world_size)
         function, args, kwargs = pickle.loads(task)
         result = tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*args, **kwargs))
+        if device == "pretend":
+            import pretend_gpu
+
+            (folder / f"{rank}.seen").write_bytes(pickle.dumps((pretend_gpu.findings(), pretend_gpu.nccl_calls())))
     except BaseException:
         (folder / f"{rank}.error").write_text(traceback.format_exc())
         os._exit(1)
@@ -68,13 +88,25 @@ def use_native_collectives():
     process_groups.GlooGroup = collectives.Group
 
 
-def run_ranks(world_size, function, *args, limit_s=180, **kwargs):
-    """Each rank's result, in a list. Ranks get torchrun's environment and no process group."""
+def _assert_nothing_found(folder, world_size):
+    from pretend_gpu import deadlock
+
+    seen = [pickle.loads((folder / f"{rank}.seen").read_bytes()) for rank in range(world_size)]
+    found = sorted({finding for findings, _ in seen for finding in findings})
+    found += [f"deadlock: rank {rank} is stuck at {at}" for rank, at in deadlock([calls for _, calls in seen]).items()]
+    assert not found, "The pretend GPU found:\n" + "\n".join(found)
+
+
+def run_ranks(world_size, function, *args, limit_s=180, device=_CHOSEN_DEVICE, **kwargs):
+    """Each rank's result, in a list. Ranks get torchrun's environment and no process group.
+
+    With `device="pretend"` they have the pretend GPU, and whatever it finds fails the test.
+    """
     task, port = cloudpickle.dumps((function, args, kwargs)), free_port()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         ranks = [
-            _context.Process(target=_rank_main, args=(task, rank, world_size, port, folder))
+            _context.Process(target=_rank_main, args=(task, rank, world_size, port, folder, device))
             for rank in range(world_size)
         ]
         try:
@@ -93,4 +125,6 @@ def run_ranks(world_size, function, *args, limit_s=180, **kwargs):
                 if process.pid is not None:
                     process.kill()
                     process.join()
+        if device == "pretend":
+            _assert_nothing_found(folder, world_size)
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(world_size)]
