@@ -1,19 +1,13 @@
 """Runs benchmarks, and writes each one's tables into docs/benchmarks.md. Use an idle machine."""
 
 import argparse
-import json
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-import torch
-
-from benchmarks import chart
-
 DOCS = Path(__file__).parent.parent / "docs"
-NAMES = ["gpu", "throughput", "ragged", "counts", "memory", "growth", "checkpoints", "overlap", "context"]
+NAMES = ["throughput", "ragged", "counts", "memory", "growth", "checkpoints", "overlap", "context"]
 NAMES += ["turns", "trial", "inference", "experts", "offload", "conv"]
 VARIANTS = {"ragged": ("throughput", "--ragged"), "turns": ("overlap", "--of", "context")}
 
@@ -42,15 +36,9 @@ def publish(name: str, tables: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES[not torch.cuda.is_available() :])
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
     for name in parser.parse_args().only:
-        if name != "gpu":
-            publish(name, run(*VARIANTS.get(name, [name])))
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            measurements = Path(folder, "rows.json")
-            publish(name, run(name, "--json", str(measurements)) + "\n![The ratios](images/throughput.svg)")
-            chart.draw(json.loads(measurements.read_text())["rows"], DOCS / "images" / "throughput.svg")
+        publish(name, run(*VARIANTS.get(name, [name])))
 
 
 if __name__ == "__main__":

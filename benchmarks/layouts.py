@@ -17,7 +17,6 @@ class Layout:
     ours: list[Contender]
     peers: list[Contender]
     workload: Workload = W
-    is_simulated: bool = False  # one rank of a larger world runs its one micro-batch, and losses mean nothing
 
 
 def ours(name: str, num_ranks: int = 2, **arguments: Any) -> Contender:

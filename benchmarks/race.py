@@ -47,7 +47,7 @@ class Race:
         self.speeds: dict[Run, list[float]] = {}  # ours, then the peer's
         self._num_untimed = int(torch.cuda.is_available())  # a turn's first step takes back the device's memory
         self._num_steps = NUM_WARM_UP_STEPS + (1 + options.repeats) * (self._num_untimed + options.steps)
-        tokens = self.workload.build_tokens(self._num_steps)[:, : 1 if layout.is_simulated else None]
+        tokens = self.workload.build_tokens(self._num_steps)
         self._num_tokens = (tokens != PADDING).flatten(1).sum(1).tolist()
 
     def run(self, between_turns: Callable[[], None] = lambda: None) -> None:
@@ -59,7 +59,7 @@ class Race:
                 between_turns()
                 for run in reversed(self.speeds) if repeat % 2 else self.speeds:  # cancels a steady drift
                     self.speeds[run].append(self._take_turn(run))
-        for run in self.trials if not self.layout.is_simulated else ():
+        for run in self.trials:
             run.check_agrees_with(ours if run is peer else peer)
 
     def add_row(self, first_cells: list[str], *more_cells: str, **measurements: Any) -> None:

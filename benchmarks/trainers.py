@@ -28,6 +28,13 @@ class MeterCallback(TrainerCallback):
             self.meter.end_step(float(logs["loss"]), float(logs["grad_norm"]))
 
 
+def _collate(rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """Padded to the longest row, and no further."""
+    batch = torch.utils.data.default_collate(rows)
+    width = batch["attention_mask"].sum(1).max()
+    return {name: column[:, :width].contiguous() for name, column in batch.items()}
+
+
 def _train(
     trainer_class: type[Trainer],
     arguments_class: type[TrainingArguments],
@@ -63,7 +70,7 @@ def _train(
         model=workload.build_model(),
         args=arguments,
         train_dataset=Dataset.from_dict({name: each.numpy() for name, each in columns.items()}).with_format("torch"),
-        data_collator=torch.utils.data.default_collate,
+        data_collator=_collate,
         callbacks=[MeterCallback(meter)],
         **extras,
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, LlamaConfig, PreTrainedModel, Qwen3MoeConfig
 
 from benchmarks.device import local_device
 
@@ -29,8 +29,10 @@ class Workload:
     num_micro_batches: int = 8  # in one step, over all replicas
     is_tied: bool = False  # a Llama's embedding and head
     is_ragged: bool = False
+    has_one_width: bool = True  # each ragged micro-batch has a row of the full length
     bf16: bool = False  # autocast
     lora_rank: int = 0  # on all linear layers of a base in bf16
+    num_experts: int = 0  # makes it a Qwen3 mixture in bf16, whose tokens each take four
 
     def build_model(self) -> Any:
         """On a GPU where there is one, which draws billions of numbers in a second."""
@@ -38,7 +40,7 @@ class Workload:
         with local_device():
             model = self._build_base()
         if not self.lora_rank:
-            return model
+            return model.bfloat16() if self.num_experts else model
         from peft import LoraConfig, get_peft_model
 
         adapters = LoraConfig(r=self.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -61,18 +63,20 @@ class Workload:
                 use_cache=False,
             )
             return GPT2LMHeadModel(gpt2)
-        llama = LlamaConfig(
-            hidden_size=self.hidden_size,
-            intermediate_size=self.intermediate_size,
-            num_hidden_layers=self.num_layers,
-            num_attention_heads=self.num_heads,
-            num_key_value_heads=self.num_kv_heads,
-            vocab_size=self.vocab_size,
-            max_position_embeddings=self.sequence_length,
-            tie_word_embeddings=self.is_tied,
-            use_cache=False,
-        )
-        return LlamaForCausalLM(llama)
+        sizes = {
+            "hidden_size": self.hidden_size,
+            "intermediate_size": self.intermediate_size,
+            "num_hidden_layers": self.num_layers,
+            "num_attention_heads": self.num_heads,
+            "num_key_value_heads": self.num_kv_heads,
+            "vocab_size": self.vocab_size,
+            "max_position_embeddings": self.sequence_length,
+            "tie_word_embeddings": self.is_tied,
+            "use_cache": False,
+        }
+        experts = {"num_experts": self.num_experts, "moe_intermediate_size": self.intermediate_size}
+        config = Qwen3MoeConfig(**sizes, **experts, num_experts_per_tok=4) if self.num_experts else LlamaConfig(**sizes)
+        return AutoModelForCausalLM.from_config(config)
 
     def build_tokens(self, num_steps: int) -> torch.Tensor:
         """Token ids of shape (step, micro-batch, sequence, position), and `PADDING` where a row has ended.
@@ -87,7 +91,8 @@ class Workload:
             return tokens
         longest = self.sequence_length
         lengths = torch.randint(longest // 8, longest + 1, (*shape[:-1], 1), generator=generator.manual_seed(2))
-        lengths[:, :, 0] = longest  # a collator pads to the longest row, and no further
+        if self.has_one_width:
+            lengths[:, :, 0] = longest
         return tokens.where(torch.arange(longest) < lengths, PADDING)
 
     def ragged(self) -> Self:
@@ -121,6 +126,11 @@ class Workload:
             sequence_length=16,
         )
 
+    def shrunk_to_rehearse(self) -> Self:
+        """For the pretend GPU, where each operator is slow."""
+        small = replace(self, num_layers=2, num_heads=4, num_kv_heads=2, micro_batch_size=2)
+        return replace(small.shrunk(), num_micro_batches=max(self.num_micro_batches // 4, 1))
+
 
 W = Workload()
 
@@ -138,6 +148,8 @@ DISTILGPT2 = Workload(
 
 # Llama 3.2 1B's shape, Llama 3.1 8B's, and SmolLM2-135M's.
 G1 = Workload("llama", 2048, 8192, 16, 32, 8, 128256, 2048, 4, 4, is_tied=True, bf16=True)
-G2 = Workload("llama", 4096, 14336, 32, 32, 8, 128256, 4096, 2, 2, bf16=True, lora_rank=16)
+G1_RAGGED = replace(G1, is_ragged=True, has_one_width=False, num_micro_batches=8)
+G2 = Workload("llama", 4096, 14336, 32, 32, 8, 128256, 4096, 1, 4, bf16=True, lora_rank=16)
 G3 = Workload("llama", 576, 1536, 30, 9, 3, 49152, 512, 4, 4, is_tied=True, bf16=True)
-LLAMA_8B = replace(G2, sequence_length=8192, micro_batch_size=1, num_micro_batches=8, lora_rank=0)
+MIXTURE = Workload("llama", 2048, 768, 8, 16, 4, 32768, 2048, 4, 4, bf16=True, num_experts=32)
+LLAMA_8B = replace(G2, sequence_length=8192, num_micro_batches=8, lora_rank=0)
