@@ -149,7 +149,7 @@ class Row:
         workload = self.workload.shrunk_to_rehearse() if is_tiny else self.workload
         reference = f"speed/{self.name}/{self.sides[0].name}"
         for side in self.sides:
-            if is_tiny and (side.is_compiled or side is LIGER):  # the pretend GPU cannot run their kernels
+            if is_tiny and (side.is_compiled or side in (LIGER, TRL)):  # the pretend GPU cannot run their kernels
                 continue
             yield Case(
                 f"speed/{self.name}/{side.name}",
