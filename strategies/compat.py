@@ -40,6 +40,7 @@ _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 current_function_mode = _get_current_function_mode
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+without_autocast = torch._C._DisableAutocast  # far cheaper than `torch.autocast`, but not for a compiler
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 is_forward_ad_enabled = torch._C._is_fwd_grad_enabled
 will_backward_run = torch._C._will_engine_execute_node
@@ -51,6 +52,11 @@ unscale_and_find_overflow_ = torch._amp_foreach_non_finite_check_and_unscale_
 def reshape_as_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A view that autograd takes for a new tensor, so that an autograd function's caller may change it in place."""
     return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which serves compilers and torch.func and costs as much again."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def compile_settings() -> AbstractContextManager[Any]:

@@ -89,10 +89,16 @@ def _find_tower(model: Any, modality: str) -> nn.Module | None:
 
 
 def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
-    tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    hooks = (hook for module in modules for table in tables for hook in vars(module)[table].values())
-    functions = (hook.func if isinstance(hook, functools.partial) else hook for hook in hooks)
-    return any(str(getattr(each, "__module__", "")).partition(".")[0] not in _LIBRARIES for each in functions)
+    for module in modules:
+        tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+        if any(tables) and any(_is_users(hook) for table in tables for hook in table.values()):
+            return True
+    return False
+
+
+def _is_users(hook: Any) -> bool:
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(function, "__module__", "")).partition(".")[0] not in _LIBRARIES
 
 
 def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

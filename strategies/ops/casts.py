@@ -41,7 +41,9 @@ class Casts:
 
     def input(self, inputs: Tensor) -> Tensor:
         dtype = compute_dtype(inputs)
-        if inputs.dtype == dtype or torch.compiler.is_compiling() or not (self.keeps_inputs and inputs.requires_grad):
+        if inputs.dtype == dtype:
+            return inputs
+        if torch.compiler.is_compiling() or not (self.keeps_inputs and inputs.requires_grad):
             return inputs.to(dtype)
         last, key = self._last_input, (compat.version_of(inputs), dtype, torch.is_grad_enabled())
         if last is None or last[0]() is not inputs or last[1] != key:

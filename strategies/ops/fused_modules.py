@@ -39,6 +39,9 @@ def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
     return (inputs.square().mean(-1, keepdim=True) + epsilon).rsqrt()
 
 
+_rms_norm_on_cpu = compat.eager_apply(_RMSNormOnCPU)
+
+
 class FusedRMSNorm(SplitLayer):
     offset = 0.0
 
@@ -51,10 +54,11 @@ class FusedRMSNorm(SplitLayer):
         epsilon = getattr(module, "variance_epsilon", None) or module.eps
         weight = weight + self.offset if self.offset else weight
         if is_wide and inputs.is_cpu and weight.ndim == 1 and not torch.compiler.is_compiling():
-            return _RMSNormOnCPU.apply(inputs, weight, epsilon)
+            return _rms_norm_on_cpu(inputs, weight, epsilon)
         if is_wide:
             return F.rms_norm(inputs, weight.shape, weight, epsilon)
-        with torch.autocast(inputs.device.type, enabled=False):
+        is_compiling = torch.compiler.is_compiling()
+        with torch.autocast(inputs.device.type, enabled=False) if is_compiling else compat.without_autocast():
             return F.rms_norm(inputs, weight.shape, weight, epsilon)
 
 

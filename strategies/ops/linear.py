@@ -66,14 +66,19 @@ class Siblings:
         self.products = products
         self._ready: list[Any] = [None] * len(products.modules)  # by place, an input and the output for it
 
+    def is_ready(self, place: int, inputs: Tensor) -> bool:
+        """Whether a sibling's call has multiplied for this one."""
+        return self._ready[place] is not None and self._ready[place][0] is inputs
+
     def output_of(self, place: int, inputs: Tensor, num_tokens: int | None = None) -> Tensor:
         ready, products = self._ready, self.products
-        if ready[place] is None or ready[place][0] is not inputs:
-            weights, biases = zip(*[parameters_of(module) for module in products.modules], strict=True)
+        if not self.is_ready(place, inputs):
+            weights, biases = zip(*map(parameters_of, products.modules), strict=True)
             outputs = multiply(products, products.cast_input(inputs), weights, biases, num_tokens)
             for index, output in enumerate(outputs):
-                ready[index] = inputs, products.cast_output(index, output, inputs)
-        (_, output), ready[place] = ready[place], None
+                ready[index] = inputs, products.cast_output(index, output, inputs) if products.is_packed else output
+        output = ready[place][1]
+        ready[place] = None
         return output
 
 
@@ -82,16 +87,19 @@ class LocalLinear(SplitLayer):
     """An unsplit linear layer, for its weight gradient: added in place, or deferred."""
 
     siblings: Siblings | None = None
+    place = 0  # among them
 
     def __init__(self, module: nn.Module, state: LayerState) -> None:
         super().__init__(module, state)
         self.products = Products(state, [module], Group())
 
     def __call__(self, inputs: Tensor) -> Tensor:
+        siblings = self.siblings
+        is_ours = torch.is_grad_enabled() and (compat.is_plain_tensor(inputs) or torch.compiler.is_compiling())
+        if is_ours and siblings and (siblings.is_ready(self.place, inputs) or _may_multiply_ahead(siblings)):
+            return siblings.output_of(self.place, inputs)
         weight, bias = parameters_of(self.module)
-        if torch.is_grad_enabled() and (torch.compiler.is_compiling() or compat.is_plain_tensor(inputs)):
-            if self.siblings is not None and _may_multiply_ahead(modules := self.siblings.products.modules):
-                return self.siblings.output_of(modules.index(self.module), inputs)
+        if is_ours:
             inputs = self.state.casts.input(inputs)
             if weight.requires_grad or weight.dtype != inputs.dtype:
                 return multiply(self.products, inputs, [weight], [bias])[0]
@@ -100,10 +108,13 @@ class LocalLinear(SplitLayer):
         return F.linear(inputs, weight.T if self.products.is_transposed[0] else weight, bias)
 
 
-def _may_multiply_ahead(modules: list[nn.Module]) -> bool:
+def _may_multiply_ahead(siblings: Siblings) -> bool:
     """A hook may change a weight or an input between two calls."""
-    is_trained = all(parameters_of(module)[0].requires_grad for module in modules)
-    return is_trained and not torch.compiler.is_compiling() and not has_users_hooks(modules)
+    modules: list[Any] = siblings.products.modules
+    for module in modules:
+        if not module._parameters["weight"].requires_grad:
+            return False
+    return not torch.compiler.is_compiling() and not has_users_hooks(modules)
 
 
 class PackedLinear(LocalLinear):
@@ -134,8 +145,8 @@ def use_local_layers(model: nn.Module, state: LayerState, siblings: Iterable[lis
     for modules in siblings:
         layers = [layer for layer in map(split_layer_of, modules) if type(layer) is LocalLinear]
         shared = Siblings(Products(state, modules, Group())) if len(layers) == len(modules) else None
-        for layer in layers:
-            layer.siblings = shared
+        for place, layer in enumerate(layers):
+            layer.siblings, layer.place = shared, place
 
 
 def split_layer_of(module: nn.Module) -> SplitLayer | None:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from strategies import compat
-from strategies.ops.products import Products
+from strategies.collectives import Pending
+from strategies.ops.products import Products, as_rows
 
 
 def multiply(
@@ -22,8 +23,8 @@ def multiply(
 ) -> Sequence[Tensor]:
     """`inputs` has the dtype to compute in. The outputs keep its leading dims, unless tokens are split."""
     if not (torch.compiler.is_compiling() or products.state.uses_operators):
-        return _Multiply.apply(products, num_tokens, inputs, *weights, *biases)
-    rows = inputs.reshape(-1, inputs.shape[-1])
+        return _apply_multiply(products, num_tokens, inputs, *weights, *biases)
+    rows = as_rows(inputs)
     num_rows = rows.shape[0] if num_tokens is None else num_tokens
     if num_tokens is not None and products.is_row:
         num_rows = (num_tokens + products.group.size - 1) // products.group.size
@@ -41,45 +42,52 @@ def multiply(
 class _Multiply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, products: Products, num_tokens: int | None, inputs: Tensor, *parameters: Any) -> Any:
-        count, state = len(products.modules), products.state
-        weights, rows = parameters[:count], inputs.reshape(-1, inputs.shape[-1])
+        count = len(products.modules)
+        weights, biases = parameters[:count], parameters[count:]
+        inputs = inputs.contiguous()  # or a product may run for each row of the batch apart
         ctx.products, ctx.num_tokens, ctx.weights, ctx.shape = products, num_tokens, weights, inputs.shape
         ctx.opened = ctx.column = None
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(rows if any(ctx.needs_input_grad[3 : 3 + count]) else None, *weights)
+        ctx.save_for_backward(as_rows(inputs) if any(ctx.needs_input_grad[3 : 3 + count]) else None, *weights)
         if num_tokens is not None:
+            state = products.state
             ctx.column, state.last_column = (state.last_column, None) if products.is_row else (None, ctx)
-        outputs = products.forward(rows, weights, parameters[count:], num_tokens)
-        if num_tokens is not None:
-            return tuple(outputs)
-        return tuple(compat.reshape_as_new(each, (*inputs.shape[:-1], each.shape[-1])) for each in outputs)
+        return tuple(products.forward(inputs, weights, biases, num_tokens))
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        products, (gathering, weights), needs = ctx.products, ctx.opened or _open(ctx), ctx.needs_input_grad
+        products, needs = ctx.products, ctx.needs_input_grad
+        rows, gathering, weights = ctx.opened or _open(ctx)
         ctx.opened = None  # the node outlives this call, and would keep the full input
         grads = {index: grad.reshape(-1, grad.shape[-1]) for index, grad in enumerate(grad_outputs) if grad is not None}
-        count, reducing = len(weights), None
+        grad_rows = reducing = None
         if grads:
-            grads, reducing = products.input_gradient(grads, weights, ctx.num_tokens, needs[2])
+            grads, grad_rows, reducing = products.input_gradient(grads, weights, ctx.num_tokens, needs[2])
         # The link would idle until the column's backward, whose own dX is too short to hide a gather.
-        if reducing and ctx.column is not None and compat.will_backward_run(ctx.column):
+        if grad_rows is not None and ctx.column is not None and compat.will_backward_run(ctx.column):
             ctx.column.opened = _open(ctx.column)
-        inputs = gathering and gathering.wait()
+        if gathering is not None:
+            rows = gathering.wait()[: ctx.num_tokens]
+        count = len(weights)
         gradients: list[Tensor | None] = [None] * (2 * count)
         for index, grad in grads.items():
             if needs[3 + index]:
-                factors = products.factors_of_weight_gradient(index, grad, inputs)
-                gradients[index] = products.state.gradients.add_product(ctx.weights[index], *factors)
+                left, right = (rows, grad) if products.is_transposed[index] else (grad, rows)
+                gradients[index] = products.state.gradients.add_product(ctx.weights[index], left, right)
             if needs[3 + count + index]:
                 gradients[count + index] = grad.sum(0)
-        return None, None, reducing.wait().view(ctx.shape) if reducing else None, *gradients
+        if reducing is not None:
+            reducing.wait()
+        return None, None, None if grad_rows is None else grad_rows.view(*ctx.shape), *gradients
 
 
-def _open(node: Any) -> tuple[Any, list[Tensor]]:
-    """A node's full input, on its way, and its weights. Checkpointing lets saved tensors be read only once."""
+_apply_multiply = compat.eager_apply(_Multiply)
+
+
+def _open(node: Any) -> tuple[Any, Pending | None, list[Tensor]]:
+    """A node's input, the gather of the other ranks', and its weights. Checkpointing lets them be read only once."""
     rows, *weights = node.saved_tensors
-    return None if rows is None else node.products.gather(rows, node.num_tokens), weights
+    return rows, node.products.gather(rows, node.num_tokens), weights
 
 
 # CUDA graphs would replay the kernels and skip the Python around them.
@@ -114,17 +122,21 @@ def _backward_operator(
 ) -> list[Tensor]:
     """dX, and then each dW that isn't hidden, as far as `needs` asks for them."""
     products = Products.of(handle)
-    gathering = None if rows is None else products.gather(rows, num_tokens)
-    grads, reducing = products.input_gradient(dict(enumerate(grad_outputs)), weights, num_tokens, needs[0])
-    returned = []
+    gathering = products.gather(rows, num_tokens)
+    grads, grad_rows, reducing = products.input_gradient(dict(enumerate(grad_outputs)), weights, num_tokens, needs[0])
+    if gathering is not None:
+        rows = gathering.wait()[:num_tokens]
+    returned = [] if grad_rows is None else [grad_rows]
     for index, module in enumerate(products.modules):
-        if gathering is not None and needs[1 + index]:
-            left, right = products.factors_of_weight_gradient(index, grads[index], gathering.wait())
+        if rows is not None and needs[1 + index]:
+            left, right = (rows, grads[index]) if products.is_transposed[index] else (grads[index], rows)
             if hides_gradients:
                 products.state.gradients.add_product_unseen(module.get_parameter("weight"), left, right)
             else:
                 returned.append(left.T @ right)
-    return [reducing.wait(), *returned] if reducing else returned
+    if reducing is not None:
+        reducing.wait()
+    return returned
 
 
 @_backward_operator.register_fake

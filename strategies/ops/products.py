@@ -1,4 +1,4 @@
-"""The matrix products of split linear layers, with their collectives. All on local 2-D tensors.
+"""The matrix products of split linear layers, with their collectives. All on local tensors.
 
                  forward                  backward
     column       -                        all-reduce dX, beside dW
@@ -17,8 +17,10 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from strategies import compat
 from strategies.collectives import Group, Pending
 from strategies.ops.casts import Casts, compute_dtype
 from strategies.ops.matmul import add_matmul, matmul
@@ -53,6 +55,11 @@ def is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"
 
 
+def as_rows(tensor: Tensor) -> Tensor:
+    """A row for each token."""
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
 def matrix_of(module: nn.Module, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """A linear layer's weight as (out, in)."""
     if packing := packing_of(module):
@@ -73,6 +80,10 @@ class Products:
         self.state, self.modules, self.group, self.is_row = state, list(modules), group, is_row
         self.is_transposed = [is_transposed(module) for module in modules]
         self.packings = [packing_of(module) for module in modules]
+        self.is_packed = any(self.packings)
+        self._has_int8 = any(packing.kind == "int8" for packing in self.packings if packing)
+        # bitsandbytes has a dtype of its own to compute in, unless autocast overrules it.
+        self._own_dtype = next((packing.compute_dtype for packing in self.packings if packing), None)
         self.__setstate__({})
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -86,9 +97,9 @@ class Products:
         return cls._by_handle[int(handle)]
 
     def cast_input(self, inputs: Tensor) -> Tensor:
-        """bitsandbytes has a dtype of its own to compute in, unless autocast overrules it."""
-        own = next((packing.compute_dtype for packing in self.packings if packing), None)
-        return inputs.to(own if own and not torch.is_autocast_enabled(inputs.device.type) else compute_dtype(inputs))
+        uses_own = self._own_dtype and not torch.is_autocast_enabled(inputs.device.type)
+        dtype = self._own_dtype if uses_own else compute_dtype(inputs)
+        return inputs if inputs.dtype == dtype else inputs.to(dtype)
 
     def cast_output(self, index: int, output: Tensor, inputs: Tensor) -> Tensor:
         """bitsandbytes' 4-bit layers answer in their input's dtype, under autocast too."""
@@ -98,53 +109,80 @@ class Products:
     def forward(
         self, inputs: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], num_tokens: int | None
     ) -> list[Tensor]:
-        if any(packing and packing.kind == "int8" for packing in self.packings):
-            return self._forward_int8(inputs, weights, biases, num_tokens)
-        factors = [matrix.T for matrix in self._matrices(weights, inputs.dtype)]
-        if self.is_row:
-            return [self._multiply_and_reduce(inputs, factors[0], num_tokens)]
-        return self._gather_and_multiply(inputs, factors, biases, num_tokens)[1]
+        """The outputs keep the input's leading dims, unless tokens are split.
 
-    def gather(self, inputs: Tensor, num_tokens: int | None) -> Pending:
-        """The input of all tokens, for dW."""
-        return Pending(inputs) if self.is_row or num_tokens is None else self.state.start(self.group.all_gather(inputs))
+        None of them is a view, since autograd would forbid the model to change that in place.
+        """
+        if self._has_int8:
+            outputs = self._forward_int8(as_rows(inputs), weights, biases, num_tokens)
+            if num_tokens is not None:
+                return outputs
+            return [compat.reshape_as_new(each, (*inputs.shape[:-1], each.shape[-1])) for each in outputs]
+        matrices = self._matrices(weights, inputs.dtype)
+        if num_tokens is not None:
+            factors = [matrix.T for matrix in matrices]
+            if self.is_row:
+                return [self._multiply_and_reduce(as_rows(inputs), factors[0], num_tokens)]
+            return self._gather_and_multiply(as_rows(inputs), factors, biases, num_tokens)[1]
+        outputs = []
+        for matrix, bias in zip(matrices, biases, strict=True):
+            if bias is None:
+                outputs.append(F.linear(inputs, matrix))
+            else:
+                view = F.linear(inputs, matrix, bias.to(inputs.dtype))
+                outputs.append(compat.reshape_as_new(view, view.shape))
+        if self.is_row:
+            self.group.all_reduce(outputs[0]).wait()
+        return outputs
+
+    def gather(self, rows: Tensor | None, num_tokens: int | None) -> Pending | None:
+        """Starts to gather the input of all tokens, for dW. None where this rank needs no other's."""
+        if rows is None or num_tokens is None or self.is_row:
+            return None
+        return self.state.start(self.group.all_gather(rows))
 
     def input_gradient(
         self, grads: dict[int, Tensor], weights: Sequence[Tensor], num_tokens: int | None, is_needed: bool
-    ) -> tuple[dict[int, Tensor], Pending | None]:
-        """Starts dX. Also returns the outputs' gradients for all tokens."""
+    ) -> tuple[dict[int, Tensor], Tensor | None, Pending | None]:
+        """Starts dX. Returns the outputs' gradients for all tokens, dX, and the reduction that dX must wait for."""
         (first, grad), *others = grads.items()
         matrices = self._matrices(weights, grad.dtype) if is_needed else []
-        if self.is_row:
+        if self.is_row and num_tokens is not None:
             grad, products = self._gather_and_multiply(grad, matrices, [None] * len(matrices), num_tokens)
-            return {0: grad}, Pending(products[0]) if is_needed else None
+            return {0: grad}, products[0] if is_needed else None, None
         if not is_needed:
-            return grads, None
+            return grads, None, None
         if num_tokens is None:
-            buffer = total = matmul(grad, matrices[first])
+            buffer = total = torch.mm(grad, matrices[first])
         else:
-            buffer = self._padded_rows(len(grad), matrices[first].shape[1], grad)
-            total = matmul(grad, matrices[first], out=buffer[: len(grad)])
+            buffer = self._padded_rows(num_tokens, matrices[first].shape[1], grad)
+            total = torch.mm(grad, matrices[first], out=buffer[:num_tokens])
         for index, other in others:
             add_matmul(total, other, matrices[index])
+        if num_tokens is None and (self.is_row or self.group.size == 1):
+            return grads, total, None
         reduce = self.group.all_reduce if num_tokens is None else self.group.reduce_scatter
-        return grads, self.state.start(reduce(buffer))
-
-    def factors_of_weight_gradient(self, index: int, grad: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        return (inputs[: len(grad)], grad) if self.is_transposed[index] else (grad, inputs[: len(grad)])
+        reducing = self.state.start(reduce(buffer))
+        return grads, reducing.result, reducing
 
     def _matrices(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         """As (out, in)."""
-        return [
-            matrix_of(module, weight if packing else self.state.casts.weight(weight, dtype), dtype)
-            for module, weight, packing in zip(self.modules, weights, self.packings, strict=True)
-        ]
+        matrices = []
+        for weight, packing, flips in zip(weights, self.packings, self.is_transposed, strict=True):
+            if packing:
+                matrices.append(packing.unpack(weight, dtype))
+            else:
+                cast = weight if weight.dtype == dtype else self.state.casts.weight(weight, dtype)
+                matrices.append(cast.T if flips else cast)
+        return matrices
 
     def _forward_int8(
         self, inputs: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], num_tokens: int | None
     ) -> list[Tensor]:
         """LLM.int8 looks for outliers among all tokens, so they are multiplied at once."""
-        full, features = self.gather(inputs, num_tokens).wait()[:num_tokens], self.group if self.is_row else Group()
+        gathering = self.gather(inputs, num_tokens)
+        full = inputs if gathering is None else gathering.wait()[:num_tokens]
+        features = self.group if self.is_row else Group()
         outputs = [
             packing.multiply_int8(full, weight, bias, module.training, features)
             if packing
@@ -160,12 +198,12 @@ class Products:
         return [self.group.reduce_scatter(terms).wait()]
 
     def _gather_and_multiply(
-        self, local: Tensor, factors: Sequence[Tensor], biases: Sequence[Tensor | None], num_tokens: int | None
+        self, local: Tensor, factors: Sequence[Tensor], biases: Sequence[Tensor | None], num_tokens: int
     ) -> tuple[Tensor, list[Tensor]]:
         """All tokens, and their products with each factor."""
         layers = list(zip(factors, biases, strict=True))
-        if num_tokens is None or not self.state.splits_forward:
-            full = local if num_tokens is None else self.group.all_gather(local).wait()[:num_tokens]
+        if not self.state.splits_forward:
+            full = self.group.all_gather(local).wait()[:num_tokens]
             return full, [matmul(full, *layer) for layer in layers]
         gathering = self.state.start(self.group.all_gather(local))
         full, own = gathering.result[:num_tokens], self._own_rows(len(local), num_tokens)
@@ -178,10 +216,8 @@ class Products:
                 matmul(full[rows], *layer, out=output[rows])
         return full, outputs
 
-    def _multiply_and_reduce(self, inputs: Tensor, factor: Tensor, num_tokens: int | None) -> Tensor:
+    def _multiply_and_reduce(self, inputs: Tensor, factor: Tensor, num_tokens: int) -> Tensor:
         """Each rank multiplies its part of the inner dim, and the group sums the results."""
-        if num_tokens is None:
-            return self.group.all_reduce(matmul(inputs, factor)).wait()
         terms = self._padded_rows(num_tokens, factor.shape[1], inputs)
         if not self.state.splits_forward:
             matmul(inputs, factor, out=terms[:num_tokens])

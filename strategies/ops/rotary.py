@@ -19,10 +19,13 @@ _HALVES = (torch.bfloat16, torch.float16)
 _DTYPES = [(torch.float32, torch.float32), *((half, table) for half in _HALVES for table in (half, torch.float32))]
 
 
-def _turn(heads: Tensor, cos: Tensor, minus: Tensor, plus: Tensor) -> Tensor:
-    turned, half = heads * cos, heads.shape[-1] // 2
-    turned[..., :half].addcmul_(heads[..., half:], minus, value=-1)
-    turned[..., half:].addcmul_(heads[..., :half], plus)
+def _turn(heads: Tensor, cos: Tensor, low_sin: Tensor, high_sin: Tensor, direction: int) -> Tensor:
+    """Each half of a head's width gets a term of the other half, times the sine that is named after it."""
+    turned = heads * cos
+    low, high = heads.tensor_split(2, -1)
+    turned_low, turned_high = turned.tensor_split(2, -1)  # unlike those of `chunk`, these may be written to
+    turned_low.addcmul_(high, low_sin, value=-direction)
+    turned_high.addcmul_(low, high_sin, value=direction)
     return turned
 
 
@@ -30,15 +33,21 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
-        tables = cos[:, None], *sin[:, None].chunk(2, -1)
-        return _turn(query, *tables), _turn(key, *tables)
+        low_sin, high_sin = sin.unsqueeze(1).tensor_split(2, -1)
+        tables = cos.unsqueeze(1), low_sin, high_sin
+        return _turn(query, *tables, 1), _turn(key, *tables, 1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        tables = cos[:, None], *reversed(sin.neg()[:, None].chunk(2, -1))
-        needs = ctx.needs_input_grad
-        return *(_turn(grad, *tables) if needs[index] else None for index, grad in enumerate(grads)), None, None
+        low_sin, high_sin = sin.unsqueeze(1).tensor_split(2, -1)
+        tables = cos.unsqueeze(1), high_sin, low_sin  # the transpose swaps the halves
+        grad_query = _turn(grads[0], *tables, -1) if ctx.needs_input_grad[0] else None
+        grad_key = _turn(grads[1], *tables, -1) if ctx.needs_input_grad[1] else None
+        return grad_query, grad_key, None, None
+
+
+_rotate = compat.eager_apply(_Rotate)
 
 
 class _Rotary:
@@ -49,7 +58,7 @@ class _Rotary:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         fits = not torch.compiler.is_compiling() and len(args) == 4 and not kwargs and self._fits(*args)
-        return _Rotate.apply(*args) if fits else self.own(*args, **kwargs)
+        return _rotate(*args) if fits else self.own(*args, **kwargs)
 
     def _fits(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
         return (
@@ -67,7 +76,7 @@ def _computes_alike(own: Callable[..., Any], heads: torch.dtype, table: torch.dt
     random = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
     inputs = [random(2, count, 5, 272).to(heads) for count in (4, 3)] + [random(2, 5, 272).to(table) for _ in range(2)]
     try:
-        pairs = list(zip(_Rotate.apply(*inputs), own(*inputs), strict=True))
+        pairs = list(zip(_rotate(*inputs), own(*inputs), strict=True))
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # it takes or returns something else
         return False
     return all(got.dtype == want.dtype and is_close(got, want, 2 * torch.finfo(got.dtype).eps) for got, want in pairs)

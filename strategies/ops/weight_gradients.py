@@ -35,8 +35,14 @@ class WeightGradients:
 
     def add_product(self, weight: Tensor, left: Tensor, right: Tensor, may_defer: bool = True) -> Tensor | None:
         """Deliver `left.T @ right` to `weight`. Returns it where autograd is to do the adding."""
-        is_taken = self.take(weight, functools.partial(self._accumulate, weight, left, right), may_defer)
-        return None if is_taken else matmul(left.T, right)
+        if self._may_write(weight):
+            if may_defer and self._deferred is not None:
+                self._deferred.append((weight, functools.partial(self._accumulate, weight, left, right)))
+                return None
+            if self.is_fused:
+                self._accumulate(weight, left, right)
+                return None
+        return matmul(left.T, right)
 
     def take(self, weight: Tensor, accumulate: Callable[[], None], may_defer: bool = True) -> bool:
         """Run or defer a call that adds to `weight.grad`. False where autograd is to do the adding."""
@@ -83,11 +89,13 @@ class WeightGradients:
             self._is_accumulating and isinstance(weight, torch.nn.Parameter) and not compat.has_gradient_hooks(weight)
         )
 
-    @torch.no_grad()
     def _accumulate(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
-        if weight.grad is None:
+        if torch.is_grad_enabled():  # a deferred call runs outside backward
+            left, right = left.detach(), right.detach()
+        total = weight.grad
+        if total is None:
             weight.grad = wide_matmul(left.T, right, weight.grad_dtype or weight.dtype)  # type: ignore[attr-defined]
         elif self.is_fused:
-            add_matmul(weight.grad, left.T, right)
+            add_matmul(total, left.T, right)
         else:
-            weight.grad.add_(matmul(left.T, right))
+            total.add_(matmul(left.T, right))

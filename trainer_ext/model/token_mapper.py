@@ -37,18 +37,35 @@ class _Mask:
     in_rows: Documents
     kept: Documents | None  # of the tokens that are attended to or scored, if the others may be dropped
     token_shape: tuple[int, int]
-    picked: dict[int, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+    picked: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)  # keeps what has each id
 
-    def pick(self, tensor: Tensor) -> Tensor:
-        """The kept tokens of whatever has one entry a token, such as a rotary table."""
+    @functools.cached_property
+    def kept_in_order(self) -> Documents:
+        """For the layers, once they are given the kept tokens alone."""
+        assert self.kept is not None
+        return self.kept.in_order()
+
+    def pick(self, given: Any) -> Any:
+        """A layer's argument, with the kept tokens of whatever has one entry a token, such as a rotary table."""
+        if given is None or type(given) is bool:
+            return given
+        if given is self:
+            return self.kept_in_order
+        if not isinstance(given, Tensor | tuple):
+            return tree_map_only(Tensor, self.pick, given)
+        if id(given) not in self.picked:  # most layers are given the same ones
+            is_tuple = isinstance(given, tuple)
+            picked = tree_map_only(Tensor, self.pick, given) if is_tuple else self._pick_tokens(given)
+            self.picked[id(given)] = given, picked
+        return self.picked[id(given)][1]
+
+    def _pick_tokens(self, tensor: Any) -> Tensor:
         rows, length = self.token_shape
         if tensor.ndim < 2 or tensor.shape[0] not in (1, rows) or tensor.shape[1] != length:
             return tensor
         assert self.kept is not None and self.kept.order is not None
-        if id(tensor) not in self.picked:
-            order = self.kept.order if len(tensor) == rows else self.kept.order % length
-            self.picked[id(tensor)] = tensor, tensor.flatten(0, 1).index_select(0, order)[None]
-        return self.picked[id(tensor)][1]
+        order = self.kept.order if len(tensor) == rows else self.kept.order % length
+        return tensor.flatten(0, 1).index_select(0, order)[None]
 
     def unpick(self, hidden: Tensor) -> Tensor:
         """Whole rows, with zeros for the tokens that were dropped."""
@@ -136,22 +153,28 @@ class TokenMapper:
         self._needs_rows = any(kwargs.get(name) or getattr(config, name, False) for name in PER_TOKEN_OUTPUTS)
 
     def _before_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given, self._picked_by = (*args, *kwargs.values()), None
-        mask = next((each for each in given if isinstance(each, _Mask)), None)
+        self._picked_by = mask = None
+        needs_rows = self._needs_rows
+        for each in (*args, *kwargs.values()):
+            needs_rows |= isinstance(each, Cache)
+            if mask is None and isinstance(each, _Mask):
+                mask = each
         if mask is None:
             return None
-        documents, hidden = mask.in_rows, hidden_input(args, kwargs)
-        if mask.kept and not self._needs_rows and not any(isinstance(each, Cache) for each in given):
-            assert mask.kept.order is not None
-            documents, self._picked_by = mask.kept.in_order(), mask
-            self.tokens.enter((1, len(mask.kept.order)))
-            hidden = mask.pick(hidden) if layer is self._layers[0] else hidden
-            others = tree_map_only(Tensor, mask.pick, with_hidden_input(args, kwargs, None))  # type: ignore[arg-type]
-            args, kwargs = with_hidden_input(others[0], others[1], hidden)
-        return (
-            tuple(documents if each is mask else each for each in args),
-            {name: documents if each is mask else each for name, each in kwargs.items()},
-        )
+        if mask.kept is None or needs_rows:
+            return (
+                tuple([mask.in_rows if each is mask else each for each in args]),
+                {name: mask.in_rows if each is mask else each for name, each in kwargs.items()},
+            )
+        assert mask.kept.order is not None
+        self._picked_by = mask
+        self.tokens.enter((1, mask.kept.order.shape[0]))
+        hidden = hidden_input(args, kwargs)
+        if layer is self._layers[0]:
+            hidden = mask.pick(hidden)
+        args, kwargs = with_hidden_input(args, kwargs, None)  # type: ignore[arg-type]
+        picked = {name: mask.pick(each) for name, each in kwargs.items()}
+        return with_hidden_input(tuple(map(mask.pick, args)), picked, hidden)
 
     def _after_layers(self, _: nn.Module, __: Any, output: Any) -> Any:
         if self._picked_by is None:
