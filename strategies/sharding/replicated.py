@@ -18,22 +18,27 @@ from strategies.sharding.base import DataParallel, DeferredGradient, Part, Reduc
 from strategies.topology import Topology
 
 MAX_IN_FLIGHT = 2  # a reduction on gloo holds a second copy of its bucket
+ALIGNMENT_BYTES = 256  # cuBLAS has slower kernels for a dW whose address is less aligned
 
 
 @dataclass(eq=False)
 class _Bucket:
     dtype: torch.dtype
-    parameters: list[Tensor] = field(default_factory=list)
+    offsets: dict[Tensor, int] = field(default_factory=dict)  # of each parameter's gradient
     num_elements: int = 0
     awaited: set[Tensor] = field(default_factory=set)
 
+    def add(self, parameter: Tensor) -> None:
+        alignment = ALIGNMENT_BYTES // self.dtype.itemsize
+        offset = self.offsets[parameter] = -(-self.num_elements // alignment) * alignment
+        self.num_elements = offset + parameter.numel()
+
     def allocate(self) -> None:
-        self.flat = torch.zeros(self.num_elements, dtype=self.dtype, device=self.parameters[0].device)
-        self.awaited, offset = set(self.parameters), 0
-        for parameter in self.parameters:
+        self.flat = torch.zeros(self.num_elements, dtype=self.dtype, device=next(iter(self.offsets)).device)
+        self.awaited = set(self.offsets)
+        for parameter, offset in self.offsets.items():
             strides = torch.empty_like(parameter, device="meta").stride()
             _set_gradient(parameter, self.flat.as_strided(parameter.shape, strides, offset))
-            offset += parameter.numel()
 
 
 def _set_gradient(parameter: Tensor, gradient: Tensor) -> None:
@@ -66,8 +71,7 @@ class Replicated(DataParallel):
             num_bytes = (bucket.num_elements + parameter.numel()) * dtype.itemsize if bucket else 0
             if bucket is None or bucket.dtype != dtype or num_bytes > self.reduction.bucket_bytes:
                 self._unsent.append(bucket := _Bucket(dtype))
-            bucket.parameters.append(parameter)
-            bucket.num_elements += parameter.numel()
+            bucket.add(parameter)
             self._bucket_of[parameter] = bucket
             self._hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
         for bucket in self._unsent:
