@@ -54,7 +54,8 @@ def gradient_norm(placements: Placements, chosen: Iterable[Placement], order: fl
         if piece.is_primary
     ]
     world, device = placements.topology.world, placements.topology.device
-    norm = torch.nn.utils.get_total_norm(parts, order).to(device)
+    # Of no parts, torch gives a zero on the host, and to copy that would wait for the device.
+    norm = torch.nn.utils.get_total_norm(parts, order).to(device) if parts else torch.zeros((), device=device)
     if world.size == 1:
         return norm
     if order == torch.inf:
