@@ -14,6 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from strategies.context.access import Kernel, Route
 from strategies.context.attention import POSITIONS
 from strategies.context.masks import DeferredMask
+from strategies.ops.host_copy import read_on_host
 from strategies.overlay import Overlay
 from strategies.stack import ModelStructure
 from trainer_ext.model import token_mapper
@@ -95,7 +96,7 @@ def _defer(implementation: str, tile_elements: int, **request: Any) -> Any:
     is_square = request["kv_length"] == length and not request["kv_offset"]
     is_causal = request["mask_function"] is causal_mask_function and request.get("allow_is_causal_skip")
     may_skip = is_causal or (request.get("allow_is_bidirectional_skip") and not request.get("local_size"))
-    needs_none = implementation == "sdpa" and may_skip and (padding is None or padding.all())
+    needs_none = implementation == "sdpa" and may_skip and (padding is None or read_on_host(padding).all())
     if tile_length >= length or not is_square or needs_none:
         return ALL_MASK_ATTENTION_FUNCTIONS[implementation](**request)
 

@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from transformers import TrainingArguments
+from torch import nn
+from transformers import PreTrainedModel, TrainingArguments
 
 from strategies import compat
 from strategies.offload.activations import ActivationOffload
 from strategies.ops.attention import has_varlen_attention
 from strategies.ops.cross_entropy import has_fused_loss
+from strategies.ops.host_copy import forget_values
 from strategies.ops.matmul import has_wide_products
 from strategies.ops.rotary import FusedRotary
 from strategies.refusal import Refusal
@@ -23,6 +25,7 @@ from trainer_ext.model.token_mapper import TokenMapper
 from trainer_ext.model.token_trial import TokenVerdict, try_token_map
 
 _INSIST = "skip_padding=True turns it on"
+_PLAIN_TRAINS = (nn.Module.train, PreTrainedModel.train)  # they only set flags
 
 
 def autocast_dtype(args: TrainingArguments) -> torch.dtype | None:
@@ -41,6 +44,36 @@ def judge_tokens(structure: ModelStructure, skip_padding: bool | None, args: Tra
             "Leave it out."
         )
     return verdict
+
+
+@contextlib.contextmanager
+def _without_needless_train(model: nn.Module) -> Iterator[None]:
+    """`Trainer` calls `model.train()` for each micro-batch. Reading the flags costs far less than setting them."""
+    if "train" in vars(model):
+        yield
+        return
+
+    def train(mode: bool = True) -> nn.Module:
+        return model if mode is True and _is_all_training(model) else type(model).train(model, mode)
+
+    vars(model)["train"] = train
+    try:
+        yield
+    finally:
+        del vars(model)["train"]
+
+
+def _is_all_training(model: nn.Module) -> bool:
+    """And whether `train` would do nothing but say so again."""
+    modules: list[nn.Module | None] = [model]
+    for module in modules:  # the list grows on the way
+        if module is None:
+            continue
+        has_own_train = type(module).train not in _PLAIN_TRAINS or ("train" in vars(module) and module is not model)
+        if has_own_train or not module.training:
+            return False
+        modules += module._modules.values()
+    return True
 
 
 class Shortcuts:
@@ -78,6 +111,8 @@ class Shortcuts:
         """`may_change_weights`: the user's code runs in the middle of the step, and could write to `.data`."""
         split, gradients, casts = self.split, self.split.state.gradients, self.split.state.casts
         split.dropouts.refresh()
+        if has_own_loss:  # it holds the batch
+            forget_values()
         self._skips = self.why_padding_stays(has_own_loss) is None
         config = split.structure.config
         self._maps_tokens = (
@@ -102,6 +137,7 @@ class Shortcuts:
         """Around forward and backward."""
         structure, casts = self.split.structure, self.split.state.casts
         with contextlib.ExitStack() as stack:
+            stack.enter_context(_without_needless_train(structure.model))
             stack.enter_context(self.loss.active())
             stack.enter_context(self.rotary.active())
             if self._maps_tokens:

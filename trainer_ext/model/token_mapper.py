@@ -14,13 +14,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, Cache
+from transformers import AttentionInterface, AttentionMaskInterface, Cache, masking_utils
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from strategies.compat import tree_map_only
 from strategies.ops.attention import attend, has_varlen_attention
 from strategies.ops.casts import compute_dtype
+from strategies.ops.host_copy import known_values, note_values, read_on_host
 from strategies.ops.lazy_rows import LazyRows, Share
 from strategies.ops.token_map import Documents, TokenMap, find_documents
 from strategies.stack import ModelStructure, hidden_input, hidden_output, with_hidden_input, with_hidden_output
@@ -100,6 +101,7 @@ class TokenMapper:
         config, layers = self.structure.config, self._layers
         before, self._get_targets = config._attn_implementation, get_targets
         with contextlib.ExitStack() as hooks:
+            hooks.enter_context(_following_padding())
             hooks.enter_context(self.structure.base.register_forward_pre_hook(self._before_model, with_kwargs=True))
             for layer in layers:  # outside the hooks of sequence parallelism
                 hooks.enter_context(layer.register_forward_pre_hook(self._before_layer, with_kwargs=True, prepend=True))
@@ -118,14 +120,16 @@ class TokenMapper:
             return self._own_mask(request, otherwise)
         window, ids, padding = rule.get("window"), rule.get("document_ids"), request["attention_mask"]
         window = window if window and window < length else None
-        is_real = torch.ones(rows, length, dtype=torch.bool, device="cpu") if padding is None else padding.cpu()
+        is_real = torch.ones(rows, length, dtype=torch.bool, device="cpu") if padding is None else read_on_host(padding)
         if window is None and ids is None and is_real.all():
             return None if request["allow_is_causal_skip"] else self._own_mask(request, otherwise)
         if is_real.shape != (rows, length):
             return self._own_mask(request, otherwise)
 
+        ids = None if ids is None else ids.cpu()  # transformers has just waited for them itself
+
         def documents(is_kept: Tensor) -> Documents | None:
-            found = find_documents(is_real, None if ids is None else ids.cpu(), is_kept, request["device"])
+            found = find_documents(is_real, ids, is_kept, request["device"])
             return found and dataclasses.replace(found, window=window, has_kernel=_has_kernel(request))
 
         if (in_rows := documents(torch.ones_like(is_real))) is None:
@@ -186,6 +190,25 @@ class TokenMapper:
 def _has_kernel(request: dict[str, Any]) -> bool:
     device = request["device"]
     return has_varlen_attention(device, compute_dtype(torch.empty(0, dtype=request["dtype"], device=device)))
+
+
+@contextlib.contextmanager
+def _following_padding() -> Iterator[None]:
+    """transformers casts a padding mask to bool before we see it. Where the host knows the one, it knows the other."""
+    prepare = masking_utils._preprocess_mask_arguments
+
+    def noting(config: Any, inputs_embeds: Tensor, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
+        results = prepare(config, inputs_embeds, attention_mask, *args, **kwargs)
+        is_given = isinstance(attention_mask, Tensor) and isinstance(results[1], Tensor)
+        if is_given and (on_host := known_values(attention_mask)) is not None:
+            note_values(results[1], on_host.to(results[1].dtype))
+        return results
+
+    masking_utils._preprocess_mask_arguments = noting  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        masking_utils._preprocess_mask_arguments = prepare
 
 
 def _read_rule(function: Callable[..., Any]) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from strategies.compat import tree_flatten, tree_leaves, tree_unflatten
+from strategies.ops.host_copy import known_values, note_values
 from strategies.pipeline.absent import Watch, absent_in
 from strategies.pipeline.passage import Arguments, Key, Passage
 from strategies.pipeline.record import Call, Habits, Record
@@ -132,7 +133,11 @@ def rehearsed_generation() -> Any:
 
 def fresh_copy(inputs: Any) -> Any:
     """A loss may pop labels or mask tokens in place, and the next chunk must start from the same batch."""
-    return copy.deepcopy(inputs)
+    copied = copy.deepcopy(inputs)
+    for name, value in inputs.items() if isinstance(inputs, Mapping) else ():
+        if isinstance(value, Tensor) and (on_host := known_values(value)) is not None:
+            note_values(copied[name], on_host)
+    return copied
 
 
 def _as_rehearsed(arguments: Arguments, rehearsed: Arguments) -> Arguments:

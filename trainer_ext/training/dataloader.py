@@ -9,7 +9,7 @@ import functools
 import itertools
 import pickle
 import zlib
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +20,7 @@ from accelerate.utils import find_batch_size, send_to_device
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 from transformers.trainer_utils import seed_worker
 
+from strategies.ops.host_copy import note_values, to_device
 from strategies.refusal import Refusal
 from trainer_ext.runtime.rng import RngScope, RngTracker
 from trainer_ext.training.same_data import check_same_data, fingerprint
@@ -177,6 +178,7 @@ class LoaderIterator:
                     check_same_data(getattr(self.loader, "dataset", None), info, self.loader.rng_tracker.topology)
                 state.batch = self.info = info
                 self.loader.end_of_dataloader = info.is_last
+                batch = _with_tokens_on_device(batch, accelerator.device)
                 yield send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
         finally:
             state.batch = None
@@ -191,6 +193,21 @@ class LoaderIterator:
                 if len(checksums.wait().unique()) > 1:
                     read = [(group.broadcast_object(batch, 0), info) for batch, info in read]
             yield from read
+
+
+def _with_tokens_on_device(batch: Any, device: torch.device) -> Any:
+    """Sends ids, masks and labels without a wait, and notes their values, so that reading them needs none either."""
+    if device.type != "cuda" or not isinstance(batch, dict | UserDict):
+        return batch
+    moved = copy.copy(batch)
+    for name, value in batch.items():
+        is_on_host = type(value) is torch.Tensor and value.device.type == "cpu" and value.layout == torch.strided
+        if is_on_host and value.ndim == 2 and value.dtype in (torch.int64, torch.int32, torch.bool):
+            on_host = value.clone()  # a collator may fill the same memory again
+            moved[name] = to_device(on_host, device)
+            if not moved[name].is_inference():  # which has no version
+                note_values(moved[name], on_host)
+    return moved
 
 
 def _checksum(value: Any, total: int = 0) -> int:
