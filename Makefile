@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+GPU_JOBS ?= 4
 
-.PHONY: demo test test-wide test-faults test-gpu test-trl test-memory test-families test-versions lint bench
+.PHONY: demo test test-wide test-faults test-gpu test-gpu-lines test-trl test-memory test-families test-versions lint bench
 
 # On the CPU, so that it runs on a machine with fewer than two GPUs.
 demo: $(INSTALLED)
@@ -21,8 +22,13 @@ test-faults: $(INSTALLED)
 	$(BIN)/python -m pytest tests/runtime/kill_runs.py
 
 # Fails where there is no GPU. Ranks share one where there are too few.
-test-gpu: $(INSTALLED)
-	$(BIN)/python -m pytest --device cuda -m parity
+# `make test-gpu GPU_PYTHON=python3` takes the machine's own Python, and installs nothing.
+test-gpu: $(if $(GPU_PYTHON),,$(INSTALLED))
+	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest --device cuda -m parity --numprocesses $(GPU_JOBS)
+
+# Fails if a line that only a GPU reaches did not run on the pretend one.
+test-gpu-lines: $(INSTALLED)
+	$(BIN)/python tests/gpu/cuda_lines.py
 
 # Every cell of the table in docs/trl.md, of which `make test` takes a few.
 test-trl: $(INSTALLED)

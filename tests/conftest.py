@@ -38,7 +38,7 @@ def missing_package(config, report):
     """The optional package whose absence made this fail. Only a GPU machine's own Python is excused for that."""
     if report.failed and config.getoption("device") == "cuda":
         for name in OPTIONAL_PACKAGES:
-            if re.search(rf"No module named '{name}[.']|requires {name}\b", str(report.longrepr)):
+            if re.search(rf"No module named '{name}[.']|(requires|pip install)[ \w-]* {name}\b", str(report.longrepr)):
                 return name if importlib.util.find_spec(name) is None else None
     return None
 
@@ -75,6 +75,8 @@ def is_wide(item):
 
 def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if item.get_closest_marker("cuda") and config.getoption("device") == "cpu"]
+    if config.getoption("device") != "cuda":
+        left_out += [item for item in items if item.get_closest_marker("real_gpu")]
     for marker in ("trl_matrix", "memory_matrix"):
         if marker not in config.getoption("markexpr"):
             left_out += [item for item in items if item.get_closest_marker(marker)]

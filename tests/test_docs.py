@@ -27,6 +27,8 @@ import transformers
 from ranks import ROOT, run_ranks
 from recipe_models import save_tiny_model
 
+pytest.importorskip("trl")  # without it, the DPO recipe exits as it is imported
+
 import trainer_ext
 from recipes.__main__ import find_script
 from recipes.common import settings as settings_module

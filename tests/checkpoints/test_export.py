@@ -12,6 +12,7 @@ from ranks import run_ranks
 
 from trainer_ext.cli import main
 
+pytestmark = pytest.mark.parity
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 small = functools.partial(tiny_model, num_hidden_layers=2)
 

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import peft
 import pytest
 import torch
-from ranks import free_port, run_ranks
+from accelerate import PartialState
+from ranks import DEVICE, free_port, run_ranks
 from recipe_models import CHAT_TEMPLATE, byte_tokenizer, save_tiny_model, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 from transformers.utils import logging
@@ -71,6 +72,7 @@ def train(num_ranks, folder, *words):
         datasets.config.HF_DATASETS_CACHE = folder / "cache"
         transformers.dynamic_module_utils.HF_MODULES_CACHE = str(folder / "modules")
         main(["train", *words])
+        assert PartialState().device.type == ("cpu" if "--use_cpu" in words else DEVICE)
 
     run_ranks(num_ranks, command)
     return history(folder)
@@ -134,6 +136,7 @@ def test_other_launchers(models, tmp_path, launcher):
     assert done.stdout.count("Finished at step 2") == 1
 
 
+@pytest.mark.parity
 def test_a_stream(models, tmp_path):
     flags = [*short_run(models["llama"], tmp_path), "--streaming", "--sharding=stage3"]
     before, after = train(2, tmp_path, "llama", *flags)["eval_loss"]
@@ -141,6 +144,7 @@ def test_a_stream(models, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["--sharding=stage3", "--pipeline_parallel_degree=2"])
+@pytest.mark.parity
 def test_a_run_that_diverges_fails_and_saves_no_model(models, tmp_path, layout):
     flags = [*short_run(models["gpt2"], tmp_path), layout, "--learning_rate=1e30", "--hold_out_every=0"]
     flags += ["--max_steps=4", "--logging_steps=9", "--save_strategy=steps", "--save_steps=1", "--save_total_limit=1"]
@@ -179,6 +183,7 @@ def test_one_save_shows_one_progress_bar(tmp_path):
     assert AutoModelForCausalLM.from_pretrained(tmp_path).config.hidden_size == 32
 
 
+@pytest.mark.parity
 def test_lora_on_chat_saves_an_adapter_that_peft_loads(models, tmp_path):
     flags = [flag for flag in short_run(models["llama"], tmp_path) if "train_file" not in flag]
     flags += ["--max_length=96", "--max_eval_rows=4", "--lora_rank=2", "--lora_target_modules", "v_proj"]
@@ -226,6 +231,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
     assert train(1, tmp_path, "llama", *flags, "--trust_remote_code")["step"][-1] == 1
 
 
+@pytest.mark.parity
 def test_dpo_learns_to_prefer_the_chosen_answers(models, tmp_path):
     rows = [{"prompt": f"{n} is", "chosen": " fine", "rejected": " BAD"} for n in range(40)]
     (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -1,5 +1,6 @@
 """Run a function on real ranks, forked from a server that has done the slow imports once."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -45,6 +46,26 @@ def _use_device(device, rank, world_size):
         os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
+@contextlib.contextmanager
+def _on_pretend_gpu(file):
+    """Leaves what it saw in `file`. For `make test-gpu-lines`, it also notes which lines ran."""
+    import pretend_gpu
+
+    measuring = None
+    if folder := os.environ.get("PRETEND_COVERAGE"):
+        import coverage
+
+        packages = [f"{ROOT}/{name}/*" for name in ("strategies", "trainer_ext", "recipes")]
+        measuring = coverage.Coverage(f"{folder}/lines", data_suffix=True, include=packages)
+        measuring.set_option("run:disable_warnings", ["no-data-collected"])
+        measuring.start()
+    yield
+    if measuring:
+        measuring.stop()
+        measuring.save()
+    file.write_bytes(pickle.dumps((pretend_gpu.findings(), pretend_gpu.nccl_calls())))
+
+
 def _rank_main(task, rank, world_size, port, folder, device):
     import torch
     from torch.utils._pytree import tree_map_only
@@ -66,11 +87,8 @@ def _rank_main(task, rank, world_size, port, folder, device):
     try:
         _use_device(device, rank, world_size)
         function, args, kwargs = pickle.loads(task)
-        result = tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*args, **kwargs))
-        if device == "pretend":
-            import pretend_gpu
-
-            (folder / f"{rank}.seen").write_bytes(pickle.dumps((pretend_gpu.findings(), pretend_gpu.nccl_calls())))
+        with _on_pretend_gpu(folder / f"{rank}.seen") if device == "pretend" else contextlib.nullcontext():
+            result = tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*args, **kwargs))
     except BaseException:
         (folder / f"{rank}.error").write_text(traceback.format_exc())
         os._exit(1)

@@ -96,7 +96,8 @@ class LazyUnlessUpstream(Script):
     def trainer(self, layout, folder):
         def load(*args, **kwargs):
             if layout is None:
-                return kwargs.pop("model_class").from_pretrained(*args, **kwargs)
+                # On a GPU it would fetch kernels from the hub, which our layouts go without.
+                return kwargs.pop("model_class").from_pretrained(*args, **kwargs, use_kernels=False)
             # Only rank 0 draws the reference run's new weights.
             torch.manual_seed(torch.initial_seed() + torch.distributed.get_rank())
             return load_lazily(*args, **kwargs)
@@ -111,12 +112,14 @@ class LazyUnlessUpstream(Script):
             return Script.trainer(self.but(model=build), layout, folder)
 
 
+@pytest.mark.parity
 def test_a_tied_model_with_fused_projections_trains_as_its_reference(tmp_path):
     folder = saved(tmp_path, "gpt2")
     script = LazyUnlessUpstream(lambda load: load(folder, model_class=transformers.AutoModelForCausalLM))
     assert_matches_reference(script, TP2, PP2, STAGE3, {})
 
 
+@pytest.mark.parity
 def test_lora_and_a_new_head_train_as_their_reference(tmp_path):
     folder = saved(tmp_path)
 
@@ -130,12 +133,14 @@ def test_lora_and_a_new_head_train_as_their_reference(tmp_path):
     assert_matches_reference(LazyUnlessUpstream(build, text_rows(task="SequenceClassification")), TP2, PP2, STAGE3)
 
 
+@pytest.mark.parity
 def test_fused_experts_are_read_and_saved_under_sharding(tmp_path):
     folder = saved(tmp_path, "mixtral", num_local_experts=3, num_hidden_layers=2)
     script = LazyUnlessUpstream(lambda load: load(folder, model_class=transformers.AutoModelForCausalLM))
     assert_matches_reference(script, STAGE3)
 
 
+@pytest.mark.parity
 def test_a_weight_changed_on_rank_0_alone_is_everyones(tmp_path):
     folder = saved(tmp_path / "model")
 

@@ -32,6 +32,7 @@ from strategies.ops.weight_gradients import WeightGradients
 from strategies.placements import local_part
 from trainer_ext import load_lazily
 
+pytestmark = pytest.mark.parity
 EP2, EP4 = ({"expert_parallel_degree": degree} for degree in (2, 4))
 AUXILIARY = {"output_router_logits": True, "router_aux_loss_coef": 0.1}
 LORA = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -332,7 +333,7 @@ def test_the_load_is_logged(layout):
         model = mixtral(4)
         for layer in model.model.layers:
             layer.mlp.experts.register_forward_pre_hook(
-                lambda _, args: (args[0], args[1] * 0 + torch.arange(2), args[2])
+                lambda _, args: (args[0], args[1] * 0 + torch.arange(2).to(args[1]), args[2])
             )
         return model
 

@@ -28,6 +28,7 @@ from parity import (
     text_rows,
     tiny_model,
 )
+from pretend_gpu import Call, deadlock
 from ranks import ROOT, run_ranks
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -230,10 +231,10 @@ def record_transfers(trainer):
             if func.namespace == "c10d":
                 at = next(index for index, each in enumerate(args) if isinstance(each, torch.ScriptObject))
                 group, (tensor, *_) = dist.ProcessGroup.unbox(args[at]), tree_leaves(args)
-                name = {"send": "isend", "recv_": "irecv"}.get(func._opname, func._opname)
+                name = "recv" if func._opname == "recv_" else func._opname
                 ranks = dist.get_process_group_ranks(group)
-                peers = ranks[args[at + 1]] if name in ("isend", "irecv") else tuple(ranks)
-                calls.append((name, peers, group.group_name, tuple(tensor.shape), tensor.dtype))
+                peers = (ranks[args[at + 1]],) if name in ("send", "recv") else tuple(ranks)
+                calls.append(Call(name, group.group_name, peers, (tuple(tensor.shape), tensor.dtype)))
             return NotImplemented if DTensor in types else func(*args, **kwargs or {})
 
     with Recording():
@@ -242,31 +243,15 @@ def record_transfers(trainer):
 
 
 def replay(ranks):
-    """Under NCCL's rules at their strictest: no buffering, no tags, and every call blocks. Returns what is left."""
-    ranks, has_moved = [list(calls) for calls in ranks], True
-    while has_moved:
-        has_moved = False
-        for rank, calls in enumerate(ranks):
-            if not calls or calls[0][0] == "irecv":
-                continue
-            name, peers, *payload = calls[0]
-            wanted = (
-                {rank: calls[0], peers: ("irecv", rank, *payload)}
-                if name == "isend"
-                else dict.fromkeys(peers, calls[0])
-            )
-            if all(ranks[each][:1] == [call] for each, call in wanted.items()):
-                has_moved = True
-                for each in wanted:
-                    del ranks[each][0]
-    return ranks
+    """Where ranks are stuck, if the calls on their CPU groups block as well."""
+    return deadlock([[[call] for call in calls] for calls in ranks])
 
 
 @pytest.mark.parametrize("layout", [schedule("ZBV", 2) | STAGE3, schedule("VPP", 2) | SP2], ids=str)
 def test_collectives_beside_a_pipeline_finish_under_nccls_rules(layout):
     ranks = on_ranks(WithNativeCollectives(family("gpt2").model), layout, record_transfers, ranks=4)
-    assert {"isend", "_allgather_base_", "_reduce_scatter_base_"} <= {name for name, *_ in ranks[0]}
-    assert replay(ranks) == [[]] * 4
+    assert {"send", "_allgather_base_", "_reduce_scatter_base_"} <= {call.name for call in ranks[0]}
+    assert not replay(ranks)
 
 
 @pytest.mark.parametrize("layout", [schedule("1F1B", 1, 3), schedule("VPP", 2, 3), schedule("ZBV", 2, 3)], ids=str)
@@ -275,13 +260,14 @@ def test_the_calls_of_real_ranks_finish_under_nccls_rules(layout):
         micro_batches=5, args={"eval_strategy": "steps", "eval_steps": 1}, extras={"eval_dataset": text_rows(3)}
     )
     ranks = on_ranks(script, layout, record_transfers, ranks=3)
-    assert any(dtype == torch.int64 for *_, dtype in ranks[1]), "shape headers"
+    assert any(call.payload[1] == torch.int64 for call in ranks[1]), "shape headers"
     is_tied_across_ranks = layout["pipeline_schedule_mode"] != "ZBV"
-    assert any(shape == (67, 32) for *_, shape, _ in ranks[0]) == is_tied_across_ranks
-    assert replay(ranks) == [[], [], []]
+    assert any(call.payload[0] == (67, 32) for call in ranks[0]) == is_tied_across_ranks
+    assert not replay(ranks)
     # The replay can fail: it does where rank 1 sends back before it has received anything.
-    ranks[1].insert(0, ranks[1].pop(next(i for i, call in enumerate(ranks[1]) if call[:2] == ("isend", 0))))
-    assert replay(ranks) != [[], [], []]
+    first_send_back = next(i for i, call in enumerate(ranks[1]) if (call.name, call.peers) == ("send", (0,)))
+    ranks[1].insert(0, ranks[1].pop(first_send_back))
+    assert replay(ranks)
 
 
 def test_a_real_step_is_drawn_and_traced(tmp_path):

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import inspect
+import threading
 
 import torch
 import torch.distributed as dist
@@ -21,11 +23,18 @@ _COLLECTIVES = (
 )
 _UNSUPPORTED_DTYPES = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 
+
+class _ThreadState(threading.local):
+    """A save may use its own group on another thread."""
+
+    is_batching = False
+    is_sending_objects = False
+
+
 _nccl_groups = set()  # by name
 _streams = collections.defaultdict(lambda: Stream(is_nccl=True))  # one for each communicator
 _batches = []
-_is_batching = False
-_is_sending_objects = False
+_thread = _ThreadState()
 
 
 def nccl_calls():
@@ -36,6 +45,7 @@ def nccl_calls():
 def install():
     c10d = dist.distributed_c10d
     c10d._new_process_group_helper = _on_gloo(c10d._new_process_group_helper)
+    c10d._new_group_with_tag = _inheriting_nccl(c10d._new_group_with_tag)
     dist.get_backend = _telling_nccl(dist.get_backend)
     dist.batch_isend_irecv = _as_one_batch(dist.batch_isend_irecv)
     for name in ("all_gather_object", "broadcast_object_list"):
@@ -56,6 +66,16 @@ def _on_gloo(new_group):
     return new_gloo_group
 
 
+def _inheriting_nccl(new_group):
+    """A group that names no backend takes the default group's."""
+
+    def new_group_like_the_default(*args, **kwargs):
+        arguments = inspect.signature(new_group).bind(*args, **kwargs).arguments
+        return new_group(**arguments | {"backend": arguments.get("backend") or dist.get_backend()})
+
+    return new_group_like_the_default
+
+
 def _telling_nccl(get_backend):
     def backend_of(group=None):
         backend = get_backend(group)
@@ -66,13 +86,13 @@ def _telling_nccl(get_backend):
 
 def _as_one_batch(batch_isend_irecv):
     def start_batch(operations):
-        global _is_batching
-        _batches.append([])
-        _is_batching = True
+        if dist.get_backend(operations[0].group) == "nccl":
+            _batches.append([])
+        _thread.is_batching = True
         try:
             return batch_isend_irecv(operations)
         finally:
-            _is_batching = False
+            _thread.is_batching = False
 
     return start_batch
 
@@ -82,12 +102,11 @@ def _with_objects(collective):
 
     @functools.wraps(collective)
     def send_objects(*args, **kwargs):
-        global _is_sending_objects
-        _is_sending_objects = True
+        _thread.is_sending_objects = True
         try:
             return collective(*args, **kwargs)
         finally:
-            _is_sending_objects = False
+            _thread.is_sending_objects = False
 
     return send_objects
 
@@ -95,7 +114,7 @@ def _with_objects(collective):
 def _checked(name, method):
     def call(group, *args, **kwargs):
         is_nccl = group.group_name in _nccl_groups
-        tensors = [] if _is_sending_objects else tensors_in(args)
+        tensors = [] if _thread.is_sending_objects else tensors_in(args)
         for tensor in tensors:
             if problem := _problem_with(tensor, is_nccl):
                 records.report("NCCL", f"{name} of {problem} at {records.place()}")
@@ -130,10 +149,10 @@ def _list_call(name, group, args, tensors):
     communicator = group.group_name
     if name in _TRANSFERS:
         peers = (peers[args[1]],)
-        if not _is_batching:  # a lone transfer uses a communicator of its pair, so it never meets a batched one
+        if not _thread.is_batching:  # a lone transfer uses a communicator of its pair, so it never meets a batched one
             communicator = (group.group_name, *sorted((*peers, dist.get_rank())))
     num_bytes = tensors[0].nbytes if tensors and name not in _ALL_TO_ALLS else None
-    if not _is_batching:
+    if not _thread.is_batching:
         _batches.append([])
     _batches[-1].append(Call(name, communicator, peers, num_bytes, records.place()))
     return communicator

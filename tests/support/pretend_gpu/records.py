@@ -34,12 +34,12 @@ def place():
 
 
 def _blamed_frame():
-    """The innermost caller that is neither torch's plumbing nor the pretend GPU."""
+    """The innermost caller that is neither torch's plumbing nor the tests' harness."""
     frame = sys._getframe()
     while True:
-        path = frame.f_code.co_filename
+        path = frame.f_globals.get("__file__") or ""  # a pickled function's code has lost the name of its file
         if "/tests/" in path:
-            if "/pretend_gpu/" not in path:
+            if "/tests/support/" not in path:
                 return frame, path.rpartition("/")[2]
         elif match := _BLAMED.match(path):
             return frame, match[1]

@@ -28,6 +28,7 @@ def install():
         setattr(Tensor, name, _Whereabouts(name, answer))
     for method in (to, cpu, cuda, type_as, pin_memory, is_pinned, get_device, record_stream, tolist, numpy):
         setattr(Tensor, method.__name__, method)
+    torch.UntypedStorage.clone = _clone_storage
     Tensor._make_wrapper_subclass = staticmethod(_make_wrapper_subclass)
     if compat := sys.modules.get("strategies.compat"):  # it took the original as it was imported
         compat.make_wrapper_subclass = _make_wrapper_subclass
@@ -80,6 +81,12 @@ def _factory(make, follows_source):
         return result
 
     return factory
+
+
+def _clone_storage(storage):
+    """For `deepcopy`. A storage's own device stays the CPU, so its own `clone` would leave the GPU."""
+    with torch.no_grad():
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
 
 def _make_wrapper_subclass(cls, *args, **kwargs):

@@ -33,13 +33,14 @@ def install():
 
     JITFunction.run = launch
     JITFunction.__call__ = lambda kernel, *args, **kwargs: interpreted(kernel.fn)(*args, **kwargs)
-    libdevice.tanh = _tanh  # the interpreter has no libdevice
+    for function in (np.tanh, np.expm1, np.log1p):  # the interpreter has no libdevice
+        setattr(libdevice, function.__name__, functools.partial(_elementwise, function))
     _round_to_bfloat16(interpreter)
     _allow_scalars_as_indices(interpreter)
 
 
-def _tanh(values):
-    handle = type(values.handle)(np.tanh(values.handle.data), values.handle.dtype)
+def _elementwise(function, values):
+    handle = type(values.handle)(function(values.handle.data), values.handle.dtype)
     return type(values)(handle, values.type)
 
 

@@ -5,6 +5,9 @@ import os
 
 import pytest
 import torch
+import torch.distributed as dist
+import transformers
+from kernel_calls import FAST_KERNELS, counting_kernel_calls
 from parity import (
     ADAMW,
     CP2,
@@ -15,6 +18,7 @@ from parity import (
     STAGE3,
     TP2,
     Script,
+    assert_alike,
     assert_matches_reference,
     collate,
     family,
@@ -33,6 +37,20 @@ pytestmark = [pytest.mark.parity, pytest.mark.cuda]
 ZBV = PP2 | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}
 
 
+def trial_verdicts(dtype):
+    trials = has_wide_products, has_fused_loss, has_varlen_attention
+    return [passes(torch.device("cuda", 0), dtype) for passes in trials]
+
+
+def called_by_any_rank(calls):
+    """A pipeline has the loss on one stage alone."""
+    everyones = [set(calls)]
+    if dist.is_initialized():
+        everyones *= dist.get_world_size()
+        dist.all_gather_object(everyones, set(calls))
+    return set().union(*everyones)
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("fp16", 2e-3)])
 def test_mixed_precision_with_fused_adamw_and_clipping(precision, tolerance):
     script = Script(args=ADAMW | {precision: True, "max_grad_norm": 0.5, "adam_epsilon": 0.1})
@@ -42,22 +60,44 @@ def test_mixed_precision_with_fused_adamw_and_clipping(precision, tolerance):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_gpu_kernels_pass_their_trials(dtype):
     """Or the tests below would compare the plain path with itself."""
-    trials = has_wide_products, has_fused_loss, has_varlen_attention
-    assert run_ranks(1, lambda: [passes(torch.device("cuda", 0), dtype) for passes in trials]) == [[True] * 3]
+    assert run_ranks(1, trial_verdicts, dtype) == [[True] * 3]
 
 
+@pytest.mark.parametrize("collator", [functools.partial(collate, side="left"), packed], ids=["padded", "packed"])
 @pytest.mark.parametrize("layouts", [[{}], [STAGE3, SP2, CP2, ZBV]], ids=["one rank", "split"])
-def test_the_fast_paths_keep_the_result(layouts):
+def test_the_fast_kernels_are_called_and_keep_the_result(layouts, collator):
     def in_chunks(trainer):
         cross_entropy.CHUNK_ELEMENTS = 67
-        trainer.train()
+        with counting_kernel_calls() as calls:
+            trainer.train()
+        if type(trainer) is not transformers.Trainer:
+            assert called_by_any_rank(calls) == FAST_KERNELS
 
-    script = family("gemma2", sliding_window=5).but(args={"bf16": True}, run=in_chunks)
-    for collator in (functools.partial(collate, side="left"), packed):
-        each = script.but(extras={"data_collator": collator})
-        assert_matches_reference(each, *layouts, ranks=2 if layouts[0] else 1, tolerance=1e-2)
+    # Gemma 2 also caps its attention scores, which no kernel does.
+    script = family("gemma3_text", sliding_window=5, final_logit_softcapping=5.0)
+    script = script.but(args={"bf16": True}, extras={"data_collator": collator}, run=in_chunks)
+    assert_matches_reference(script, *layouts, ranks=2 if layouts[0] else 1, tolerance=1e-2)
 
 
+def test_experts_in_bf16_take_the_grouped_kernel(tmp_path):
+    """Only bf16 weights have one. Their updates are too coarse to compare, so this compares the gradient's norm."""
+
+    def first_step(layout):
+        trainer = script.trainer(layout, tmp_path)
+        with counting_kernel_calls() as calls:
+            trainer.train()
+        assert layout is None or calls["grouped product"]
+        return [trainer.state.log_history[0][key] for key in ("loss", "grad_norm")]
+
+    # Each token takes both experts, so that no rounding can change its route.
+    mixture = family("mixtral", num_local_experts=2, num_hidden_layers=2, intermediate_size=48)
+    script = mixture.but(model=lambda: mixture.model().bfloat16(), args={"max_steps": 1})
+    layouts = [{"expert_parallel_degree": 2} | each for each in ({}, STAGE3, TP2)]
+    (want,) = run_ranks(1, first_step, None)
+    assert_alike(run_ranks(2, lambda: [first_step(each) for each in layouts]), [[want] * 3] * 2, 2e-2)
+
+
+@pytest.mark.real_gpu
 def test_layers_compiled_by_inductor():
     script = family("llama", num_hidden_layers=2).but(
         rows=text_rows(lengths=(8, 9)), args={"torch_compile": True, "tf32": False}
@@ -65,6 +105,7 @@ def test_layers_compiled_by_inductor():
     assert_matches_reference(script, STAGE3, SP2, PP2)
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize(
     ("layout", "ranks"),
     [({"pipeline_parallel_degree": 4}, 4), (PP2 | {"virtual_pp_degree": 2}, 2), (ZBV | STAGE3, 4)],
@@ -80,6 +121,7 @@ def test_pipelines_whose_activations_exceed_nccls_buffers(layout, ranks):
     assert_matches_reference(script, layout, ranks=ranks)
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("layout", [STAGE3 | PP2, {"pipeline_parallel_degree": 4}, TP2], ids=str)
 def test_every_communicator_exists_once_the_first_trainer_is_built(layout, tmp_path):
     def count():
@@ -104,6 +146,7 @@ def test_ranks_on_the_cpu_of_a_machine_with_a_gpu():
     assert_matches_reference(Script(args={"use_cpu": True}, run=run), STAGE3, SP2, PP2)
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("layout", [{}, STAGE3, SP2, ZBV], ids=str)
 def test_offloading_while_the_device_is_busy(layout):
     """Tensors of megabytes, so that a copy which nobody waited for would still be under way."""

@@ -1,0 +1,104 @@
+"""The code for GPUs that a plain training run does not reach, on the pretend GPU."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from parity import PP2, STAGE3, TP2, Script, assert_alike, family
+from ranks import run_ranks
+
+from trainer_ext import AutoParallelArguments
+
+pytestmark = pytest.mark.wide
+SMALL = family("llama", num_hidden_layers=2)
+
+
+def on_pretend_ranks(script, layout, function, folder):
+    return run_ranks(2, lambda: function(script.trainer(layout, folder)), device="pretend")
+
+
+def test_a_pipelines_timeline_is_read_from_events(tmp_path):
+    def record(trainer):
+        trainer.train()
+        return trainer.pipeline_timeline()
+
+    timeline, _ = on_pretend_ranks(SMALL, PP2, record, tmp_path)
+    assert [len(jobs) for jobs in timeline.ranks] == [8, 8]
+    assert 0 < timeline.idle_share < 1
+
+
+def test_cuda_graphs_are_refused_for_a_split_model(tmp_path):
+    def build():
+        with pytest.raises(ValueError, match="a CUDA graph cannot replay"):
+            AutoParallelArguments(str(tmp_path), **TP2, torch_compile_mode="reduce-overhead")
+
+    run_ranks(2, build, device="pretend")
+
+
+def test_a_sharded_model_generates(tmp_path):
+    def generate(trainer):
+        prompt = torch.tensor([[5, 6, 7]], device=trainer.args.device)
+        return trainer.model.eval().generate(prompt, max_new_tokens=3, do_sample=False).tolist()
+
+    (want,) = run_ranks(1, lambda: generate(SMALL.trainer(None, tmp_path)), device="cpu")
+    assert on_pretend_ranks(SMALL, STAGE3, generate, tmp_path) == [want] * 2
+
+
+def test_a_checkpoint_of_the_upstream_trainer_resumes(tmp_path):
+    saving = SMALL.but(args={"save_strategy": "steps", "save_steps": 1})
+    resuming = SMALL.but(run=lambda trainer: trainer.train(str(tmp_path / "checkpoint-1")).global_step)
+    (want,) = run_ranks(1, saving.outcome, None, tmp_path, device="pretend")
+    for outcome in run_ranks(2, resuming.outcome, STAGE3, tmp_path / "resumed", device="pretend"):
+        assert_alike(outcome["logs"][:2], want["logs"][:2])
+
+
+class Normalizing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = torch.nn.Conv2d(3, 4, 3, padding=1)
+        self.dtypes = set()
+
+    def forward(self, pixel_values, labels):
+        normalized = F.group_norm(self.convolution(pixel_values), 2)
+        self.dtypes.add(normalized.dtype)
+        return {"loss": F.cross_entropy(normalized.mean((2, 3)), labels)}
+
+
+def test_strips_take_a_group_norm_in_fp32_as_cudas_autocast_does(tmp_path):
+    def dtypes(trainer):
+        trainer.train()
+        return trainer.model.dtypes
+
+    rows = [{"pixel_values": torch.randn(3, 8, 64), "labels": 1}] * 16
+    script = Script(Normalizing, rows, {"bf16": True}, extras={"data_collator": transformers.default_data_collator})
+    assert on_pretend_ranks(script, TP2, dtypes, tmp_path) == [{torch.float32}] * 2
+
+
+def test_the_planner_measures_the_gpu_and_its_link():
+    def measure():
+        from trainer_ext.planner import calibration, planning
+
+        # A CPU would take minutes for these products. `launch` would start ranks without the pretend GPU.
+        calibration.matmul = lambda left, right: left
+        planning.launch = lambda function, *args, nproc: [function(*args)]
+        return planning._measure_here(None)
+
+    device, _ = run_ranks(2, measure, device="pretend")
+    assert (device.name, device.is_gpu, device.memory) == ("Pretend H100", True, 80 * 2**30)
+
+
+def test_a_run_that_may_restart_joins_over_nccl(tmp_path):
+    def backend():
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        agents_store = dist.TCPStore(*address, is_master=os.environ["RANK"] == "0")
+        with mock.patch.dict(os.environ, TORCHELASTIC_MAX_RESTARTS="1", TORCHELASTIC_USE_AGENT_STORE="True"):
+            AutoParallelArguments(str(tmp_path))
+        dist.barrier()
+        del agents_store
+        return dist.get_backend()
+
+    assert run_ranks(2, backend, device="pretend") == ["nccl"] * 2
