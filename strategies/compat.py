@@ -11,6 +11,7 @@ import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -117,6 +118,10 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def any_has_gradient_hooks(tensors: Iterable[Tensor]) -> bool:
+    return any(map(attrgetter("_backward_hooks"), tensors))
+
+
 def gradient_hooks(tensor: Tensor) -> GradientHooks:
     """The tables themselves, from which a user's handle removes its hook."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
@@ -206,6 +211,11 @@ def as_replicated(local: Tensor, mesh: Any) -> Tensor:
     from torch.distributed.tensor import DTensor
 
     return DTensor(local, DTensor.from_local(local.to("meta"), mesh)._spec, requires_grad=False)
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    """A DTensor's own, as `to_local` gives it where autograd is off."""
+    return tensor._local_tensor
 
 
 def before_fsdp_post_backward(unit: Any, hook: Callable[[], None]) -> None:

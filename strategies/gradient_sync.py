@@ -46,13 +46,11 @@ def complete_gradients(placements: Placements, produced: set[Placement]) -> None
 @torch.no_grad()
 def gradient_norm(placements: Placements, chosen: Iterable[Placement], order: float = 2.0) -> Tensor:
     """The norm over the full model, each element counted once, the same on all ranks."""
-    parts = [
-        _local_gradient(placement)[piece.local]
-        for placement in chosen
-        if placement.tensor.grad is not None
-        for piece in placements.pieces(placement)
-        if piece.is_primary
-    ]
+    parts = []
+    for placement in chosen:
+        if (gradient := placement.tensor.grad) is not None:
+            local = local_part(gradient)
+            parts += [local[piece.local] for piece in placements.primary_pieces(placement)]
     world, device = placements.topology.world, placements.topology.device
     # Of no parts, torch gives a zero on the host, and to copy that would wait for the device.
     norm = torch.nn.utils.get_total_norm(parts, order).to(device) if parts else torch.zeros((), device=device)
@@ -65,7 +63,7 @@ def gradient_norm(placements: Placements, chosen: Iterable[Placement], order: fl
 
 @torch.no_grad()
 def clip_gradients(chosen: Iterable[Placement], max_norm: float, norm: Tensor) -> None:
-    gradients = [_local_gradient(placement) for placement in chosen if placement.tensor.grad is not None]
+    gradients = [local_part(gradient) for placement in chosen if (gradient := placement.tensor.grad) is not None]
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     for device in {gradient.device for gradient in gradients}:
         compat.multiply_all_([gradient for gradient in gradients if gradient.device == device], factor.to(device))

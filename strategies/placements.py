@@ -9,7 +9,7 @@ import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,13 +28,12 @@ class Slot(NamedTuple):
     name: str
 
     def get(self) -> Tensor:
-        return self._store()[self.name]
+        module: Any = self.module
+        return (module._parameters if self.name in module._parameters else module._buffers)[self.name]
 
     def set(self, tensor: Tensor) -> None:
-        self._store()[self.name] = tensor
-
-    def _store(self) -> dict:
-        return self.module._parameters if self.name in self.module._parameters else self.module._buffers
+        module: Any = self.module
+        (module._parameters if self.name in module._parameters else module._buffers)[self.name] = tensor
 
 
 class Span(NamedTuple):
@@ -109,6 +108,7 @@ class Placements:
         self.topology = topology
         by_tensor: dict[int, Placement] = {}
         self._by_slot: dict[Slot, Placement] = {}
+        self._primary_pieces: dict[Placement, list[Piece]] = {}
         for name, slot in named_slots(model):
             tensor = slot.get()
             if id(tensor) not in by_tensor:
@@ -138,7 +138,8 @@ class Placements:
         return placement.topology or self.topology
 
     def is_held(self, placement: Placement) -> bool:
-        return all(self.topology.axis[axis].rank in ranks for axis, ranks in placement.holders.items())
+        holders = placement.holders
+        return not holders or all(self.topology.axis[axis].rank in ranks for axis, ranks in holders.items())
 
     def cut_axes(self, placement: Placement) -> list[str]:
         """Those along which ranks hold different parts of it."""
@@ -156,6 +157,12 @@ class Placements:
         shard = layout.rank_at(sharded_over, **at), layout.size(sharded_over)
         pieces = cut_pieces(placement.shape, placement.splits.values(), *shard)
         return [piece._replace(is_primary=piece.is_primary and is_primary) for piece in pieces]
+
+    def primary_pieces(self, placement: Placement) -> list[Piece]:
+        """Those that no other rank counts. The answer is kept, so ask only once the layout is applied."""
+        if placement not in self._primary_pieces:
+            self._primary_pieces[placement] = [piece for piece in self.pieces(placement) if piece.is_primary]
+        return self._primary_pieces[placement]
 
     def first_holder(self, placement: Placement) -> int:
         """The lowest world rank that holds a part."""
@@ -199,8 +206,7 @@ def named_slots(model: nn.Module) -> Iterator[tuple[str, Slot]]:
 
 def local_part(tensor: Tensor) -> Tensor:
     """The plain tensor that this rank stores, outside autograd. Writing to it writes to `tensor`."""
-    with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    return (compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

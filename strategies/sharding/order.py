@@ -54,6 +54,7 @@ class LayerOrder:
     def __init__(self, part: Part, while_gathered: Callable[[nn.Module], None]) -> None:
         self._while_gathered = while_gathered
         self._following = dict(itertools.pairwise(part.layers))
+        self._prefetches: dict[nn.Module, bool] = {}  # what each layer was last told
         # Forward goes by stack, since generation runs an encoder once and its decoder many times.
         self._forward: dict[nn.Module, Pass] = {}
         self._running: Pass | None = None
@@ -105,8 +106,10 @@ class LayerOrder:
         compat.run_fsdp_forward(layer, functools.partial(self._while_gathered, layer))
 
     def _prefetch_after(self, layer: Any, is_wanted: bool) -> None:
-        following = self._following.get(layer)
-        layer.set_modules_to_forward_prefetch([following] if is_wanted and following is not None else [])
+        if self._prefetches.get(layer) != is_wanted:
+            self._prefetches[layer] = is_wanted
+            following = self._following.get(layer)
+            layer.set_modules_to_forward_prefetch([following] if is_wanted and following is not None else [])
 
     def _before_backward(self, layer: nn.Module) -> None:
         if layer is not self._unreduced:  # it is told once for each output

@@ -67,9 +67,11 @@ class Sharded(DataParallel):
         self._shards = {slot: slot.get() for slots in self._slots.values() for slot in slots}
         for slot, shard in self._shards.items():
             compat.set_gradient_hooks(shard, hooks[slot])
-        self._unit_of: dict[Tensor, nn.Module] = {}  # by full parameter
+        self._gathered: dict[nn.Module, tuple[list[Tensor], list[Tensor]]] = {}  # full parameters, and their shards
+        self._unit_of: dict[int, nn.Module] = {}  # by the id of a trained full parameter
         self._full_tensors: dict[nn.Module, list[Tensor]] = defaultdict(list)  # by unit
         self._reached: set[Tensor] = set()
+        self._policy: tuple[bool, bool] | None = None  # as the units were last told
         self._reduces = self._has_unreduced = self._has_run = False
         self._configure_units(topology.along(SHARD_AXES))
         self._order = LayerOrder(part, self._watch_unsharded_parameters)
@@ -94,7 +96,7 @@ class Sharded(DataParallel):
         self.release()
 
     def holds(self, weight: Tensor) -> bool:
-        return weight in self._unit_of
+        return id(weight) in self._unit_of
 
     def before_forward(self) -> None:
         self._order.reset()
@@ -109,7 +111,7 @@ class Sharded(DataParallel):
         self._set_policy(True, is_last)
         by_unit = defaultdict(list)
         for weight, accumulate in gradients:
-            by_unit[self._unit_of[weight]].append(accumulate)
+            by_unit[self._unit_of[id(weight)]].append(accumulate)
         # A layer at a time, so that stages 2 and 3 never hold many full gradients.
         for unit in (*reversed(self.part.layers), self.part):
             for accumulate in by_unit.pop(unit, ()):
@@ -126,7 +128,9 @@ class Sharded(DataParallel):
     def release(self) -> None:
         if self._has_run and not self._has_unreduced:
             self._reduces = self._has_run = False
-            self._units[-1].set_requires_gradient_sync(False)
+            self._policy = None
+            for unit in self._units:
+                unit.set_requires_gradient_sync(False, recurse=False)
             compat.end_fsdp_iteration(self.part)  # drops any prefetch, which the next update would make stale
         for unit in self._units:
             unit.reshard()
@@ -134,6 +138,9 @@ class Sharded(DataParallel):
     def _set_policy(self, is_complete: bool, is_last: bool) -> None:
         self._reduces = is_last or (is_complete and self.reduces_each_micro_batch)
         self._has_unreduced = not is_last
+        if self._policy == (self._reduces, is_last):
+            return
+        self._policy = self._reduces, is_last
         for unit in self._units:
             unit.set_requires_gradient_sync(self._reduces, recurse=False)
             unit.set_requires_all_reduce(is_last, recurse=False)
@@ -141,13 +148,16 @@ class Sharded(DataParallel):
 
     def _watch_unsharded_parameters(self, unit: nn.Module, _: Any = None) -> None:
         """FSDP2 makes each full parameter at its first gather, and keeps the object from then on."""
-        for slot in self._slots[unit]:
-            full, shard = slot.get(), self._shards[slot]
-            if (hooks := compat.gradient_hooks(shard)[0]) or compat.has_gradient_hooks(full):
-                # The user's hooks are on the shard, which autograd never sees.
-                compat.set_gradient_hooks(full, (hooks, compat.gradient_hooks(full)[1]))
-            if full.requires_grad and full not in self._unit_of:
-                self._unit_of[full] = unit
+        if unit not in self._gathered:
+            slots = self._slots[unit]
+            self._gathered[unit] = [slot.get() for slot in slots], [self._shards[slot] for slot in slots]
+        fulls, shards = self._gathered[unit]
+        has_hooks = compat.any_has_gradient_hooks(fulls + shards)
+        for full, shard in zip(fulls, shards, strict=True):
+            if has_hooks:  # the user's are on the shard, which autograd never sees
+                compat.set_gradient_hooks(full, (compat.gradient_hooks(shard)[0], compat.gradient_hooks(full)[1]))
+            if full.requires_grad and id(full) not in self._unit_of:
+                self._unit_of[id(full)] = unit
                 self._full_tensors[unit].append(full)
                 full.grad_dtype = self.reduction.dtype or shard.dtype  # type: ignore[attr-defined]
                 full.register_post_accumulate_grad_hook(functools.partial(self._note_reached, shard))

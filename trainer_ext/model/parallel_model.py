@@ -95,7 +95,7 @@ class ParallelModel:
         self._hooks.finish_step()
         parameters = self.placements.parameters
         *flags, is_spoiled = self.topology.cpu_world.any(
-            [*(p.tensor in reached for p in parameters), *flags, is_spoiled]
+            [*[p.tensor in reached for p in parameters], *flags, is_spoiled]
         )
         produced = set() if is_spoiled else set(itertools.compress(parameters, flags))
         gradient_sync.complete_gradients(self.placements, produced)

@@ -121,9 +121,9 @@ class Shortcuts:
             and (self._skips or not split.dropouts.are_in_attention)
         )
         # A user's loss may ask autograd for a weight's gradient, and a hook expects to see it.
-        gradients.stays_out_of_graphs = (gradients.may_defer or (gradients.is_fused and not has_own_loss)) and not any(
-            compat.has_gradient_hooks(placement.tensor) for placement in split.placements.parameters
-        )
+        may_stay_out = gradients.may_defer or (gradients.is_fused and not has_own_loss)
+        weights = [placement.tensor for placement in split.placements.parameters]
+        gradients.stays_out_of_graphs = may_stay_out and not compat.any_has_gradient_hooks(weights)
         # A kept copy would undo sharding's saving.
         casts.keeps_inputs, casts.keeps_weights, self._casts_anew = True, not self.is_sharded, may_change_weights
 
