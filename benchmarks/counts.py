@@ -1,5 +1,6 @@
 """Counts what costs time on a GPU in one step, on any machine, beside the upstream Trainer."""
 
+import sys
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -37,7 +38,8 @@ class DeviceWaits(TorchFunctionMode):
         held = any(isinstance(each, nn.Parameter) or self._is_on_device(each) for each in given)
         goes_to_host = name in _READS or any(isinstance(each, str) and each == "cpu" for each in given)
         self.counts["waits"] += held and goes_to_host and not (kwargs or {}).get("non_blocking")
-        if name in ("to", "cpu") and result is args[0] and not isinstance(result, nn.Parameter):
+        stays_on_device = held and not goes_to_host
+        if name in ("to", "cpu") and result is args[0] and not (stays_on_device or isinstance(result, nn.Parameter)):
             result = result.view_as(result)  # as the copy would be, it is a tensor of its own
         if not goes_to_host and (held or any(isinstance(each, torch.device) for each in given)):
             self._on_device.update({each: True for each in compat.tree_leaves(result) if isinstance(each, Tensor)})
@@ -80,6 +82,22 @@ class CountingMeter(Meter):
         return counts
 
 
+class CallMeter(Meter):
+    """In a run of its own, since the modes above are Python too."""
+
+    def begin(self) -> None:
+        super().begin()
+        self._num_calls = 0
+        sys.setprofile(self._count)
+
+    def take_counts(self) -> dict[str, int]:
+        num_calls, self._num_calls = self._num_calls, 0
+        return {"calls": num_calls}
+
+    def _count(self, frame: Any, event: str, _: Any) -> None:
+        self._num_calls += event == "call"
+
+
 class CompilerMeter(Meter):
     def take_counts(self) -> dict[str, int]:
         counters = torch._dynamo.utils.counters
@@ -89,11 +107,14 @@ class CompilerMeter(Meter):
 def count(contender: Contender, workload: Workload) -> list[str]:
     with Run(contender, workload, 2, "default", CountingMeter) as run:
         step = run.advance(2)[1]
+    with Run(contender, workload, 2, "default", CallMeter) as run:
+        num_calls = run.advance(2)[1].counts["calls"]
     compiled = replace(contender, train=partial(contender.train, torch_compile_backend="eager"))
     with Run(compiled, workload.shrunk(), 2, "default", CompilerMeter) as run:
         graphs = run.advance(2)[1].counts
     return [
         *(f"{step.counts[name]:,}" for name in ("waits", "operators")),
+        f"{num_calls:,}",
         f"{step.counts['multiply-adds'] / 1e9:,.2f}",
         f"{step.sent_bytes / 2**20:,.1f}",
         *(str(graphs[name]) for name in ("graphs", "breaks")),
@@ -106,7 +127,16 @@ def main() -> None:
     report.start_table(
         "The second step of ragged W at an eighth of its width, under bf16, on the fullest rank. "
         "Graphs are of two steps with torch_compile.",
-        ["layout", "device waits", "operator calls", "multiply-adds, G", "MiB sent", "graphs", "graph breaks"],
+        [
+            "layout",
+            "device waits",
+            "operator calls",
+            "Python calls",
+            "multiply-adds, G",
+            "MiB sent",
+            "graphs",
+            "graph breaks",
+        ],
     )
     for row in options.only:
         with report.surviving_failure(row):

@@ -66,20 +66,22 @@ class Siblings:
         self.products = products
         self._ready: list[Any] = [None] * len(products.modules)  # by place, an input and the output for it
 
-    def is_ready(self, place: int, inputs: Tensor) -> bool:
-        """Whether a sibling's call has multiplied for this one."""
-        return self._ready[place] is not None and self._ready[place][0] is inputs
+    def take(self, place: int, inputs: Tensor) -> Tensor | None:
+        """The output that a sibling's call has left for this input, if any."""
+        ready, self._ready[place] = self._ready[place], None
+        return ready[1] if ready is not None and ready[0] is inputs else None
 
-    def output_of(self, place: int, inputs: Tensor, num_tokens: int | None = None) -> Tensor:
-        ready, products = self._ready, self.products
-        if not self.is_ready(place, inputs):
-            weights, biases = zip(*map(parameters_of, products.modules), strict=True)
-            outputs = multiply(products, products.cast_input(inputs), weights, biases, num_tokens)
-            for index, output in enumerate(outputs):
-                ready[index] = inputs, products.cast_output(index, output, inputs) if products.is_packed else output
-        output = ready[place][1]
-        ready[place] = None
-        return output
+    def multiply(self, place: int, inputs: Tensor, num_tokens: int | None = None) -> Tensor:
+        """Returns the output at `place`, and leaves the others to be taken."""
+        products = self.products
+        weights, biases = zip(*map(parameters_of, products.modules), strict=True)
+        outputs = multiply(products, products.cast_input(inputs), weights, biases, num_tokens)
+        if products.is_packed:
+            outputs = [products.cast_output(index, output, inputs) for index, output in enumerate(outputs)]
+        for index, output in enumerate(outputs):
+            if index != place:
+                self._ready[index] = inputs, output
+        return outputs[place]
 
 
 @register("layer", "local")
@@ -96,8 +98,11 @@ class LocalLinear(SplitLayer):
     def __call__(self, inputs: Tensor) -> Tensor:
         siblings = self.siblings
         is_ours = torch.is_grad_enabled() and (compat.is_plain_tensor(inputs) or torch.compiler.is_compiling())
-        if is_ours and siblings and (siblings.is_ready(self.place, inputs) or _may_multiply_ahead(siblings)):
-            return siblings.output_of(self.place, inputs)
+        if is_ours and siblings is not None:
+            if (output := siblings.take(self.place, inputs)) is not None:
+                return output
+            if _may_multiply_ahead(siblings):
+                return siblings.multiply(self.place, inputs)
         weight, bias = parameters_of(self.module)
         if is_ours:
             inputs = self.state.casts.input(inputs)

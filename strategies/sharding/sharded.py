@@ -70,7 +70,7 @@ class Sharded(DataParallel):
         self._gathered: dict[nn.Module, tuple[list[Tensor], list[Tensor]]] = {}  # full parameters, and their shards
         self._unit_of: dict[int, nn.Module] = {}  # by the id of a trained full parameter
         self._full_tensors: dict[nn.Module, list[Tensor]] = defaultdict(list)  # by unit
-        self._reached: set[Tensor] = set()
+        self._reached: dict[int, Tensor] = {}  # shards by id, since a tensor's hash is a Python call
         self._policy: tuple[bool, bool] | None = None  # as the units were last told
         self._reduces = self._has_unreduced = self._has_run = False
         self._configure_units(topology.along(SHARD_AXES))
@@ -92,7 +92,7 @@ class Sharded(DataParallel):
             unit.register_forward_pre_hook(self._watch_unsharded_parameters)
 
     def begin_step(self) -> None:
-        self._reached = set()
+        self._reached = {}
         self.release()
 
     def holds(self, weight: Tensor) -> bool:
@@ -123,7 +123,7 @@ class Sharded(DataParallel):
         if self._has_unreduced:
             self.run_deferred((), is_last=True)
         self.release()
-        return self._reached
+        return set(self._reached.values())
 
     def release(self) -> None:
         if self._has_run and not self._has_unreduced:
@@ -163,7 +163,7 @@ class Sharded(DataParallel):
                 full.register_post_accumulate_grad_hook(functools.partial(self._note_reached, shard))
 
     def _note_reached(self, shard: Tensor, _: Tensor) -> None:
-        self._reached.add(shard)
+        self._reached[id(shard)] = shard
 
     def _fill_gradients(self, unit: nn.Module) -> None:
         """FSDP2 packs the gradients that exist, so replicas that used different parameters would sum unrelated ones."""

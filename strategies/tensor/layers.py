@@ -36,7 +36,9 @@ class ColumnLinear(SplitLayer):
 
     def __call__(self, inputs: Tensor) -> Tensor:
         tokens = self.state.tokens
-        output = self._siblings.output_of(self._place, inputs, tokens.num_tokens if self.splits_tokens else None)
+        output = self._siblings.take(self._place, inputs)
+        if output is None:
+            output = self._siblings.multiply(self._place, inputs, tokens.num_tokens if self.splits_tokens else None)
         return output.view(*tokens.shape, output.shape[-1]) if self.splits_tokens else output
 
 

@@ -31,6 +31,13 @@ PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router
 _mappers: dict[int, "TokenMapper"] = {}  # by the id of their model's configuration, while they are active
 
 
+class _LayerMask:
+    """What a layer gets in the end. It is no dataclass, since FSDP2 would search one for tensors in each call."""
+
+    def __init__(self, documents: Documents) -> None:
+        self.documents = documents
+
+
 @dataclasses.dataclass
 class _Mask:
     """What the model hands its layers."""
@@ -41,17 +48,20 @@ class _Mask:
     picked: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)  # keeps what has each id
 
     @functools.cached_property
-    def kept_in_order(self) -> Documents:
-        """For the layers, once they are given the kept tokens alone."""
+    def for_rows(self) -> _LayerMask:
+        return _LayerMask(self.in_rows)
+
+    @functools.cached_property
+    def for_kept_tokens(self) -> _LayerMask:
         assert self.kept is not None
-        return self.kept.in_order()
+        return _LayerMask(self.kept.in_order())
 
     def pick(self, given: Any) -> Any:
         """A layer's argument, with the kept tokens of whatever has one entry a token, such as a rotary table."""
         if given is None or type(given) is bool:
             return given
         if given is self:
-            return self.kept_in_order
+            return self.for_kept_tokens
         if not isinstance(given, Tensor | tuple):
             return tree_map_only(Tensor, self.pick, given)
         if id(given) not in self.picked:  # most layers are given the same ones
@@ -167,8 +177,8 @@ class TokenMapper:
             return None
         if mask.kept is None or needs_rows:
             return (
-                tuple([mask.in_rows if each is mask else each for each in args]),
-                {name: mask.in_rows if each is mask else each for name, each in kwargs.items()},
+                tuple([mask.for_rows if each is mask else each for each in args]),
+                {name: mask.for_rows if each is mask else each for name, each in kwargs.items()},
             )
         assert mask.kept.order is not None
         self._picked_by = mask
@@ -240,12 +250,12 @@ def make_mask(otherwise: Callable[..., Any] | None = None, **request: Any) -> An
 
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
-    documents = attention_mask.in_rows if isinstance(attention_mask, _Mask) else attention_mask
-    if not isinstance(documents, Documents):
+    mask = attention_mask.for_rows if isinstance(attention_mask, _Mask) else attention_mask
+    if not isinstance(mask, _LayerMask):
         return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **kwargs)
     if kwargs.get("position_bias") is not None or kwargs.get("softcap") is not None:
         raise NotImplementedError("its attention changes the scores")
-    return attend(query, key, value, documents, kwargs.get("scaling"), kwargs.get("dropout", 0.0)), None
+    return attend(query, key, value, mask.documents, kwargs.get("scaling"), kwargs.get("dropout", 0.0)), None
 
 
 AttentionMaskInterface.register(NAME, make_mask)

@@ -197,7 +197,7 @@ class LoaderIterator:
 
 def _with_tokens_on_device(batch: Any, device: torch.device) -> Any:
     """Sends ids, masks and labels without a wait, and notes their values, so that reading them needs none either."""
-    if device.type != "cuda" or not isinstance(batch, dict | UserDict):
+    if not isinstance(batch, dict | UserDict):
         return batch
     moved = copy.copy(batch)
     for name, value in batch.items():
@@ -205,7 +205,8 @@ def _with_tokens_on_device(batch: Any, device: torch.device) -> Any:
         if is_on_host and value.ndim == 2 and value.dtype in (torch.int64, torch.int32, torch.bool):
             on_host = value.clone()  # a collator may fill the same memory again
             moved[name] = to_device(on_host, device)
-            if not moved[name].is_inference():  # which has no version
+            # On a CPU nothing has moved, and a tensor of inference mode has no version.
+            if moved[name] is not on_host and not moved[name].is_inference():
                 note_values(moved[name], on_host)
     return moved
 
