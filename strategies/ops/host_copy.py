@@ -11,7 +11,8 @@ _known_values = WeakIdKeyDictionary()  # by tensor: its version, and what it hel
 
 def note_values(tensor: Tensor, on_host: Tensor) -> None:
     """Until `tensor` is written to, `on_host` stands for it."""
-    _known_values[tensor] = compat.version_of(tensor), on_host
+    if not tensor.is_inference():  # which has no version
+        _known_values[tensor] = compat.version_of(tensor), on_host
 
 
 def known_values(tensor: Tensor) -> Tensor | None:

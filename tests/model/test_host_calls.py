@@ -7,8 +7,19 @@ import tempfile
 import pytest
 import torch
 import transformers
-from parity import ADAMW, STAGE3, Script, text_rows, tiny_model
-from ranks import run_ranks, use_native_collectives
+from parity import (
+    ADAMW,
+    STAGE3,
+    Script,
+    assert_alike,
+    assert_matches_reference,
+    assert_same_updates,
+    family,
+    on_ranks,
+    text_rows,
+    tiny_model,
+)
+from ranks import GPU, run_ranks, use_native_collectives
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -81,3 +92,67 @@ def test_a_layer_makes_no_more_python_calls_than_upstream(layout, ranks):
     ours, upstream = (run_ranks(ranks, calls_for_a_layer, each, ranks, device="cpu")[0] for each in (layout, None))
     for name in CASES:
         assert 0 < ours[name] <= upstream[name], f"{name}: {ours} against {upstream}"
+
+
+def drop_last_tokens(batch, view):
+    view(batch["attention_mask"])[:, 3:] = 0
+    view(batch["labels"])[:, 3:] = -100
+
+
+def model_that_edits_its_batch():
+    model = tiny_model(num_hidden_layers=1)
+    model.register_forward_pre_hook(
+        lambda _, __, batch: drop_last_tokens(batch, lambda tensor: tensor), with_kwargs=True
+    )
+    return model
+
+
+class EditsThroughData:
+    def _prepare_inputs(self, inputs):
+        inputs = super()._prepare_inputs(inputs)
+        drop_last_tokens(inputs, lambda tensor: tensor.data)
+        return inputs
+
+
+@pytest.mark.parametrize(
+    "script",
+    [Script(model_that_edits_its_batch), family("llama", num_hidden_layers=1).but(mixin=EditsThroughData)],
+    ids=["in-place", "through-data"],
+)
+def test_a_batch_that_changed_on_the_device_is_read_again(script, tmp_path):
+    """The host keeps the loader's masks and labels, to spare itself a wait."""
+    script = script.but(args={"max_steps": 1})
+    (want,) = run_ranks(1, script.outcome, None, tmp_path / "upstream", device="cpu")
+    (got,) = run_ranks(1, script.outcome, {"skip_padding": True}, tmp_path / "ours", device=GPU)
+    assert_alike(got, want)
+    assert_same_updates(tmp_path / "ours", tmp_path / "upstream", 1e-3)
+
+
+def test_a_module_that_left_training_mode_is_put_back():
+    """`model.train()` is skipped only where it would change nothing."""
+
+    class Evaluates(transformers.TrainerCallback):
+        def on_substep_end(self, *_, model, **__):
+            model.model.layers[0].self_attn.eval()
+
+    script = family("llama", num_hidden_layers=1, dropout=0.5).but(extras={"callbacks": [Evaluates()]})
+    assert_matches_reference(script.but(args={"max_steps": 1}), {}, ranks=1)
+
+
+def test_gradients_in_a_bucket_are_aligned():
+    """For cuBLAS, which writes dW into them. The vocabulary is odd, and so is the length of the head's bias."""
+
+    def misalignments(trainer):
+        trainer.args.max_steps = 1
+        gradients = []
+
+        class Collects(transformers.TrainerCallback):
+            def on_pre_optimizer_step(self, *_, model, **__):
+                gradients.extend(parameter.grad for parameter in model.parameters())
+
+        trainer.add_callback(Collects())
+        trainer.train()
+        assert len({each.untyped_storage().data_ptr() for each in gradients}) == 1 < len(gradients)
+        return {each.storage_offset() * each.itemsize % 256 for each in gradients}
+
+    assert on_ranks(family("phi", num_hidden_layers=1), {}, misalignments) == [{0}, {0}]

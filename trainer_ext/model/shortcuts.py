@@ -11,7 +11,6 @@ from strategies import compat
 from strategies.offload.activations import ActivationOffload
 from strategies.ops.attention import has_varlen_attention
 from strategies.ops.cross_entropy import has_fused_loss
-from strategies.ops.host_copy import forget_values
 from strategies.ops.matmul import has_wide_products
 from strategies.ops.rotary import FusedRotary
 from strategies.refusal import Refusal
@@ -111,8 +110,6 @@ class Shortcuts:
         """`may_change_weights`: the user's code runs in the middle of the step, and could write to `.data`."""
         split, gradients, casts = self.split, self.split.state.gradients, self.split.state.casts
         split.dropouts.refresh()
-        if has_own_loss:  # it holds the batch
-            forget_values()
         self._skips = self.why_padding_stays(has_own_loss) is None
         config = split.structure.config
         self._maps_tokens = (

@@ -205,8 +205,7 @@ def _with_tokens_on_device(batch: Any, device: torch.device) -> Any:
         if is_on_host and value.ndim == 2 and value.dtype in (torch.int64, torch.int32, torch.bool):
             on_host = value.clone()  # a collator may fill the same memory again
             moved[name] = to_device(on_host, device)
-            # On a CPU nothing has moved, and a tensor of inference mode has no version.
-            if moved[name] is not on_host and not moved[name].is_inference():
+            if moved[name] is not on_host:  # as it is where the device is the CPU
                 note_values(moved[name], on_host)
     return moved
 

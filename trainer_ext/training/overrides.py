@@ -34,6 +34,15 @@ class UserOverrides:
     def has_own_step(self) -> bool:
         return bool(self.step_owners)
 
+    @property
+    def handles_batches(self) -> bool:
+        """Between the loader and the model."""
+        prepares = any(
+            getattr(getattr(self.trainer, name), "__func__", None) is not getattr(Trainer, name)
+            for name in ("_prepare_inputs", "_prepare_input")
+        )
+        return prepares or self.has_own_loss or self.has_own_batches
+
     def problems(self, layout: Layout) -> list[str]:
         trl = TrlRules(self.trainer)
         problems = trl.problems(layout)

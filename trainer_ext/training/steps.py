@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from strategies import compat
+from strategies.ops.host_copy import forget_values
 from strategies.refusal import Refusal
 from trainer_ext.model.calls import ModelCalls
 from trainer_ext.model.parallel_model import ParallelModel
@@ -165,6 +166,8 @@ class Steps:
             self.overrides.has_own_loss and getattr(self.parallel.core, "is_activation_checkpointing", False)
         )
         self.parallel.begin_step(len(self.batch_infos), reduces_early=is_plain)
+        if self.overrides.handles_batches:
+            forget_values()
         has_own_loss = self.overrides.has_own_loss
         self.parallel.shortcuts.begin_step(
             has_own_loss, has_own_loss or runs_within_steps(self.trainer.callback_handler)
