@@ -16,7 +16,7 @@ import coverage
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("strategies", "trainer_ext", "recipes")
-TESTS = ["tests/gpu", "--deselect", "tests/gpu/test_report.py", "-k", "not smollm2"]
+TESTS = ["tests/gpu", "-m", "not wide and not cuda", "--ignore=tests/gpu/test_report.py"]  # those of `make test`
 
 # By "file:function", with the reason.
 CANNOT_RUN = {}

@@ -42,11 +42,14 @@ KNOWN_WAITS_OF_EXPERTS = {
     "strategies/expert/grouped.py:_Grouped.forward": "in fp32, torch's grouped product reads its offsets",
     "strategies/expert/grouped.py:_Grouped.backward": "likewise",
     "strategies/expert/grouped.py:_accumulate": "likewise",
+    "transformers/integrations/moe.py:_grouped_mm": "likewise, under tensor parallelism",
+    "trainer_ext/model/parallel_model.py:ParallelModel.backward": "autograd's backward of that",
 }
 KNOWN_WAITS_OF_OFFLOAD = {
     "fsdp/_fully_shard/_fsdp_param_group.py:FSDPParamGroup.finalize_backward": "the gradients must have arrived",
     "strategies/gradient_sync.py:gradient_norm": "norms that the host took go to the device",
     "strategies/gradient_sync.py:clip_gradients": "the host needs the factor for its gradients",
+    "trainer_ext/training/optimizers.py:SharedGradScaler._unscale_grads_": "and fp16's loss scale",
     "strategies/offload/link.py:HostLink.synchronize": "the updated state must have arrived",
 }
 
@@ -197,7 +200,10 @@ def test_a_needless_wait_is_not_among_the_known_ones(tmp_path):
 
 @pytest.mark.parametrize(
     ("saved_on", "resumed_on"),
-    [(STAGE3 | OFFLOAD | {"async_save": True}, PP2), pytest.param(SP2, STAGE1 | OFFLOAD, marks=pytest.mark.wide)],
+    [
+        (STAGE3 | OFFLOAD | {"async_save": True}, PP2),
+        pytest.param(SP2, STAGE1 | {"offload": "optimizer"}, marks=pytest.mark.wide),
+    ],
     ids=["from offload", "into offload"],
 )
 def test_a_run_that_evaluates_saves_and_resumes(saved_on, resumed_on, tmp_path):

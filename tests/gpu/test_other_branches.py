@@ -1,6 +1,8 @@
 """The code for GPUs that a plain training run does not reach, on the pretend GPU."""
 
 import os
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -8,17 +10,59 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from kernel_calls import counting_kernel_calls
 from parity import PP2, STAGE3, TP2, Script, assert_alike, family
-from ranks import run_ranks
+from ranks import GPU, run_ranks
 
+from recipes.common.report import peak_flops
+from strategies.ops.attention import attend
+from strategies.ops.kernel_trials import kernel_trial
+from strategies.ops.token_map import find_documents
 from trainer_ext import AutoParallelArguments
 
-pytestmark = pytest.mark.wide
 SMALL = family("llama", num_hidden_layers=2)
 
 
 def on_pretend_ranks(script, layout, function, folder):
     return run_ranks(2, lambda: function(script.trainer(layout, folder)), device="pretend")
+
+
+@pytest.mark.parametrize(
+    ("compare", "phrase"),
+    [(lambda random: [(random(4), random(4))], "its results differ"), (lambda random: 1 / 0, "ZeroDivisionError")],
+    ids=["wrong", "raising"],
+)
+def test_a_kernel_that_fails_its_trial_is_not_used(compare, phrase):
+    def try_kernel():
+        with pytest.warns(UserWarning, match=f"a slower path in place of a kernel: {phrase}"):
+            return kernel_trial("a kernel", tolerance=1e-2)(compare)(torch.device("cuda", 0), torch.bfloat16)
+
+    assert run_ranks(1, try_kernel, device="pretend") == [False]
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("width", [12, 200])
+def test_heads_are_widened_for_the_attention_kernel(width):
+    def compare():
+        inputs = [torch.randn(2, 2, 6, width).to("cuda", torch.bfloat16) for _ in range(3)]
+        is_real = torch.arange(6) < torch.tensor([[4], [6]])
+        documents = find_documents(is_real, None, is_real, inputs[0].device)
+        with counting_kernel_calls() as calls:
+            got, want = (attend(*inputs, replace(documents, has_kernel=each), None).float() for each in (True, False))
+        assert calls["attention"] == 1
+        assert (got - want).norm() < 1e-2 * want.norm()
+
+    run_ranks(1, compare, device=GPU)
+
+
+def test_a_gpu_of_unknown_speed_has_no_peak():
+    def peaks():
+        args = SimpleNamespace(device=torch.device("cuda", 0), bf16=True)
+        known = peak_flops(args)
+        torch.cuda.get_device_name = lambda device: "Unheard Of"
+        return known, peak_flops(args)
+
+    assert run_ranks(1, peaks, device="pretend") == [(989e12, None)]
 
 
 def test_a_pipelines_timeline_is_read_from_events(tmp_path):
@@ -88,7 +132,7 @@ def test_the_planner_measures_the_gpu_and_its_link():
         return planning._measure_here(None)
 
     device, _ = run_ranks(2, measure, device="pretend")
-    assert (device.name, device.is_gpu, device.memory) == ("Pretend H100", True, 80 * 2**30)
+    assert (device.name, device.is_gpu, device.memory_bytes) == ("Pretend H100", True, 80 * 2**30)
 
 
 def test_a_run_that_may_restart_joins_over_nccl(tmp_path):

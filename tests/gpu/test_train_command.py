@@ -4,7 +4,6 @@ import json
 from unittest import mock
 
 import pytest
-import transformers
 from kernel_calls import FAST_KERNELS, counting_kernel_calls
 from ranks import GPU, run_ranks
 from recipe_models import save_tiny_model
@@ -50,15 +49,11 @@ def test_a_recipe_calls_each_fast_kernel(tmp_path):
 
 
 @pytest.mark.wide
-def test_pretrained_layers_of_smollm2_learn_real_text(tmp_path):
-    """It downloads 270 MB. Cut short, the model starts at a high loss, and the kept layers soon make up for it."""
-    name = "HuggingFaceTB/SmolLM2-135M"
-    transformers.AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=4).save_pretrained(tmp_path / "model")
-    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path / "model")
-    flags = ["--max_steps=10", "--gradient_accumulation_steps=1", "--learning_rate=5e-4", "--max_eval_rows=4"]
-    logs, calls = train(tmp_path / "model", tmp_path, *flags)
+def test_pretrained_smollm2_learns_real_text(tmp_path):
+    """It downloads 270 MB. `-s` shows the losses."""
+    flags = ["--max_steps=10", "--gradient_accumulation_steps=1", "--max_eval_rows=8"]
+    logs, calls = train("HuggingFaceTB/SmolLM2-135M", tmp_path, *flags)
     print(logs, calls)
     before, after = logs["eval_loss"]
-    assert after < 0.7 * before
-    assert logs["loss"][-1] < 0.7 * logs["loss"][0]
+    assert after < before < 4  # random weights would give 10.8
     assert calls.keys() == FAST_KERNELS

@@ -24,6 +24,8 @@ triton = pytest.importorskip("triton")
 
 PLAIN, SCALED, CAPPED = Transform(), Transform(0.125), Transform(0.5, 2.0)
 DTYPES = [torch.bfloat16, torch.float16]
+# In bytes. Here ptxas spills two registers to keep to 40, which lets a third program share a multiprocessor.
+KNOWN_SPILLS = {(90, "_log_sum_exp", 50257, CAPPED): 8}
 
 
 def head_and_loss(dtype, width, transform, is_fused, num_ruled_out=0, num_tokens=3):
@@ -104,14 +106,19 @@ def build(launches, chip, folder):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.wide(but=["bfloat16"])
 def test_the_kernels_build_without_spills_and_with_vector_loads(dtype, chip, tmp_path):
+    cases = list(itertools.product((50257, 128256), (PLAIN, CAPPED)))
+
     def record():
-        cases = itertools.product((50257, 128256), (PLAIN, CAPPED))
         return [launch for case in cases for launch in record_launches(dtype, *case)]
 
     (launches,) = run_ranks(1, record, device="pretend")
     # In another process, since the interpreter has replaced Triton's language in that one.
     (results,) = run_ranks(1, build, launches, chip, tmp_path, device="cpu")
-    assert results == [("_log_sum_exp", 0, True), ("_to_gradient", 0, True)] * 4
+    assert [name for name, *_ in results] == ["_log_sum_exp", "_to_gradient"] * len(cases)
+    for index, (name, spilled, has_vector_loads) in enumerate(results):
+        kernel = (chip, name, *cases[index // 2])
+        assert has_vector_loads, kernel
+        assert spilled <= KNOWN_SPILLS.get(kernel, 0), kernel
 
 
 def test_rows_that_are_not_padded_would_lose_the_vector_loads(tmp_path):
