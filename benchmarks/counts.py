@@ -38,8 +38,10 @@ class DeviceWaits(TorchFunctionMode):
         held = any(isinstance(each, nn.Parameter) or self._is_on_device(each) for each in given)
         goes_to_host = name in _READS or any(isinstance(each, str) and each == "cpu" for each in given)
         self.counts["waits"] += held and goes_to_host and not (kwargs or {}).get("non_blocking")
-        stays_on_device = held and not goes_to_host
-        if name in ("to", "cpu") and result is args[0] and not (stays_on_device or isinstance(result, nn.Parameter)):
+        if name == "to" and self._is_on_device(args[0]) and not goes_to_host:
+            is_same = result.dtype == args[0].dtype and not (kwargs or {}).get("copy")
+            result = args[0] if is_same else result  # with several ranks the device is "cpu:0", and torch copies to it
+        elif name in ("to", "cpu") and result is args[0] and not isinstance(result, nn.Parameter):
             result = result.view_as(result)  # as the copy would be, it is a tensor of its own
         if not goes_to_host and (held or any(isinstance(each, torch.device) for each in given)):
             self._on_device.update({each: True for each in compat.tree_leaves(result) if isinstance(each, Tensor)})

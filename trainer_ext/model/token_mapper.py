@@ -209,9 +209,10 @@ def _following_padding() -> Iterator[None]:
 
     def noting(config: Any, inputs_embeds: Tensor, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
         results = prepare(config, inputs_embeds, attention_mask, *args, **kwargs)
-        is_given = isinstance(attention_mask, Tensor) and isinstance(results[1], Tensor)
-        if is_given and (on_host := known_values(attention_mask)) is not None:
-            note_values(results[1], on_host.to(results[1].dtype))
+        padding = results[1]
+        on_host = known_values(attention_mask) if isinstance(attention_mask, Tensor) else None
+        if on_host is not None and isinstance(padding, Tensor):
+            note_values(padding, on_host.to(padding.dtype))
         return results
 
     masking_utils._preprocess_mask_arguments = noting  # type: ignore[assignment]
