@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from strategies.placements import Span, Split, cut_pieces
+from strategies.parameters.placements import Span, Split, cut_pieces
 from trainer_ext.checkpoints.export import MAX_SHARD_SIZE, ModelFiles
 from trainer_ext.weights.index import Boxes, Index
 from trainer_ext.weights.storage import SHARDS, StoredTensors, write_index

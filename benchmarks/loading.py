@@ -19,7 +19,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.ranks import Ranks
-from strategies.placements import local_part
+from strategies.parameters.placements import local_part
 from trainer_ext import AutoParallelArguments, AutoParallelTrainer, load_lazily
 from trainer_ext.checkpoints.export import write_weights
 

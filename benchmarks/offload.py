@@ -16,8 +16,8 @@ from benchmarks.report import Report, build_parser, mebibytes
 from benchmarks.workload import LLAMA_8B, W, Workload
 from strategies import compat
 from strategies.ops.quantized import planned_packing
-from strategies.placements import local_part
-from trainer_ext.training.turns import is_offloaded
+from strategies.parameters.placements import local_part
+from trainer_ext.training.optimizers.bucketed_step import is_offloaded
 
 LAYOUTS = {
     "stage 3": {"sharding": "stage3"},

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:  # a schedule is drawn without importing torch
-    from strategies.placements import Slot
+    from strategies.parameters.placements import Slot
 
 Collective = Literal["all_gather", "reduce_scatter", "all_reduce"]
 

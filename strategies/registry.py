@@ -12,9 +12,9 @@ ENTRY_POINT_GROUP = "trainer_ext.strategies"
 
 # Imported when their kind is first used; a schedule must not cost the import of torch.
 _BUILT_IN = {
-    "schedule": ["strategies.pipeline.schedules"],
+    "schedule": ["strategies.pipeline.schedule.builtin"],
     "tensor_plan": ["strategies.tensor.families"],
-    "layer": ["strategies.ops.linear", "strategies.tensor.layers", "strategies.conv.layers"],
+    "layer": ["strategies.layers.linear", "strategies.tensor.layers", "strategies.conv.layers"],
     "sharding": ["strategies.sharding.replicated", "strategies.sharding.sharded"],
 }
 _entries: dict[str, dict[str, tuple[str, Any]]] = {kind: {} for kind in _BUILT_IN}

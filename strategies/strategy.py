@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from strategies.ops.dropouts import Dropouts
-from strategies.ops.head import Head
+from strategies.layers.head import Head
+from strategies.modules.dropouts import Dropouts
+from strategies.modules.patches import Patches
+from strategies.modules.stack import ModelStructure
 from strategies.ops.products import LayerState
-from strategies.placements import Placement, Placements
-from strategies.stack import ModelStructure
+from strategies.parameters.placements import Placement, Placements
 
 
 @dataclass(eq=False)
@@ -40,6 +41,7 @@ class SplitModel:
     state: LayerState  # of layers that no axis splits
     chunks: list[Chunk]  # of all stages
     dropouts: Dropouts  # of the layers
+    patches: Patches  # all that they have changed on the model
     head: Head | None = None
     autocast: Autocast | None = None
     call_contexts: list[Callable[[], AbstractContextManager[None]]] = field(default_factory=list)  # of each step

@@ -12,8 +12,8 @@ if getattr(strategies, "DISTRIBUTION", None) != "trainer-ext":
     )
 
 if TYPE_CHECKING:
-    from strategies.pipeline.jobs import Job as Job
-    from strategies.pipeline.timeline import simulate_schedule as simulate_schedule
+    from strategies.pipeline.schedule.jobs import Job as Job
+    from strategies.pipeline.schedule.timeline import simulate_schedule as simulate_schedule
     from strategies.refusal import Refusal as Refusal
     from strategies.registry import register as register
     from strategies.tensor.layers import ColumnLinear as ColumnLinear
@@ -32,13 +32,13 @@ _HOMES = {
     "ColumnLinear": "strategies.tensor.layers",
     "Refusal": "strategies.refusal",
     "RowLinear": "strategies.tensor.layers",
-    "Job": "strategies.pipeline.jobs",
+    "Job": "strategies.pipeline.schedule.jobs",
     "check": "trainer_ext.checking.trial",
     "launch": "trainer_ext.runtime.launcher",
     "load_lazily": "trainer_ext.weights.load_lazily",
     "plan": "trainer_ext.planner.planning",
     "register": "strategies.registry",
-    "simulate_schedule": "strategies.pipeline.timeline",
+    "simulate_schedule": "strategies.pipeline.schedule.timeline",
 }
 __all__ = list(_HOMES)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from strategies.layout import Layout
+from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields

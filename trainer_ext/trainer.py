@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
-from strategies.ops.linear import drop_local_layers
-from strategies.pipeline.timeline import Timeline
-from strategies.placements import named_slots
+from strategies.layers.linear import drop_local_layers
+from strategies.mesh.topology import Topology
+from strategies.parameters.placements import named_slots
+from strategies.pipeline.schedule.timeline import Timeline
 from strategies.refusal import Refusal
-from strategies.topology import Topology
 from trainer_ext.checkpoints.trainer_mixin import Checkpointing
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
-from trainer_ext.model.gradient_check import check_gradient_path
+from trainer_ext.model.guards.refusals import is_split
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.parallelize import parallelize
-from trainer_ext.model.patches import is_split
-from trainer_ext.model.plan import plan_model
+from trainer_ext.model.planning.gradient_check import check_gradient_path
+from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.model.summary import describe
 from trainer_ext.planner.auto import choose_layout
 from trainer_ext.runtime.logs import logger, report
@@ -33,12 +33,12 @@ from trainer_ext.runtime.process_group import join_launched_processes, num_ranks
 from trainer_ext.runtime.watchdog import Watchdog
 from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.training.callbacks import CallbackSync
-from trainer_ext.training.dataloader import ReplicaLoader
+from trainer_ext.training.data.dataloader import ReplicaLoader
+from trainer_ext.training.data.own_batches import alike_on_all_ranks
 from trainer_ext.training.frozen_models import FrozenModels
 from trainer_ext.training.generation import Generation, generate_alike
-from trainer_ext.training.optimizers import fit_optimizer
+from trainer_ext.training.optimizers.fitting import fit_optimizer
 from trainer_ext.training.overrides import UserOverrides
-from trainer_ext.training.own_batches import alike_on_all_ranks
 from trainer_ext.training.replica_functions import spanning_replicas
 from trainer_ext.training.steps import Steps
 from trainer_ext.training.trl_rules import TrlRules
@@ -94,7 +94,8 @@ class AutoParallelTrainer(Checkpointing):
 
     def pipeline_timeline(self) -> Timeline:
         """The last training step as the first replica's stages ran it, in seconds. Call it on all ranks."""
-        pipeline, topology = self._get_steps().pipeline, self.accelerator.topology
+        pipeline = self._get_steps().pipeline
+        topology = self.accelerator.topology
         executor = pipeline.last_executor if pipeline else None
         if executor is None:
             raise ValueError("There is no pipeline step to show. Train with pipeline_parallel_degree above 1 first.")
@@ -105,7 +106,8 @@ class AutoParallelTrainer(Checkpointing):
     # Overrides of Trainer's public methods.
 
     def create_accelerator_and_postprocess(self) -> None:
-        args, is_first = self.args, not hasattr(self, "_options")
+        args = self.args
+        is_first = not hasattr(self, "_options")
         join_launched_processes(args)
         if is_planned := getattr(args, "auto_parallel", False):
             choose_layout(self, self._inputs, self._tensor_plan)
@@ -131,7 +133,8 @@ class AutoParallelTrainer(Checkpointing):
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         if not self.is_in_train:
             self._notice_changed_model()
-        accelerator, parallel = self.accelerator, self._get_parallel()
+        accelerator = self.accelerator
+        parallel = self._get_parallel()
         if self.args.ddp_broadcast_buffers is not False:
             parallel.share_buffers()
         self.gather_function = functools.partial(
@@ -139,8 +142,11 @@ class AutoParallelTrainer(Checkpointing):
         )
         state = accelerator.step_state
         with state.restored(), parallel.released_after(), spanning_replicas(accelerator), self._frozen.released_after():
-            state.is_collecting, state.shares_batches, state.batch = True, True, None
-            loader, loop = accelerator.prepare_data_loader(dataloader), super(Checkpointing, self).evaluation_loop
+            state.is_collecting = True
+            state.shares_batches = True
+            state.batch = None
+            loader = accelerator.prepare_data_loader(dataloader)
+            loop = super(Checkpointing, self).evaluation_loop
             # Another class's loop may change a batch before it asks for its result.
             if (pipeline := self._get_steps().pipeline) and getattr(loop, "__func__", None) is Trainer.evaluation_loop:
                 loader = pipeline.reading_ahead(loader)
@@ -176,7 +182,8 @@ class AutoParallelTrainer(Checkpointing):
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         """Of the full model. `Trainer` sums them over the ranks, so one rank of each replica reports."""
-        info, name = self.accelerator.step_state.batch, getattr(self.model, "main_input_name", "input_ids")
+        info = self.accelerator.step_state.batch
+        name = getattr(self.model, "main_input_name", "input_ids")
         if self.accelerator.topology.cpu_model.rank or (info and info.is_padding) or name not in inputs:
             return 0
         return 6 * inputs[name].numel() * self._num_multiplied_parameters
@@ -194,7 +201,8 @@ class AutoParallelTrainer(Checkpointing):
         """This replica's own count. A training step adds the others'; an evaluation batch stands alone."""
         state = self.accelerator.step_state
         with state.restored():
-            state.is_local, state.batch = True, None
+            state.is_local = True
+            state.batch = None
             return super()._get_num_items_in_batch(batch_samples, device)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -210,7 +218,8 @@ class AutoParallelTrainer(Checkpointing):
     def _get_steps(self) -> Steps:
         """Applies the layout to `self.model`, the first time that it is asked about that model. Collective then."""
         if self._steps is None or self._steps.parallel.model is not self.model:
-            model, topology = self.model, self.accelerator.topology
+            model = self.model
+            topology = self.accelerator.topology
             if is_split(model):
                 raise Refusal(
                     "This model was split by another trainer. Go on with that one, or save the model and load it anew."
@@ -266,7 +275,8 @@ class AutoParallelTrainer(Checkpointing):
         with self._frozen.released_after():
             if model is not self.model:
                 return self._frozen.run(self.model, method, model, inputs)
-            steps, tracker = self._get_steps(), self.accelerator.rng_tracker
+            steps = self._get_steps()
+            tracker = self.accelerator.rng_tracker
             if tracker.common.state is None:
                 tracker.start()
             with steps.parallel.released_after():
@@ -283,10 +293,11 @@ class AutoParallelTrainer(Checkpointing):
         return self._get_steps().is_next_the_last
 
     def _before_event(self, event: str) -> None:
-        steps, state = self._get_steps(), self.state
+        steps = self._get_steps()
+        state = self.state
         if event == "on_train_begin":
             self.accelerator.rng_tracker.start()
-            steps.parallel.shortcuts.begin_training()
+            steps.parallel.fast_paths.begin_training()
             if steps.overrides.has_own_loss:
                 steps.calls.warn_of_hooks()
             if self.is_world_process_zero():

@@ -18,8 +18,8 @@ from strategies.ops.cross_entropy import SummedCrossEntropy, VocabularyShard, ha
 from strategies.ops.logits import Transform
 from strategies.ops.matmul import add_matmul, has_wide_products, wide_matmul
 from strategies.ops.products import LayerState
-from strategies.ops.token_map import find_documents
 from strategies.ops.weight_gradients import WeightGradients
+from strategies.tensors.token_map import find_documents
 
 GPU = torch.device("cuda", 0)
 TOLERANCE = 2e-2  # of the norm. bf16 rounds each number by 0.4%

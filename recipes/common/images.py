@@ -67,7 +67,8 @@ class ImageData:
 
 
 def load_images(settings: ImageSettings) -> ImageData:
-    size, every = (settings.image_width, settings.image_height), settings.hold_out_every
+    size = (settings.image_width, settings.image_height)
+    every = settings.hold_out_every
     train = _list_folder(settings.train_folder) if settings.train_folder else _draw_stripes(size)
     if len(train) < 2:
         raise Mistake(f"{settings.train_folder} has one class, {next(iter(train))!r}. Give it two subfolders or more.")

@@ -75,7 +75,8 @@ class RunReport(TrainerCallback):
             added = {"tokens_per_second": speed, "peak_memory_gib": self._peak_memory_gib}
             if self._peak_flops and (share := _share_computed(kwargs["model"])):
                 added["mfu"] = share * (state.total_flos - self._flops_logged) / seconds / self._peak_flops
-            self._tokens_logged, self._seconds_logged = state.num_input_tokens_seen, self._seconds
+            self._tokens_logged = state.num_input_tokens_seen
+            self._seconds_logged = self._seconds
             self._flops_logged = state.total_flos
             logs.update(added)
             state.log_history[-1].update(added)

@@ -10,7 +10,8 @@ from recipes.common.report import RunReport, ending, peak_flops, plot_losses
 
 
 def train_and_save(trainer: Trainer, data: Data) -> None:
-    args, report = trainer.args, RunReport(peak_flops(trainer.args))
+    args = trainer.args
+    report = RunReport(peak_flops(trainer.args))
     trainer.remove_callback(ProgressCallback)
     trainer.remove_callback(PrinterCallback)
     # First in line, so that TensorBoard and the like receive what it adds to the logs.

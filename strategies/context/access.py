@@ -9,7 +9,7 @@ from torch import Tensor, nn
 Kernel = Callable[..., tuple[Tensor, Any]]  # (module, query, key, value, mask, **settings)
 
 
-class Route(Protocol):
+class AttentionOverride(Protocol):
     """Takes the place of a module's attention kernel while `is_on`."""
 
     @property
@@ -23,7 +23,7 @@ class Route(Protocol):
 class Access(Protocol):
     hosts: list[nn.Module]  # the models around the layers, outermost first
 
-    def route_attention(self, module: nn.Module, route: Route) -> None:
+    def route_attention(self, module: nn.Module, route: AttentionOverride) -> None:
         """Does nothing to a module that has no kernel to replace."""
 
     def deferring_masks(self, tile_elements: int) -> AbstractContextManager[None]:

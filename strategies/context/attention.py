@@ -14,10 +14,10 @@ from torch import Tensor
 from strategies.context.access import Kernel
 from strategies.context.exchange import Exchange
 from strategies.context.masks import DeferredMask, attend_in_tiles
-from strategies.layout import split_evenly
+from strategies.mesh.attention_heads import HeadShare, split_heads
+from strategies.mesh.layout import split_evenly
+from strategies.modules.overlay import Overlay
 from strategies.ops.casts import compute_dtype
-from strategies.ops.heads import HeadShare, split_heads
-from strategies.overlay import Overlay
 
 SINKS, POSITIONS = "s_aux", "position_ids"  # the tensors that a kernel may take, beside its mask
 MAX_TURNS = 4
@@ -36,9 +36,11 @@ class Ulysses:
         self, kernel: Kernel, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **settings: Any
     ) -> tuple[Tensor, None]:
         """Takes (rows, heads, own tokens, width), and returns (rows, own tokens, heads, width)."""
-        exchange, own_length = self.exchange, query.shape[2]
+        exchange = self.exchange
+        own_length = query.shape[2]
         shares = split_heads(int(query.shape[1]), int(key.shape[1]), exchange.group.size)
-        queries, keys = [share.query for share in shares], [share.key_value for share in shares]
+        queries = [share.query for share in shares]
+        keys = [share.key_value for share in shares]
         dtype = compute_dtype(value)  # autocast would cast them next, and half as much is sent
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
         # Flash attention takes these two for each token, so they were cut with the rest.
@@ -65,16 +67,20 @@ class Ulysses:
         return 1 if others else next(fitting, 1)
 
     def _in_turns(self, attend: Callable[..., Tensor], count: int, shares: list[HeadShare], *inputs: Tensor) -> Tensor:
-        exchange, own_length = self.exchange, inputs[0].shape[2]
+        exchange = self.exchange
+        own_length = inputs[0].shape[2]
         own = shares[exchange.group.rank]
-        queries, keys = [share.query for share in shares], [share.key_value for share in shares]
+        queries = [share.query for share in shares]
+        keys = [share.key_value for share in shares]
         num_key_turns = math.gcd(count, len(own.key_value))  # several turns may share a key
         parts = list(map(_turns_of, inputs, (queries, keys, keys), (count, num_key_turns, num_key_turns)))
         arriving = []
         for turn in range(count):
             new = parts[:1] if turn % (count // num_key_turns) else parts
             arriving.append([self._start_to_rows(*each[turn * len(each) // count]) for each in new])
-        leaving, rows, size = [], list[Tensor](), len(own.query) // count
+        leaving = []
+        rows = list[Tensor]()
+        size = len(own.query) // count
         for turn, waits in enumerate(arriving):
             rows[: len(waits)] = [wait() for wait in waits]
             output = attend(own.query[turn * size : (turn + 1) * size], *rows)
@@ -86,12 +92,14 @@ class Ulysses:
         return self.exchange.gather(own, self.exchange.tokens.cut_length, own.ndim - 1)
 
     def _to_rows(self, own: Tensor, heads: list[range]) -> Tensor:
-        width, length = own.shape[-1], self.exchange.tokens.cut_length
+        width = own.shape[-1]
+        length = self.exchange.tokens.cut_length
         rows = self.exchange.to_rows(own.transpose(1, 2).flatten(2), spans_of(heads, width), length)
         return rows.unflatten(2, (-1, width)).transpose(1, 2)
 
     def _start_to_rows(self, own: Tensor, heads: list[range]) -> Callable[[], Tensor]:
-        width, length = own.shape[-1], self.exchange.tokens.cut_length
+        width = own.shape[-1]
+        length = self.exchange.tokens.cut_length
         wait = self.exchange.start(own.movedim(-2, 1).flatten(2), spans_of(heads, width), length, to_rows=True)
         return lambda: wait().unflatten(2, (-1, width)).transpose(1, 2)
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from strategies.context.attention import spans_of
 from strategies.context.exchange import Exchange
-from strategies.layout import split_evenly
-from strategies.overlay import Overlay
-from strategies.placements import placeholder
-from strategies.stack import hidden_input, with_hidden_input
+from strategies.mesh.layout import split_evenly
+from strategies.modules.overlay import Overlay
+from strategies.modules.stack import hidden_input, with_hidden_input
+from strategies.parameters.placements import placeholder
 
 _PARTS = ("conv1d", "A_log", "dt_bias", "out_proj", "num_k_heads", "num_v_heads", "key_dim", "value_dim")
 
@@ -30,12 +30,14 @@ class DeltaByHeads:
     """Runs the class's own forward on a shallow copy of the module, which has this rank's heads."""
 
     def __init__(self, module: Any, exchange: Exchange) -> None:
-        self.module, self.exchange = module, exchange
+        self.module = module
+        self.exchange = exchange
         self.heads = split_evenly(module.num_k_heads, exchange.group.size)
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, length = self.module, self.exchange.tokens.cut_length
+        module = self.module
+        length = self.exchange.tokens.cut_length
         if not length:
             return type(module).forward(module, *args, **kwargs)
         hidden = hidden_input(args, kwargs)
@@ -48,7 +50,8 @@ class DeltaByHeads:
         return type(module).forward(local, *args, **kwargs)
 
     def _own_heads(self, hidden: Tensor) -> dict[str, Any]:
-        module, own = self.module, self.heads[self.exchange.group.rank]
+        module = self.module
+        own = self.heads[self.exchange.group.rank]
         sections = [module.key_dim, module.key_dim, module.value_dim]
 
         def pick(weight: Tensor) -> Tensor:

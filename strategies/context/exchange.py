@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strategies.collectives import Group, Pending
-from strategies.layout import split_evenly
+from strategies.mesh.collectives import Group, Pending
+from strategies.mesh.layout import split_evenly
 from strategies.ops.multiply import sum_over_group
 from strategies.ops.products import LayerState, Products
 
@@ -20,7 +20,8 @@ class Exchange:
     """Tensors are (rows, tokens, features). `spans` has the features of each rank."""
 
     def __init__(self, group: Group, state: LayerState) -> None:
-        self.group, self.tokens = group, state.tokens
+        self.group = group
+        self.tokens = state.tokens
         self._products = Products(state, [], group)  # for its handle, by which an operator finds the group
 
     def own(self, length: int) -> range:
@@ -47,14 +48,18 @@ class Exchange:
         self, tensor: Tensor, spans: Sequence[tuple[int, int]], length: int, *, to_rows: bool
     ) -> Callable[[], Tensor]:
         """Begins `to_rows` or `to_tokens`, and returns what waits for it."""
-        handle, rank, (starts, stops) = self._products.handle, self.group.rank, map(list, zip(*spans, strict=True))
+        handle = self._products.handle
+        rank = self.group.rank
+        starts, stops = map(list, zip(*spans, strict=True))
         there, back = (_start_to_rows, _start_to_tokens) if to_rows else (_start_to_tokens, _start_to_rows)
-        flight, length_here = list[Pending](), tensor.shape[1]
+        flight = list[Pending]()
+        length_here = tensor.shape[1]
         ticket = _Start.apply(flight, lambda each: there(handle, each, starts, stops, length, rank), tensor)
         return lambda: _Wait.apply(flight, lambda grad: back(handle, grad, starts, stops, length_here, rank), ticket)
 
     def gather(self, own: Tensor, length: int, dim: int = 1) -> Tensor:
-        before, after = own.shape[:dim], own.shape[dim + 1 :]
+        before = own.shape[:dim]
+        after = own.shape[dim + 1 :]
         flat = own.reshape(before.numel(), own.shape[dim], after.numel())
         return self.to_rows(flat, [(0, after.numel())] * self.group.size, length).view(*before, length, *after)
 
@@ -63,7 +68,8 @@ class Exchange:
 
 
 def _start_to_rows(handle: Tensor, own: Tensor, starts: list[int], stops: list[int], length: int, rank: int) -> Pending:
-    group, rows = Products.of(handle).group, _empty_rows(handle, own, starts, stops, length, rank)
+    group = Products.of(handle).group
+    rows = _empty_rows(handle, own, starts, stops, length, rank)
     parts = [own[..., start:stop] for start, stop in zip(starts, stops, strict=True)]
     places = [rows[:, run.start : run.stop] for run in split_evenly(length, group.size)]
     buffers = {peer: places[peer] if len(rows) == 1 else rows.new_empty(places[peer].shape) for peer in group.peers}
@@ -111,7 +117,8 @@ class _Start(torch.autograd.Function):
 class _Wait(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, flight: list[Pending], start_back: Callable[[Tensor], Pending], _: Tensor) -> Tensor:
-        ctx.flight, ctx.start_back = flight, start_back
+        ctx.flight = flight
+        ctx.start_back = start_back
         return flight.pop().wait()
 
     @staticmethod
@@ -140,7 +147,8 @@ def _zero_tokens(handle: Tensor, rows: Tensor, starts: list[int], stops: list[in
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     handle, tensor, starts, stops, _, rank = inputs
-    ctx.handle, ctx.arguments = handle, (starts, stops, tensor.shape[1], rank)
+    ctx.handle = handle
+    ctx.arguments = (starts, stops, tensor.shape[1], rank)
 
 
 def _adjoint(operator: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from strategies.context.access import Kernel
-from strategies.ops.lazy_rows import takes_all
+from strategies.tensors.lazy_rows import takes_all
 
 TILE_ELEMENTS = 2**22  # of one head's scores
 

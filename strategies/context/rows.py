@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from strategies.context.access import Access
 from strategies.context.exchange import Exchange
 from strategies.context.masks import built
-from strategies.ops.lazy_rows import LazyRows, Share
-from strategies.ops.own_dropout import OwnDropout
-from strategies.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
+from strategies.layers.rank_dropout import OwnDropout
+from strategies.modules.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
+from strategies.tensors.lazy_rows import LazyRows, TokenShard
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -42,7 +42,9 @@ class _Cut(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, exchange: Exchange, whole: Tensor, dim: int) -> Tensor:
-        ctx.exchange, ctx.length, ctx.dim = exchange, whole.shape[dim], dim
+        ctx.exchange = exchange
+        ctx.length = whole.shape[dim]
+        ctx.dim = dim
         return exchange.cut(whole, dim).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
@@ -62,8 +64,13 @@ class RowCutter:
         dropout: OwnDropout,
         tile_elements: int | None,
     ) -> None:
-        self.layers, self.dim, self.exchange, self.tokens = layers, dim, exchange, exchange.tokens
-        self.access, self.dropout, self.tile_elements = access, dropout, tile_elements
+        self.layers = layers
+        self.dim = dim
+        self.exchange = exchange
+        self.tokens = exchange.tokens
+        self.access = access
+        self.dropout = dropout
+        self.tile_elements = tile_elements
         self._is_managed = self._is_wanted = self._was_cut = False
         self._deferring = contextlib.ExitStack()
         self._whole: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of each argument that the running layer got
@@ -77,11 +84,13 @@ class RowCutter:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """All ranks make the calls inside. Any other may come from one rank alone, and keeps its rows whole."""
-        before, self._is_managed = self._is_managed, True
+        before = self._is_managed
+        self._is_managed = True
         try:
             yield
         finally:
-            self._is_managed, self._is_wanted = before, False
+            self._is_managed = before
+            self._is_wanted = False
             self._deferring.close()
 
     def gather_for(self, module: nn.Module) -> None:
@@ -112,15 +121,19 @@ class RowCutter:
 
     def _before_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         self._deferring.close()
-        tokens, hidden, is_first = self.tokens, hidden_input(args, kwargs), layer is self.layers[0]
+        tokens = self.tokens
+        hidden = hidden_input(args, kwargs)
+        is_first = layer is self.layers[0]
         if is_first:
             tokens.enter(hidden.shape[:-1])
-        shape, has_cache = list(tokens.whole_shape), self.access.has_cache((*args, *kwargs.values()))
+        shape = list(tokens.whole_shape)
+        has_cache = self.access.has_cache((*args, *kwargs.values()))
         num_rows, length = shape[self.dim - 1 : self.dim + 1]
         if self._is_wanted and has_cache and torch.is_grad_enabled():
             _warn_of_whole_rows("use_cache")
         self._was_cut = self._is_wanted and not has_cache and length >= 2 * self.exchange.group.size
-        tokens.cut_length, self._whole = length * self._was_cut, {}
+        tokens.cut_length = length * self._was_cut
+        self._whole = {}
         if not self._was_cut:
             return map_arguments(built, args, kwargs)
         shape[self.dim] = len(self.exchange.own(length))
@@ -144,18 +157,23 @@ class RowCutter:
             hidden_output(output).register_hook(
                 functools.partial(self._restore, self.tokens.cut_length, self.tokens.shape, self._whole)
             )
-        self.tokens.cut_length, self._whole = 0, {}
+        self.tokens.cut_length = 0
+        self._whole = {}
 
     def _restore(self, length: int, shape: tuple[int, ...], whole: dict[int, Any], _: Tensor) -> None:
-        self.tokens.cut_length, self.tokens.shape, self._whole = length, shape, whole
+        self.tokens.cut_length = length
+        self.tokens.shape = shape
+        self._whole = whole
 
     def _join_lazily(self, _: nn.Module, __: Any, output: Any) -> Any:
         if not self._was_cut:
             return None
-        exchange, own, shape = self.exchange, hidden_output(output), self.tokens.whole_shape
+        exchange = self.exchange
+        own = hidden_output(output)
+        shape = self.tokens.whole_shape
         join = functools.partial(exchange.gather, length=shape[self.dim], dim=self.dim)
         is_plain = len(shape) == 2
-        hidden = LazyRows.of(own, Share(shape, join, exchange.cut, exchange.sum)) if is_plain else join(own)
+        hidden = LazyRows.of(own, TokenShard(shape, join, exchange.cut, exchange.sum)) if is_plain else join(own)
         return with_hidden_output(output, hidden)
 
     @torch.compiler.disable

@@ -6,28 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from strategies.collectives import Group
 from strategies.context import masks
 from strategies.context.access import Access
 from strategies.context.attention import Ulysses
 from strategies.context.delta import DeltaByHeads, can_split_heads
 from strategies.context.exchange import Exchange
+from strategies.context.mixers import TOLERANCE, MixerFinder, TokenMixers, sample
 from strategies.context.rows import RowCutter
-from strategies.context.survey import TOLERANCE, Survey, Surveyor, sample
 from strategies.context.tiles import TiledForward
-from strategies.layout import Layout
-from strategies.ops.dropouts import Dropouts
-from strategies.ops.experts import find_experts
-from strategies.ops.fused_modules import kind_of
-from strategies.ops.heads import split_heads
-from strategies.ops.kernel_trials import is_close
-from strategies.ops.own_dropout import OwnDropout
+from strategies.layers.fused_modules import kind_of
+from strategies.layers.rank_dropout import OwnDropout
+from strategies.mesh.attention_heads import split_heads
+from strategies.mesh.collectives import Group
+from strategies.mesh.layout import Layout
+from strategies.mesh.topology import Topology
+from strategies.modules.dropouts import Dropouts
+from strategies.modules.experts import find_experts
+from strategies.modules.stack import ModelStructure, hidden_input, with_hidden_input
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.refusal import Refusal, refuse
-from strategies.stack import ModelStructure, hidden_input, with_hidden_input
 from strategies.strategy import SplitModel, Strategy
-from strategies.topology import Topology
+from strategies.trials.harness import is_close
 
 
 class ContextParallel(Strategy):
@@ -44,18 +44,22 @@ class ContextParallel(Strategy):
     ) -> None:
         """`light_copy` gives a model for trials, which runs one layer of each kind."""
         super().__init__()
-        self.structure, self.access, self.has_sequence_parallel = structure, access, has_sequence_parallel
-        self.survey, self.by_heads = Survey(), set[str]()
+        self.structure = structure
+        self.access = access
+        self.has_sequence_parallel = has_sequence_parallel
+        self.survey = TokenMixers()
+        self.by_heads = set[str]()
         name = type(structure.core).__name__
         try:
             if len(structure.stacks) != 1 or getattr(structure.config, "is_encoder_decoder", False):
                 raise Refusal("it is not one stack of layers")
             if getattr(structure.core, "main_input_name", None) != "input_ids":
                 raise Refusal("its input is not text")
-            surveyed, self._light = ModelStructure.of(light_copy()), ModelStructure.of(light_copy())
+            surveyed = ModelStructure.of(light_copy())
+            self._light = ModelStructure.of(light_copy())
             device = next(surveyed.model.parameters()).device
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                self.survey = _for_all_layers(Surveyor(surveyed, access(surveyed), device).run(), structure)
+                self.survey = _for_all_layers(MixerFinder(surveyed, access(surveyed), device).run(), structure)
         except Exception as error:  # the model's own code may raise anything
             cause = error if isinstance(error, Refusal) else f"a trial forward failed with {error!r}"
             self.problems.append(f"Context parallelism cannot split the rows of {name}: {cause}.")
@@ -115,8 +119,11 @@ class ContextParallel(Strategy):
         device: torch.device,
         tile_elements: int,
     ) -> RowCutter:
-        survey, module, access = self.survey, structure.core.get_submodule, self.access(structure)
-        exchange, dropout = Exchange(group, state), OwnDropout(group, device, dropouts)
+        survey = self.survey
+        module = structure.core.get_submodule
+        access = self.access(structure)
+        exchange = Exchange(group, state)
+        dropout = OwnDropout(group, device, dropouts)
         cutter = RowCutter(
             structure.layers, survey.dim, exchange, access, dropout, tile_elements if survey.attentions else None
         )
@@ -131,8 +138,11 @@ class ContextParallel(Strategy):
 
     def _confirm(self, topology: Topology, group: Group) -> None:
         """On every rank, since where state restarts at each cut, the first rank's results are right."""
-        light, device, name = self._light, topology.device, type(self.structure.core).__name__
-        inputs, state = sample(2, device, 4 * group.size + 15), LayerState(WeightGradients(is_fused=False))
+        light = self._light
+        device = topology.device
+        name = type(self.structure.core).__name__
+        inputs = sample(2, device, 4 * group.size + 15)
+        state = LayerState(WeightGradients(is_fused=False))
         with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
             want = _results(light, inputs)
             cutter = self._cut_rows(light, group, state, Dropouts([]), device, tile_elements=256)
@@ -166,7 +176,7 @@ def _results(light: ModelStructure, inputs: dict[str, Any]) -> list[Tensor]:
     return [hidden, *torch.autograd.grad(hidden.sin().sum(), leaves)]
 
 
-def _for_all_layers(survey: Survey, structure: ModelStructure) -> Survey:
+def _for_all_layers(survey: TokenMixers, structure: ModelStructure) -> TokenMixers:
     """The trial ran the first layer of each kind."""
     names = {module: name for name, module in structure.core.named_modules()}
     firsts: dict[Any, str] = {}
@@ -176,7 +186,7 @@ def _for_all_layers(survey: Survey, structure: ModelStructure) -> Survey:
         twins |= {
             f"{names[layer]}.{name}".rstrip("."): f"{first}.{name}".rstrip(".") for name, _ in layer.named_modules()
         }
-    return Survey(
+    return TokenMixers(
         survey.dim,
         {name: survey.attentions[twin] for name, twin in twins.items() if twin in survey.attentions},
         {name for name, twin in twins.items() if twin in survey.mixers},

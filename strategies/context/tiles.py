@@ -13,7 +13,8 @@ class TiledForward:
     """While a checkpointed layer is recomputed, its MLP's activations are the peak. Tiles cost one more forward."""
 
     def __init__(self, module: nn.Module, layer: Any) -> None:
-        self.module, self.layer = module, layer
+        self.module = module
+        self.layer = layer
 
     def __call__(self, hidden: Tensor) -> Tensor:
         num_tiles = min(hidden.shape[0] * hidden.shape[1] // TILE_TOKENS, hidden.shape[1])

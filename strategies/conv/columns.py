@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from strategies import compat
-from strategies.collectives import Group, Pending
 from strategies.conv.geometry import Run, runs
-from strategies.layout import split_evenly
+from strategies.mesh.collectives import Group, Pending
+from strategies.mesh.layout import split_evenly
 from strategies.refusal import Refusal
 
 
@@ -69,7 +69,7 @@ class WidthGroup:
             return full
         if isinstance(full, nn.Parameter) and full not in self._averaged:
             self._averaged = set(self.averaged_weights())  # sharding swaps the tensors as the model runs
-        return _Share.apply(full, self.group, full in self._averaged)
+        return _SumGradient.apply(full, self.group, full in self._averaged)
 
     def exchange(self, sends: dict[int, Tensor], recvs: dict[int, Tensor]) -> Callable[[], object]:
         """Start the transfers as one batch, and return the call that waits for them."""
@@ -136,10 +136,11 @@ class _Take(torch.autograd.Function):
         return _join(gradient, *ctx.place), None, None
 
 
-class _Share(torch.autograd.Function):
+class _SumGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, full: Tensor, group: Group, is_averaged: bool) -> Tensor:
-        ctx.group, ctx.is_averaged = group, is_averaged
+        ctx.group = group
+        ctx.is_averaged = is_averaged
         return full.view_as(full)
 
     @staticmethod
@@ -156,7 +157,9 @@ class _Fetch(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, group: Group, routes: list[tuple[Run, ...]], fill: float) -> Tensor:
-        ctx.group, ctx.routes, ctx.shape = group, routes, local.shape
+        ctx.group = group
+        ctx.routes = routes
+        ctx.shape = local.shape
         route = routes[group.rank]
         lent = [[local.narrow(-1, *run[1:]) for run in each if run.owner == group.rank] for each in routes]
         lengths = [[run.length for run in route if run.owner == owner] for owner in range(group.size)]
@@ -172,7 +175,8 @@ class _Fetch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        group, route = ctx.group, ctx.routes[ctx.group.rank]
+        group = ctx.group
+        route = ctx.routes[ctx.group.rank]
         pieces = list(zip(route, gradient.split([run.length for run in route], dim=-1), strict=True))
         owed = [[piece for run, piece in pieces if run.owner == owner] for owner in range(group.size)]
         lent = [[run for run in each if run.owner == group.rank] for each in ctx.routes]

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from strategies import randomness
 from strategies.compat import tree_leaves, tree_map_only
 from strategies.conv.strip import Strip, rule
+from strategies.trials import randomness
 
 
 def _named(names: str, suffix: str = "") -> list[Any]:
@@ -167,7 +167,8 @@ def _after_reduction(strip: Strip, dims: list[int], results: Any) -> Any:
 
 @rule(*_named(_ALONG_DIMS))
 def _along_dims(func: Any, strip: Strip, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
-    dims, ranks = _dims(dim, strip.ndim), strip.ranks
+    dims = _dims(dim, strip.ndim)
+    ranks = strip.ranks
     if dims is None or "axis" in kwargs:
         return NotImplemented
     if strip.split_dim not in dims:
@@ -182,7 +183,8 @@ def _along_dims(func: Any, strip: Strip, dim: Any = None, *args: Any, **kwargs: 
 
 @rule(torch.linalg.vector_norm)
 def _vector_norm(func: Any, strip: Strip, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Any:
-    dims, ranks = _dims(dim, strip.ndim), strip.ranks
+    dims = _dims(dim, strip.ndim)
+    ranks = strip.ranks
     if dims is None or not 1 <= ord < math.inf:
         return NotImplemented
     if strip.split_dim not in dims:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from strategies.conv.columns import WidthGroup, refuse_second_derivative, resized
-from strategies.conv.geometry import Halo, Window, halos
+from strategies.conv.geometry import Halo, SlidingKernel, halos
 from strategies.conv.strip import Strip, rule
 
 Sizes = int | Sequence[int]
@@ -29,7 +29,7 @@ class _Plan:
     """One rank's part in one convolution. The last entry of `padding` is chosen for each call."""
 
     ranks: WidthGroup
-    window: Window
+    window: SlidingKernel
     width: int
     stride: list[int]
     padding: list[int]
@@ -77,7 +77,8 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        plan, (local, weight, *edges) = ctx.plan, ctx.saved_tensors
+        plan = ctx.plan
+        local, weight, *edges = ctx.saved_tensors
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
 
         def differentiate(output: Tensor, inputs: Tensor, padding: int, with_bias: bool) -> Any:
@@ -87,7 +88,8 @@ class _Convolution(torch.autograd.Function):
             )
 
         # The halos go first, so that their gradients travel while the interior's are computed.
-        sends, weight_terms = {}, []
+        sends = {}
+        weight_terms = []
         for halo, edge in zip(plan.borrowed, edges, strict=True):
             of_edge, of_weight, _ = differentiate(_part(gradient, plan.outputs, halo.outputs), edge, 0, False)
             weight_terms.append(of_weight)
@@ -128,7 +130,8 @@ def _convolve(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Any:
-    kernel, ranks = weight.shape[2:], strip.ranks
+    kernel = weight.shape[2:]
+    ranks = strip.ranks
     strides, dilations = per_dim(stride, len(kernel)), per_dim(dilation, len(kernel))
     if not isinstance(padding, str):
         before = after = per_dim(padding, len(kernel))
@@ -136,12 +139,13 @@ def _convolve(
         before = after = [0] * len(kernel)
     elif padding == "same" and max(strides) == 1:
         totals = [step * (size - 1) for step, size in zip(dilations, kernel, strict=True)]
-        before, after = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        before = [total // 2 for total in totals]
+        after = [total - total // 2 for total in totals]
     else:
         return NotImplemented
     if not _is_batch_of_maps(strip, weight):
         return NotImplemented
-    window = Window(kernel[-1], strides[-1], dilations[-1], before[-1], after[-1])
+    window = SlidingKernel(kernel[-1], strides[-1], dilations[-1], before[-1], after[-1])
     if not ranks.can_split(window.output_width(strip.width)):
         return func(strip.full(), weight, bias, stride, padding, dilation, groups)
     local = strip.local
@@ -166,14 +170,17 @@ def _convolve_transposed(
     dilation: Sizes = 1,
 ) -> Any:
     """Here the window slides over the output, and each input column is one of its positions."""
-    kernel, ranks = weight.shape[2:], strip.ranks
-    (*paddings, left), (*extras, extra) = per_dim(padding, len(kernel)), per_dim(output_padding, len(kernel))
-    window = Window(kernel[-1], per_dim(stride, len(kernel))[-1], per_dim(dilation, len(kernel))[-1], left)
+    kernel = weight.shape[2:]
+    ranks = strip.ranks
+    *paddings, left = per_dim(padding, len(kernel))
+    *extras, extra = per_dim(output_padding, len(kernel))
+    window = SlidingKernel(kernel[-1], per_dim(stride, len(kernel))[-1], per_dim(dilation, len(kernel))[-1], left)
     width = window.inputs(range(strip.width)).stop - left + extra
     leaves_gaps = window.extent < window.stride
     if leaves_gaps or not _is_batch_of_maps(strip, weight) or not ranks.can_split(width):
         return NotImplemented
     wanted = [window.readers(columns) for columns in ranks.columns(width)]
-    inputs, shared = ranks.fetch(strip.local, strip.width, wanted), (ranks.share(weight), ranks.share(bias))
+    inputs = ranks.fetch(strip.local, strip.width, wanted)
+    shared = (ranks.share(weight), ranks.share(bias))
     output = func(inputs, *shared, stride, [*paddings, 0], [*extras, 0], groups, dilation)
     return strip.beside(_part(output, window.inputs(wanted[ranks.group.rank]), ranks.own(width)).clone(), width=width)

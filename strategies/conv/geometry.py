@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from strategies.layout import split_evenly
+from strategies.mesh.layout import split_evenly
 
 
 def overlap(first: range, second: range) -> range:
@@ -23,7 +23,7 @@ class Frame(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingKernel:
     """A kernel that slides along the width. Column 0 is the map's first, so padding has negative columns."""
 
     size: int
@@ -74,7 +74,7 @@ class Halo(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def halos(window: Window, width: int, num_ranks: int) -> tuple[Halo, ...]:
+def halos(window: SlidingKernel, width: int, num_ranks: int) -> tuple[Halo, ...]:
     """At most one for each pair of ranks. A kernel that is wider than a strip reaches past a neighbour."""
     found = []
     for reader, outputs in enumerate(split_evenly(window.output_width(width), num_ranks)):

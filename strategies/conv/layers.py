@@ -12,7 +12,7 @@ from strategies import registry
 from strategies.conv import columnwise, convolution, normalization, resampling  # noqa: F401  (their rules)
 from strategies.conv.columns import WidthGroup
 from strategies.conv.strip import Strip, make_full
-from strategies.placements import Placements
+from strategies.parameters.placements import Placements
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -22,7 +22,9 @@ class SplitConv:
     """Takes the place of a convolution's `forward`. It takes a strip or a full map, and returns either."""
 
     def __init__(self, module: Any, ranks: WidthGroup) -> None:
-        self.module, self.ranks, self.forward = module, ranks, module.forward
+        self.module = module
+        self.ranks = ranks
+        self.forward = module.forward
 
     def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         is_full_batch = not isinstance(input, Strip) and input.ndim == len(self.module.kernel_size) + 2

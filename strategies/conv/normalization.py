@@ -16,7 +16,8 @@ from strategies.conv.strip import Strip, rule
 
 def _statistics(strip: Strip, local: Tensor, per_group: int) -> tuple[Tensor, Tensor]:
     """The mean and biased variance of each run of `per_group` channels, repeated for each of them."""
-    ranks, dtype = strip.ranks, torch.promote_types(local.dtype, torch.float32)
+    ranks = strip.ranks
+    dtype = torch.promote_types(local.dtype, torch.float32)
     scratch = local.new_zeros(2, local.shape[1], dtype=dtype)  # makes the kernel answer in this dtype
     own = torch.stack(torch.batch_norm_update_stats(local.detach(), scratch[0], scratch[1], 0.0))
     means, variances = ranks.group.all_gather(own[None]).wait().unflatten(2, (-1, per_group)).unbind(1)
@@ -45,7 +46,9 @@ class _Normalize(torch.autograd.Function):
         per_group: int,
     ) -> Tensor:
         mean, variance = statistics
-        ctx.group, ctx.eps, ctx.per_group = strip.ranks.group, eps, per_group
+        ctx.group = strip.ranks.group
+        ctx.eps = eps
+        ctx.per_group = per_group
         ctx.count = strip.numel() // len(mean) * per_group
         ctx.save_for_backward(local, weight, mean, variance)
         return F.batch_norm(local, mean, variance, weight, bias, training=False, eps=eps)
@@ -58,7 +61,8 @@ class _Normalize(torch.autograd.Function):
         _, *own = torch.ops.aten.native_batch_norm_backward(
             gradient, local, weight, None, None, mean, scale, True, ctx.eps, [False, True, True]
         )
-        sums, of_input = ctx.group.all_reduce(torch.stack(own)).wait(), None
+        sums = ctx.group.all_reduce(torch.stack(own)).wait()
+        of_input = None
         if ctx.needs_input_grad[0]:
             # With n the normalised input and g = weight * gradient: scale * (g - mean(g) - n * mean(g * n)).
             totals = (sums * weight).unflatten(1, (-1, ctx.per_group)).sum(2, keepdim=True)
@@ -89,7 +93,8 @@ def _batch_norm(
 ) -> Any:
     if strip.split_dim == 1:
         return NotImplemented
-    local, share = strip.local, strip.ranks.share
+    local = strip.local
+    share = strip.ranks.share
     if not training:
         return strip.beside(func(local, running_mean, running_var, share(weight), share(bias), eps=eps))
     mean, variance = _statistics(strip, local, 1)
@@ -109,10 +114,12 @@ def _group_norm(
     """A batch norm of one image that has all images' channels."""
     if strip.split_dim < 2 or strip.shape[1] % num_groups:
         return NotImplemented
-    local, (batch, channels) = strip.local, strip.shape[:2]
+    local = strip.local
+    batch, channels = strip.shape[:2]
     if not local.is_cpu and torch.is_autocast_enabled(local.device.type) and local.dtype != torch.float64:
         local = local.float()  # as autocast does on accelerators
-    merged, per_group = local.reshape(1, batch * channels, math.prod(local.shape[2:])), channels // num_groups
+    merged = local.reshape(1, batch * channels, math.prod(local.shape[2:]))
+    per_group = channels // num_groups
     statistics = _statistics(strip, merged, per_group)
     affine = [each.repeat(batch) for each in _affine(weight, bias, channels, statistics[0])]
     return strip.beside(_Normalize.apply(merged, *affine, statistics, eps, strip, per_group).view(local.shape))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from strategies.conv.convolution import Sizes, per_dim
-from strategies.conv.geometry import Window, overlap
+from strategies.conv.geometry import SlidingKernel, overlap
 from strategies.conv.strip import Strip, rule
 
 _MAX_POOLS = {F.max_pool1d: 1, F.max_pool2d: 2, F.max_pool3d: 3}
@@ -23,7 +23,8 @@ _REACH = {"nearest": 0, "nearest-exact": 0, "linear": 1, "bilinear": 1, "triline
 def _pad(func: Any, strip: Strip, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
     if not strip.is_split_last or len(pad) < 2:
         return NotImplemented
-    (left, right, *others), ranks = pad, strip.ranks
+    left, right, *others = pad
+    ranks = strip.ranks
     width = left + strip.width + right
     is_plain = mode == "constant" or (min(left, right) >= 0 and max(left, right) < strip.width)
     if not is_plain or not ranks.can_split(width):
@@ -33,12 +34,12 @@ def _pad(func: Any, strip: Strip, pad: Sequence[int], mode: str = "constant", va
     return strip.beside(func(local, [0, 0, *others], mode, value) if any(others) else local, width=width)
 
 
-def _pool_window(num_dims: int, kernel: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes) -> Window:
+def _pool_window(num_dims: int, kernel: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes) -> SlidingKernel:
     size, step, gap, pad = (per_dim(each, num_dims)[-1] for each in (kernel, stride or kernel, dilation, padding))
-    return Window(size, step, gap, pad, pad)
+    return SlidingKernel(size, step, gap, pad, pad)
 
 
-def _fetch_windows(strip: Strip, window: Window, width: int, fill: float) -> Tensor:
+def _fetch_windows(strip: Strip, window: SlidingKernel, width: int, fill: float) -> Tensor:
     wanted = [window.inputs(outputs) for outputs in strip.ranks.columns(width)]
     return strip.ranks.fetch(strip.local, strip.width, wanted, fill=fill)
 
@@ -60,7 +61,8 @@ def _max_pool(
     width = window.output_width(strip.width, ceil_mode)
     if not strip.ranks.can_split(width):
         return func(strip.full(), kernel_size, stride, padding, dilation, ceil_mode)
-    local, paddings = _fetch_windows(strip, window, width, -torch.inf), per_dim(padding, _MAX_POOLS[func])
+    local = _fetch_windows(strip, window, width, -torch.inf)
+    paddings = per_dim(padding, _MAX_POOLS[func])
     return strip.beside(func(local, kernel_size, stride, [*paddings[:-1], 0], dilation, ceil_mode), width=width)
 
 
@@ -78,7 +80,8 @@ def _average_pool(
     if not strip.is_split_last or not strip.is_floating_point():
         return NotImplemented
     window = _pool_window(_AVERAGE_POOLS[func], kernel_size, stride, padding, 1)
-    width, steps = window.output_width(strip.width, ceil_mode), stride or kernel_size
+    width = window.output_width(strip.width, ceil_mode)
+    steps = stride or kernel_size
     rest = [ceil_mode, count_include_pad, *([] if divisor_override is None else [divisor_override])]
     if not strip.ranks.can_split(width):
         return func(strip.full(), kernel_size, steps, padding, *rest)
@@ -102,7 +105,8 @@ def _global_pool(func: Any, strip: Strip, output_size: Any, return_indices: bool
     columns = output_size if isinstance(output_size, int) else output_size[-1]
     if columns != 1 or return_indices or not strip.is_split_last:
         return NotImplemented
-    ranks, local = strip.ranks, func(strip.local, output_size)
+    ranks = strip.ranks
+    local = func(strip.local, output_size)
     if func in _GLOBAL_AVERAGE_POOLS:
         local = local * (len(ranks.own(strip.width)) * ranks.group.size / strip.width)
     return func(ranks.gather(local, -1, ranks.group.size), output_size)
@@ -127,12 +131,15 @@ def _upsample(
     factor = factor[-1] if isinstance(factor, Sequence) else factor
     if factor not in (1, 2, 4, 8, 16, 32, 64):
         return NotImplemented
-    ranks, factor, reach = strip.ranks, int(factor), _REACH[mode]
+    ranks = strip.ranks
+    factor = int(factor)
+    reach = _REACH[mode]
     wanted = [
         overlap(range(outputs.start // factor - reach, outputs[-1] // factor + reach + 1), range(strip.width))
         for outputs in ranks.columns(strip.width * factor)
     ]
-    held, outputs = wanted[ranks.group.rank], ranks.own(strip.width * factor)
+    held = wanted[ranks.group.rank]
+    outputs = ranks.own(strip.width * factor)
     sizes = sizes and [*sizes[:-1], len(held) * factor]
     local = ranks.fetch(strip.local, strip.width, wanted)
     local = func(local, sizes, scale_factor, mode, align_corners, recompute_scale_factor)

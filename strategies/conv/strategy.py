@@ -1,8 +1,8 @@
 """The tensor axis of a convolutional model: feature maps are split by width."""
 
 from strategies.conv.layers import split_width
-from strategies.layout import Layout
-from strategies.stack import ModelStructure
+from strategies.mesh.layout import Layout
+from strategies.modules.stack import ModelStructure
 from strategies.strategy import SplitModel, Strategy
 
 

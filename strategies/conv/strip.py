@@ -114,7 +114,8 @@ class Strip(Tensor):
         if torch.is_grad_enabled():
             has_other_history = self.grad_fn is not self._link or not self._local.requires_grad
             if self.requires_grad and has_other_history:
-                self._local, self._link = _Unlink.apply(self), self.grad_fn
+                self._local = _Unlink.apply(self)
+                self._link = self.grad_fn
         elif self._local.requires_grad and _version_of(self._local) != self._linked_version:
             _refuse_stale_link()
         for copy in self._copies:
@@ -152,7 +153,8 @@ class Strip(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", repr(func))
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", repr(func))
         attribute = compat.called_name(func)
         if attribute in _METADATA and func is not torch.autograd.grad:
             with compat.without_subclass_dispatch():
@@ -284,7 +286,9 @@ class _Unlink(torch.autograd.Function):
 
 @rule(Tensor.register_hook)
 def _register_hook(_: Any, strip: Strip, hook: Callable[[Tensor], Tensor | None]) -> Any:
-    ranks, dim, width = strip.ranks, strip.split_dim, strip.width
+    ranks = strip.ranks
+    dim = strip.split_dim
+    width = strip.width
 
     def on_columns(gradient: Tensor | None) -> Tensor | None:
         changed = None if gradient is None else hook(Strip(gradient, ranks, dim, width))

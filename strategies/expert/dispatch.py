@@ -17,14 +17,14 @@ import torch
 from torch import Tensor, nn
 
 from strategies import compat
-from strategies.collectives import Group
 from strategies.expert.exchange import OwnTokens, Permute
 from strategies.expert.grouped import GroupedProducts
 from strategies.expert.routes import Route
 from strategies.expert.shares import Experts
-from strategies.layout import split_evenly
+from strategies.layers.linear import SplitLayer
+from strategies.mesh.collectives import Group
+from strategies.mesh.layout import split_evenly
 from strategies.ops.functions import JoinAlong
-from strategies.ops.linear import SplitLayer
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
 
@@ -34,7 +34,9 @@ class Unit(nn.Module):
 
     def __init__(self, experts: nn.Module, gradients: WeightGradients) -> None:
         super().__init__()
-        self.experts, self.run, self.gradients = experts, experts.forward, gradients
+        self.experts = experts
+        self.run = experts.forward
+        self.gradients = gradients
 
     def forward(self, rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         stacks = (each for each in self.parameters() if type(each) is nn.Parameter and each.ndim == 3)
@@ -51,7 +53,9 @@ class Dispatch(SplitLayer):
         self, experts: Experts, state: LayerState, tensor: Group, find_route: Callable[[Tensor, bool], Route]
     ) -> None:
         super().__init__(experts.called, state)
-        self.unit, self.tensor, self.find_route = Unit(experts.called, state.gradients), tensor, find_route
+        self.unit = Unit(experts.called, state.gradients)
+        self.tensor = tensor
+        self.find_route = find_route
         self._names = list(inspect.signature(type(experts.module).forward).parameters)[1:]
 
     @torch.compiler.disable

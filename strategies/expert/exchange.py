@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strategies.collectives import Group
-from strategies.layout import split_evenly
+from strategies.mesh.collectives import Group
+from strategies.mesh.layout import split_evenly
 from strategies.ops.functions import JoinAlong
 from strategies.ops.products import Products
 
@@ -45,7 +45,8 @@ class Permute(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
-        ctx.inverse, ctx.copies = inverse, copies
+        ctx.inverse = inverse
+        ctx.copies = copies
         return rows.index_select(0, order // copies if copies > 1 else order)
 
     @staticmethod
@@ -59,7 +60,8 @@ class OwnTokens(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, group: Group, tokens: Tensor) -> Tensor:
-        ctx.group, ctx.runs = group, split_evenly(len(tokens), group.size)
+        ctx.group = group
+        ctx.runs = split_evenly(len(tokens), group.size)
         own = ctx.runs[group.rank]
         return tokens[own.start : own.stop]
 

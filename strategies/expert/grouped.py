@@ -22,7 +22,8 @@ class GroupedProducts(TorchFunctionMode):
 
     def __init__(self, weights: list[nn.Parameter], gradients: WeightGradients) -> None:
         super().__init__()
-        self.weights, self.gradients = weights, gradients
+        self.weights = weights
+        self.gradients = gradients
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         settings = {name: value for name, value in (kwargs or {}).items() if value is not None}
@@ -41,13 +42,16 @@ class _Grouped(torch.autograd.Function):
     def forward(
         ctx: Any, gradients: WeightGradients, rows: Tensor, weight: Tensor, ends: Tensor, is_flipped: bool
     ) -> Tensor:
-        ctx.gradients, ctx.weight, ctx.is_flipped = gradients, weight, is_flipped
+        ctx.gradients = gradients
+        ctx.weight = weight
+        ctx.is_flipped = is_flipped
         ctx.save_for_backward(rows, weight, ends)
         return F.grouped_mm(rows, weight.mT if is_flipped else weight, offs=ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None, None, None]:
-        (rows, weight, ends), grad = ctx.saved_tensors, grad.contiguous()
+        rows, weight, ends = ctx.saved_tensors
+        grad = grad.contiguous()
         rows, matrices = (each.to(grad.dtype) for each in (rows, weight if ctx.is_flipped else weight.mT))
         rows_grad = F.grouped_mm(grad, matrices, offs=ends) if ctx.needs_input_grad[1] else None
         left, right = (grad, rows) if ctx.is_flipped else (rows, grad)

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 
 
 class Load:
     """`shares` has, for each layer with experts, those of each rank."""
 
     def __init__(self, shares: Sequence[Sequence[range]]) -> None:
-        self.shares, self.most_experts = shares, max(layer[-1].stop for layer in shares)
+        self.shares = shares
+        self.most_experts = max(layer[-1].stop for layer in shares)
         self._counts = torch.zeros(len(shares), self.most_experts, dtype=torch.int64, device="cpu")
 
     def add(self, layer: int, counts: Tensor) -> None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from strategies import compat
-from strategies.collectives import Group
 from strategies.expert.exchange import all_to_all, share_counts
 from strategies.expert.load import Load
+from strategies.mesh.collectives import Group
 from strategies.ops.products import LayerState, Products
 from strategies.refusal import Refusal
 
@@ -27,17 +27,23 @@ class Routes:
     """One for each model. `shares` has, for each layer with experts, those of each rank."""
 
     def __init__(self, group: Group, state: LayerState, shares: Sequence[Sequence[range]]) -> None:
-        self.group, self.shares, self.load = group, shares, Load(shares)
+        self.group = group
+        self.shares = shares
+        self.load = Load(shares)
         self._products = Products(state, [], group)  # for its handle, by which an operator finds the group
 
     def find(self, layer: int, experts: nn.Module, ids: Tensor, needs_gradient: bool) -> Route:
         """`ids` has the expert of each row. Collective."""
-        handle, rank, shares = self._products.handle, self.group.rank, self.shares[layer]
+        handle = self._products.handle
+        rank = self.group.rank
+        shares = self.shares[layer]
         counts, needs_gradient = self._count(layer, ids.long(), needs_gradient)
         if experts.training and not compat.is_in_backward():
             self.load.add(layer, counts[rank])
-        leaving, arriving = counts[rank].tolist(), counts[:, shares[rank].start : shares[rank].stop]
-        sent, received = [sum(leaving[share.start : share.stop]) for share in shares], arriving.sum(1).tolist()
+        leaving = counts[rank].tolist()
+        arriving = counts[:, shares[rank].start : shares[rank].stop]
+        sent = [sum(leaving[share.start : share.stop]) for share in shares]
+        received = arriving.sum(1).tolist()
         repeats = arriving.flatten().to(ids.device, non_blocking=True)  # rows arrive by sender, and then by expert
         return Route(
             lambda rows: all_to_all(handle, rows, sent, received),

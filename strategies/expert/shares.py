@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from strategies.layout import split_evenly
-from strategies.ops.experts import find_experts, stacked_parameters, wrappers_of
-from strategies.placements import Slot, Span, Split
+from strategies.mesh.layout import split_evenly
+from strategies.modules.experts import find_experts, stacked_parameters, wrappers_of
+from strategies.parameters.placements import Slot, Span, Split
 
 
 def share_experts(num_experts: int, degree: int, turn: int) -> list[range]:

@@ -9,11 +9,11 @@ from strategies.expert.routes import Routes
 from strategies.expert.shares import Experts, experts_of, share_experts
 from strategies.expert.trial import can_be_cut
 from strategies.expert.unrouted import UnroutedDispatch
-from strategies.layout import Layout
-from strategies.ops.experts import find_experts
-from strategies.ops.fused_modules import kind_of
-from strategies.placements import is_plain_parameter
-from strategies.stack import ModelStructure
+from strategies.layers.fused_modules import kind_of
+from strategies.mesh.layout import Layout
+from strategies.modules.experts import find_experts
+from strategies.modules.stack import ModelStructure
+from strategies.parameters.placements import is_plain_parameter
 from strategies.strategy import SplitModel, Strategy
 
 
@@ -22,9 +22,11 @@ class ExpertParallel(Strategy):
 
     def __init__(self, structure: ModelStructure, layout: Layout) -> None:
         super().__init__()
-        self.degree, self._name = layout.expert, type(structure.core).__name__
+        self.degree = layout.expert
+        self._name = type(structure.core).__name__
         found = {each.module: each for each in map(experts_of, structure.layers) if each}
-        self.layers, self._num_whole = list(found.values()), len({*find_experts(structure.model).values()} - {*found})
+        self.layers = list(found.values())
+        self._num_whole = len({*find_experts(structure.model).values()} - {*found})
         self.shares = [share_experts(module.num_experts, self.degree, turn) for turn, module in enumerate(found)]
         kinds = {kind_of(each.called): (each, shares) for each, shares in zip(self.layers, self.shares, strict=True)}
         self.problems = [problem for kind in kinds.values() if (problem := self._problem(*kind))]
@@ -36,17 +38,21 @@ class ExpertParallel(Strategy):
             )
 
     def apply(self, split: SplitModel) -> None:
-        placements, topology = split.placements, split.placements.topology.of_experts()
+        placements = split.placements
+        topology = split.placements.topology.of_experts()
         # Of its own, since gradients may be in transit among the same ranks.
         group = topology.along([self.axis], thread=self.axis)
-        self._routes, self._cpu_world = Routes(group, split.state, self.shares), topology.cpu_world
+        self._routes = Routes(group, split.state, self.shares)
+        self._cpu_world = topology.cpu_world
         for number, (experts, shares) in enumerate(zip(self.layers, self.shares, strict=True)):
-            find_route, own = functools.partial(self._routes.find, number, experts.module), shares[group.rank]
+            find_route = functools.partial(self._routes.find, number, experts.module)
+            own = shares[group.rank]
             layer = Dispatch if experts.is_routed else UnroutedDispatch
             dispatch = layer(experts, split.state, placements.topology.tensor, find_route)
             for slot, (dim, spans) in experts.splits(own).items():
                 placements[slot].split(self.axis, dim, spans)
-                placements[slot].topology, placements[slot].unit = topology, dispatch.unit
+                placements[slot].topology = topology
+                placements[slot].unit = dispatch.unit
             for placement in placements.within(experts.called):
                 if placement.is_parameter and placement.unit is None:  # all experts use it, on the rows that arrive
                     placement.partial_over.add("tensor")
@@ -63,7 +69,8 @@ class ExpertParallel(Strategy):
         return self._routes.load.take(self._cpu_world)
 
     def _problem(self, experts: Experts, shares: list[range]) -> str | None:
-        count, kind = experts.module.num_experts, type(experts.module).__name__
+        count = experts.module.num_experts
+        kind = type(experts.module).__name__
         if count < self.degree:
             return (
                 f"expert_parallel_degree={self.degree} needs an expert for each rank, and a layer of {self._name} has "

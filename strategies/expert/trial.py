@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from strategies.expert.dispatch import run_as_top_1
 from strategies.expert.shares import Experts
-from strategies.ops.experts import stacked_parameters
-from strategies.ops.kernel_trials import is_close
+from strategies.modules.experts import stacked_parameters
+from strategies.trials.harness import is_close
 
 _TOLERANCE = 1e-4
 _NUM_TOKENS = 3
@@ -59,7 +59,8 @@ def _noise(*shape: int) -> Tensor:
 
 def _stand_in(experts: Experts) -> Experts:
     """A copy in fp32 on the CPU. Its weights overlap in a short run of noise, so that any size takes no memory."""
-    generator, memo = torch.Generator().manual_seed(0), dict[int, Any]()
+    generator = torch.Generator().manual_seed(0)
+    memo = dict[int, Any]()
     for tensor in (*experts.called.parameters(), *experts.called.buffers()):
         noise = torch.randn(sum(tensor.shape) + 1, generator=generator) * max(tensor.shape[1:], default=1) ** -0.5
         values = noise.as_strided(tensor.shape, [1] * tensor.ndim)

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from strategies import compat
+from strategies.modules.stack import ModelStructure, with_hidden_input
 from strategies.offload.link import HostLink, Transfer
-from strategies.placements import named_slots
-from strategies.stack import ModelStructure, with_hidden_input
+from strategies.parameters.placements import named_slots
 
 
 class _Memory:
@@ -47,8 +47,11 @@ class _Saved:
     def give_up(self, memory: _Memory) -> None:
         """One that was written to stays, so that `get` raises as autograd would."""
         if self.tensor is not None and not self.is_changed:
-            tensor, self.tensor, self._memory = self.tensor, None, memory
-            self._dtype, self._view = tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride())
+            tensor = self.tensor
+            self.tensor = None
+            self._memory = memory
+            self._dtype = tensor.dtype
+            self._view = (tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def get(self) -> Tensor:
         if self.is_changed:
@@ -66,7 +69,9 @@ class _Shipment:
     """What one call of one layer saved."""
 
     def __init__(self, link: HostLink, index: int, by_storage: dict[Any, list[_Saved]], below: "_Shipment | None"):
-        self.link, self.index, self._below = link, index, below and weakref.ref(below)
+        self.link = link
+        self.index = index
+        self._below = below and weakref.ref(below)
         self._leaving = [(_Memory(storage, link), weakref.WeakSet(saved)) for storage, saved in by_storage.items()]
         self._memories = [weakref.ref(memory) for memory, _ in self._leaving]
         self._transfer: Transfer = link.to_host([(each.on_host, each.on_device) for each, _ in self._leaving])  # type: ignore[misc]
@@ -75,7 +80,8 @@ class _Shipment:
             saved.shipment = self
 
     def stay(self) -> None:
-        self._leaving, self._is_recalled = [], True
+        self._leaving = []
+        self._is_recalled = True
 
     def leave(self) -> None:
         self._transfer.wait()
@@ -87,7 +93,8 @@ class _Shipment:
 
     def recall(self) -> None:
         if not self._is_recalled:
-            self._is_recalled, pairs = True, []
+            self._is_recalled = True
+            pairs = []
             for memory in filter(None, (each() for each in self._memories)):
                 memory.on_device = torch.empty_like(memory.on_host, device=self.link.device)
                 pairs.append((memory.on_device, memory.on_host))
@@ -102,7 +109,9 @@ class _Shipment:
 
 class ActivationOffload:
     def __init__(self, structure: ModelStructure, device: torch.device) -> None:
-        self.link, self._base, self._layers = HostLink(device), structure.base, structure.layers
+        self.link = HostLink(device)
+        self._base = structure.base
+        self._layers = structure.layers
         in_layers = {slot for layer in self._layers for _, slot in named_slots(layer)}
         self._root_slots = [slot for _, slot in named_slots(structure.model) if slot not in in_layers]
         self._unsent: weakref.WeakSet[_Saved] = weakref.WeakSet()
@@ -135,7 +144,8 @@ class ActivationOffload:
 
     def _settle(self, wanted: _Shipment | None = None) -> None:
         """The newest shipment leaves, unless backward has already come for it."""
-        last, self._last = self._last, None
+        last = self._last
+        self._last = None
         if last is not None and last is wanted:
             last.stay()
         elif last is not None:

@@ -16,7 +16,8 @@ class Transfer:
     """Holds its tensors until it is waited for, or the allocator could hand their memory on too early."""
 
     def __init__(self, pairs: Pairs, event: Any = None) -> None:
-        self._pairs, self._event = pairs, event
+        self._pairs = pairs
+        self._event = event
 
     def wait(self) -> None:
         """The device's later work waits. The host goes on."""

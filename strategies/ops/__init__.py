@@ -1,1 +1,1 @@
-"""What runs on every layout: products, weight gradients, and the head with its loss."""
+"""Autograd functions and kernels on local tensors: matrix products, attention and cross-entropy."""

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from strategies import compat
 from strategies.ops.casts import compute_dtype
-from strategies.ops.kernel_trials import kernel_trial
 from strategies.ops.tiled_attention import attend_to_runs
-from strategies.ops.token_map import Documents, Runs, find_documents
+from strategies.tensors.token_map import Documents, Runs, find_documents
+from strategies.trials.kernels import kernel_trial
 
 _MAX_FLASH_WIDTH = 256
 
@@ -36,7 +36,9 @@ def attend(
         key = key.index_select(0, order[:num_keys])
         value = value.index_select(0, order[:num_keys])
     elif num_keys < num_rows * length:  # even a slice of everything has a backward that copies
-        query, key, value = query[:num_queries], key[:num_keys], value[:num_keys]
+        query = query[:num_queries]
+        key = key[:num_keys]
+        value = value[:num_keys]
 
     if num_queries == num_keys:
         output = _attend_to_texts(query, key, value, documents, None, scale, dropout)
@@ -62,7 +64,8 @@ def _attend_to_texts(
     dropout: float,
 ) -> Tensor:
     """The queries are the texts' own, or those of `tails`. All are (tokens, heads, width)."""
-    texts, window = documents.texts, documents.window
+    texts = documents.texts
+    window = documents.window
     is_tail = tails is not None
     queries = texts if tails is None else tails
     # The kernel lines a window up with the last query and the last key, and a tail lies beyond its keys.

@@ -27,13 +27,15 @@ class Casts:
         return Casts()
 
     def clear(self) -> None:
-        self._weights, self._last_input = {}, None
+        self._weights = {}
+        self._last_input = None
 
     def weight(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """Outside autograd."""
         if weight.dtype == dtype or not self.keeps_weights:
             return weight.to(dtype)
-        key, version = (weight.data_ptr(), dtype), compat.version_of(weight)
+        key = (weight.data_ptr(), dtype)
+        version = compat.version_of(weight)
         known = self._weights.get(key)
         if known is None or known[1] != version or known[2].shape != weight.shape:
             known = self._weights[key] = weight, version, weight.detach().to(dtype)  # the weight pins its address
@@ -45,7 +47,8 @@ class Casts:
             return inputs
         if torch.compiler.is_compiling() or not (self.keeps_inputs and inputs.requires_grad):
             return inputs.to(dtype)
-        last, key = self._last_input, (compat.version_of(inputs), dtype, torch.is_grad_enabled())
+        last = self._last_input
+        key = (compat.version_of(inputs), dtype, torch.is_grad_enabled())
         if last is None or last[0]() is not inputs or last[1] != key:
             last = self._last_input = weakref.ref(inputs), key, inputs.to(dtype)
         return last[2]

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strategies.ops.kernel_trials import kernel_trial
 from strategies.ops.logits import Transform
 from strategies.ops.matmul import add_matmul, has_wide_products, matmul, wide_matmul
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
+from strategies.trials.kernels import kernel_trial
 
 CHUNK_ELEMENTS = 2**26  # of fp32 logits
 GPU_CHUNK_FACTOR = 4  # 16-bit logits on a GPU have no copy in fp32, and dW needs long products to hide its traffic
@@ -34,9 +34,11 @@ class VocabularyShard:
 
     def loss_and_gradient(self, logits: Tensor, targets: Tensor, scale: float, is_fused: bool) -> tuple[Tensor, Tensor]:
         """The summed loss, and `scale` times its gradient, which takes the place of `logits`."""
-        ids, group = self.ranges[self.state.group.rank], self.state.group
+        ids = self.ranges[self.state.group.rank]
+        group = self.state.group
         columns = (targets - ids.start)[:, None]
-        index, is_here = columns.clamp(0, len(ids) - 1), (columns >= 0) & (columns < len(ids))
+        index = columns.clamp(0, len(ids) - 1)
+        is_here = (columns >= 0) & (columns < len(ids))
         picked = self._transformed(logits.gather(1, index))[0].where(is_here, 0)
         if is_fused:
             from strategies.ops import softmax_kernels
@@ -48,7 +50,8 @@ class VocabularyShard:
             normalizers = values.sub_(peaks).exp_().sum(1, keepdim=True).log() + peaks
         if group.size > 1:
             gathered = group.all_gather(torch.cat([normalizers, picked], 1)[None]).wait()
-            normalizers, picked = gathered[..., :1].logsumexp(0), gathered[..., 1:].sum(0)
+            normalizers = gathered[..., :1].logsumexp(0)
+            picked = gathered[..., 1:].sum(0)
         loss = (normalizers - picked).sum()
         if is_fused:
             return loss, softmax_kernels.to_gradient_(logits, normalizers, columns, self.transform, scale)
@@ -58,7 +61,8 @@ class VocabularyShard:
 
     def _transformed(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """In fp32, and in place if they are. Also the slopes of a cap."""
-        (inner, outer), values = self.transform, logits.float()
+        inner, outer = self.transform
+        values = logits.float()
         values = values if inner == 1 else values.mul_(inner)
         if outer is None:
             return values, None
@@ -68,7 +72,8 @@ class VocabularyShard:
 
 @kernel_trial("the fused cross-entropy", tolerance=5e-3)
 def has_fused_loss(random: Callable[..., Tensor]) -> list[tuple[Tensor, Tensor]]:
-    logits, state = 3 * random(4, 8208), LayerState(WeightGradients(is_fused=False))
+    logits = 3 * random(4, 8208)
+    state = LayerState(WeightGradients(is_fused=False))
     targets = torch.tensor([0, 5, 8192, 8207], device=logits.device)
     shards = [VocabularyShard(state, [range(8208)], transform) for transform in (Transform(), Transform(0.5, 2.0))]
     results = [
@@ -86,7 +91,9 @@ class SummedCrossEntropy(torch.autograd.Function):
         # Alike on all ranks, whatever their columns and kernels.
         factor = GPU_CHUNK_FACTOR if hidden.is_cuda and hidden.dtype.itemsize == 2 else 1
         num_chunks = -(-len(hidden) // max(1, factor * CHUNK_ELEMENTS // len(shard.ranges[0])))
-        ctx.state, ctx.weight, ctx.is_one_chunk = shard.state, weight, num_chunks <= 1
+        ctx.state = shard.state
+        ctx.weight = weight
+        ctx.is_one_chunk = num_chunks <= 1
         ctx.scale = _FP16_SCALE if hidden.dtype == torch.float16 else 1.0
         matrix = shard.state.casts.weight(weight, hidden.dtype)
         if ctx.is_one_chunk:
@@ -96,7 +103,10 @@ class SummedCrossEntropy(torch.autograd.Function):
             return loss
 
         _, needs_hidden, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        grad_hidden, grad_weight, grad_bias, losses = torch.empty_like(hidden) if needs_hidden else None, None, None, []
+        grad_hidden = torch.empty_like(hidden) if needs_hidden else None
+        grad_weight = None
+        grad_bias = None
+        losses = []
         size = -(-len(hidden) // num_chunks)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             logits = _logits(hidden[rows], matrix, bias, is_fused)
@@ -115,7 +125,9 @@ class SummedCrossEntropy(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        state, scale, (_, needs_hidden, needs_weight, needs_bias, _) = ctx.state, grad / ctx.scale, ctx.needs_input_grad
+        state = ctx.state
+        scale = grad / ctx.scale
+        _, needs_hidden, needs_weight, needs_bias, _ = ctx.needs_input_grad
         if ctx.is_one_chunk:
             hidden, weight, grad_logits = ctx.saved_tensors
             grad_hidden = matmul(grad_logits, state.casts.weight(weight, hidden.dtype)) if needs_hidden else None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 from strategies.ops.multiply import sum_over_group
 from strategies.ops.products import LayerState, Products
 
@@ -16,7 +16,9 @@ class LookUp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, state: LayerState, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
-        ctx.state, ctx.weight, ctx.padding_id = state, weight, padding_id
+        ctx.state = state
+        ctx.weight = weight
+        ctx.padding_id = padding_id
         ctx.save_for_backward(ids)
         return torch.nn.functional.embedding(ids, weight)
 
@@ -59,7 +61,8 @@ class JoinAlong(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, group: Group, part: Tensor, dim: int, ranges: Sequence[range]) -> Tensor:
-        ctx.dim, ctx.own = dim, ranges[group.rank]
+        ctx.dim = dim
+        ctx.own = ranges[group.rank]
         return _join(group, part, dim, ranges)
 
     @staticmethod
@@ -72,7 +75,10 @@ class TakePart(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, group: Group, whole: Tensor, dim: int, ranges: Sequence[range]) -> Tensor:
-        ctx.group, ctx.dim, ctx.ranges, own = group, dim, ranges, ranges[group.rank]
+        ctx.group = group
+        ctx.dim = dim
+        ctx.ranges = ranges
+        own = ranges[group.rank]
         return whole.narrow(dim, own.start, len(own)).clone(memory_format=torch.contiguous_format)
 
     @staticmethod

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from strategies import compat
 from strategies.compat import tree_map_only
-from strategies.placements import placeholder
-
-METADATA = {"shape", "dtype", "device", "ndim", "requires_grad", "size", "dim", "is_floating_point"}
+from strategies.parameters.placements import placeholder
+from strategies.tensors.stand_in import StandIn
 
 
 class Transform(NamedTuple):
@@ -81,7 +79,7 @@ class _Shell(torch.autograd.Function):
         return None, None, None, *(next(grads) if is_needed else None for is_needed in needs)
 
 
-class LazyLogits(Tensor):
+class LazyLogits(StandIn):
     spec: LogitsSpec
 
     @classmethod
@@ -91,11 +89,7 @@ class LazyLogits(Tensor):
         return logits
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = compat.called_name(func)
-        if name in METADATA:
-            with compat.without_subclass_dispatch():
-                return func(*args, **kwargs or {})
+    def on_read(cls, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         first, rest = (args[0], args[1:]) if args else (None, ())
         if (
             isinstance(first, cls)
@@ -108,5 +102,5 @@ class LazyLogits(Tensor):
             transforms = (*first.spec.transforms, lambda x: func(x, *rest))
             spec = dataclasses.replace(first.spec, transforms=transforms, summary=summary)
             return cls.of(spec, first.shape, torch.float32 if name == "float" else first.dtype)
-        args, kwargs = tree_map_only(cls, lambda logits: logits.spec.compute(), (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda logits: logits.spec.compute(), (args, kwargs))
         return func(*args, **kwargs)

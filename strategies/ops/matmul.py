@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from strategies.ops.kernel_trials import kernel_trial
+from strategies.trials.kernels import kernel_trial
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -32,7 +32,8 @@ def wide_matmul(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
 
 @kernel_trial("16-bit products that add up in fp32", tolerance=1e-4)
 def has_wide_products(random: Callable[..., Tensor]) -> list[tuple[Tensor, Tensor]]:
-    left, right = random(40, 24).T, random(40, 56)
+    left = random(40, 24).T
+    right = random(40, 56)
     total = torch.mm(left, right, torch.float32)
     torch.addmm(total, left, right, torch.float32, out=total)
     return [(total, 2 * left.double() @ right.double())]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from strategies import compat
-from strategies.collectives import Pending
+from strategies.mesh.collectives import Pending
 from strategies.ops.products import Products, as_rows
 
 
@@ -43,9 +43,13 @@ class _Multiply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, products: Products, num_tokens: int | None, inputs: Tensor, *parameters: Any) -> Any:
         count = len(products.modules)
-        weights, biases = parameters[:count], parameters[count:]
+        weights = parameters[:count]
+        biases = parameters[count:]
         inputs = inputs.contiguous()  # or a product may run for each row of the batch apart
-        ctx.products, ctx.num_tokens, ctx.weights, ctx.shape = products, num_tokens, weights, inputs.shape
+        ctx.products = products
+        ctx.num_tokens = num_tokens
+        ctx.weights = weights
+        ctx.shape = inputs.shape
         ctx.opened = ctx.column = None
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(as_rows(inputs) if any(ctx.needs_input_grad[3 : 3 + count]) else None, *weights)
@@ -56,7 +60,8 @@ class _Multiply(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        products, needs = ctx.products, ctx.needs_input_grad
+        products = ctx.products
+        needs = ctx.needs_input_grad
         rows, gathering, weights = ctx.opened or _open(ctx)
         ctx.opened = None  # the node outlives this call, and would keep the full input
         grads = {index: grad.reshape(-1, grad.shape[-1]) for index, grad in enumerate(grad_outputs) if grad is not None}
@@ -147,12 +152,14 @@ def _(handle: Any, grads: Any, rows: Any, weights: Any, num_tokens: Any, shape: 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     handle, rows, weights, ctx.num_tokens, _, _, ctx.hides_gradients = inputs
-    ctx.shape, ctx.needs = list(rows.shape), [each.requires_grad for each in (rows, *weights)]
+    ctx.shape = list(rows.shape)
+    ctx.needs = [each.requires_grad for each in (rows, *weights)]
     ctx.save_for_backward(handle, rows if any(ctx.needs[1:]) else None, *weights)
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    (handle, rows, *weights), hides = ctx.saved_tensors, ctx.hides_gradients
+    handle, rows, *weights = ctx.saved_tensors
+    hides = ctx.hides_gradients
     results = iter(_backward_operator(handle, grads, rows, weights, ctx.num_tokens, ctx.shape, ctx.needs, hides))
     grad_rows = next(results) if ctx.needs[0] else None
     grad_weights = [next(results) if is_needed and not hides else None for is_needed in ctx.needs[1:]]

@@ -21,12 +21,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from strategies import compat
-from strategies.collectives import Group, Pending
+from strategies.mesh.collectives import Group, Pending
 from strategies.ops.casts import Casts, compute_dtype
 from strategies.ops.matmul import add_matmul, matmul
 from strategies.ops.quantized import packing_of
-from strategies.ops.token_map import TokenMap
 from strategies.ops.weight_gradients import WeightGradients
+from strategies.tensors.token_map import TokenMap
 
 
 @dataclass
@@ -77,7 +77,10 @@ class Products:
     _numbers = itertools.count()
 
     def __init__(self, state: LayerState, modules: Sequence[nn.Module], group: Group, is_row: bool = False) -> None:
-        self.state, self.modules, self.group, self.is_row = state, list(modules), group, is_row
+        self.state = state
+        self.modules = list(modules)
+        self.group = group
+        self.is_row = is_row
         self.is_transposed = [is_transposed(module) for module in modules]
         self.packings = [packing_of(module) for module in modules]
         self.is_packed = any(self.packings)
@@ -206,7 +209,8 @@ class Products:
             full = self.group.all_gather(local).wait()[:num_tokens]
             return full, [matmul(full, *layer) for layer in layers]
         gathering = self.state.start(self.group.all_gather(local))
-        full, own = gathering.result[:num_tokens], self._own_rows(len(local), num_tokens)
+        full = gathering.result[:num_tokens]
+        own = self._own_rows(len(local), num_tokens)
         outputs = [local.new_empty(num_tokens, factor.shape[1]) for factor in factors]
         for layer, output in zip(layers, outputs, strict=True):
             matmul(local[: own.stop - own.start], *layer, out=output[own])

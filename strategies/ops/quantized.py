@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from strategies import compat
-from strategies.collectives import Group
-from strategies.placements import Span
+from strategies.mesh.collectives import Group
+from strategies.parameters.placements import Span
 
 KINDS = ("nf4", "fp4", "int8")
 _SCALE_BYTES = 4
@@ -67,15 +67,18 @@ class Packing:
 
     def cut(self, dim: int, spans: tuple[Span, ...]) -> tuple[Self, tuple[Span, ...] | None]:
         """For keeping `spans` of the matrix: the packing, and the spans of the bytes. None keeps them all."""
-        (rows, columns), length = self.stored, sum(span.length for span in spans)
+        rows, columns = self.stored
+        length = sum(span.length for span in spans)
         if self.kind != "int8" and columns % self.block_size:  # blocks run on from row to row
             return replace(self, window=(dim, spans)), None
         if dim == 0:
             return replace(self, stored=(length, columns)), spans
         if self.kind == "int8":
             return replace(self, stored=(rows, length)), (*spans, Span(columns, _SCALE_BYTES, spans[0].start == 0))
-        (span,), size = spans, self.block_size
-        first, stop = span.start // size, -(-(span.start + length) // size)
+        (span,) = spans
+        size = self.block_size
+        first = span.start // size
+        stop = -(-(span.start + length) // size)
         window = None if (stop - first) * size == length else (1, (Span(span.start % size, length),))
         held = Span(first * self._block_bytes, (stop - first) * self._block_bytes)
         return replace(self, stored=(rows, (stop - first) * size), window=window), (held,)
@@ -99,16 +102,20 @@ class Packing:
         """LLM.int8 also quantizes each token. `group` is the one that splits a token's features, if any does."""
         if isinstance(packed, compat.FakeTensor):  # the planner's
             return F.linear(inputs, self.unpack(packed, inputs.dtype))
-        bitsandbytes, (codes, scales) = _bitsandbytes(), _codes_and_scales(packed)
+        bitsandbytes = _bitsandbytes()
+        codes, scales = _codes_and_scales(packed)
         if group.size > 1:
             # A token's scale is its largest feature on any rank. That joins the input, against a weight of zero.
             sizes = inputs.half().abs()
             largest = (sizes.masked_fill(sizes >= self.threshold, 0) if self.threshold else sizes).amax(1, keepdim=True)
             largest = group.all_reduce(largest.float(), torch.distributed.ReduceOp.MAX).wait()
             extra = _INT8_ALIGNMENT - inputs.shape[1] % _INT8_ALIGNMENT
-            inputs, codes = torch.cat([inputs, largest.to(inputs.dtype).expand(-1, extra)], 1), F.pad(codes, (0, extra))
+            inputs = torch.cat([inputs, largest.to(inputs.dtype).expand(-1, extra)], 1)
+            codes = F.pad(codes, (0, extra))
         state = bitsandbytes.MatmulLtState(CB=codes.contiguous(), SCB=scales)
-        state.threshold, state.has_fp16_weights, state.is_training = self.threshold, False, is_training
+        state.threshold = self.threshold
+        state.has_fp16_weights = False
+        state.is_training = is_training
         with torch.no_grad():
             return bitsandbytes.matmul(
                 inputs, state.CB, bias=None if bias is None else bias.to(inputs.dtype), state=state
@@ -132,7 +139,8 @@ def planned_packing(module: Any) -> Packing | None:
     """Also of a bitsandbytes layer that could be packed."""
     if packing := packing_of(module):
         return packing
-    weight, forward = module._parameters.get("weight"), type(module).forward
+    weight = module._parameters.get("weight")
+    forward = type(module).forward
     if not is_bitsandbytes_weight(weight) or not forward.__module__.startswith("bitsandbytes."):
         return None
     if (name := forward.__qualname__.partition(".")[0]) not in _WEIGHTS:  # an embedding

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from strategies import compat
-from strategies.ops.host_copy import to_device
+from strategies.tensors.host_copy import to_device
 
 _MIN_BLOCK = 256  # queries that share a band of keys, within a window
 _MIN_BATCHED_LENGTH = 512  # shorter tiles all share a batch, since their padding costs less than another call
@@ -176,7 +176,8 @@ def _batches(
         length = max(len(tile.queries), len(tile.keys), _MIN_BATCHED_LENGTH)
         by_size[(length - 1).bit_length()].append(tile)
 
-    batches, filled = [], []
+    batches = []
+    filled = []
     for tiles in by_size.values():
         query_positions, is_query = _padded([tile.queries for tile in tiles])
         key_positions, is_key = _padded([tile.keys for tile in tiles])

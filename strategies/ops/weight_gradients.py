@@ -27,11 +27,13 @@ class WeightGradients:
     @contextlib.contextmanager
     def accumulating(self, deferred: Deferred | None = None) -> Iterator[None]:
         """Wraps a backward pass whose purpose is `.grad`. Any other, such as `autograd.grad`, must not touch it."""
-        self._is_accumulating, self._deferred = True, deferred
+        self._is_accumulating = True
+        self._deferred = deferred
         try:
             yield
         finally:
-            self._is_accumulating, self._deferred = False, None
+            self._is_accumulating = False
+            self._deferred = None
 
     def add_product(self, weight: Tensor, left: Tensor, right: Tensor, may_defer: bool = True) -> Tensor | None:
         """Deliver `left.T @ right` to `weight`. Returns it where autograd is to do the adding."""

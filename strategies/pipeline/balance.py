@@ -10,7 +10,7 @@ MIN_GAIN = 0.03  # of the busiest stage's work. Costs are estimates, and a cut w
 _MAX_MOVED = 64  # chunks; the search is cubic in their number
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """What lies between two places where a model can be cut."""
 
     start: float  # in layers
@@ -41,7 +41,7 @@ def balance(layer_costs: Sequence[float], head_cost: float, num_chunks: int, min
 
 
 def choose_edges(
-    pieces: Sequence[Piece], stage_of: Mapping[int, int], min_last: int, max_bytes: float = math.inf
+    pieces: Sequence[Segment], stage_of: Mapping[int, int], min_last: int, max_bytes: float = math.inf
 ) -> list[float]:
     """Where each chunk starts. The last piece is the head, which the last chunk shares with at least `min_last` others.
 

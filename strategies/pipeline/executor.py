@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from strategies.collectives import Pending
-from strategies.pipeline.jobs import COMPUTE_KINDS, Job, Shortcut, counterpart
+from strategies.mesh.collectives import Pending
+from strategies.mesh.topology import Topology
 from strategies.pipeline.p2p import P2PCommunicator
-from strategies.pipeline.timeline import TimedJob
-from strategies.topology import Topology
+from strategies.pipeline.schedule.jobs import COMPUTE_KINDS, Job, Shortcut, counterpart
+from strategies.pipeline.schedule.timeline import TimedJob
 
 Outgoing = Mapping[Any, tuple[Tensor, int]]  # tensors by name, each with the chunk that is to get it
 
@@ -57,7 +57,8 @@ class _Arrive(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, _: Tensor, arrived: Pending, gradients: dict[Hashable, Tensor], name: Hashable) -> Tensor:
-        ctx.gradients, ctx.key = gradients, name
+        ctx.gradients = gradients
+        ctx.key = name
         return arrived.wait().detach()
 
     @staticmethod
@@ -70,7 +71,10 @@ class Executor:
     """One rank's part in one step. Its tables are keyed by (micro-batch, chunk), and emptied as they are used."""
 
     def __init__(self, rank_of: dict[int, int], topology: Topology, worker: Worker, has_backward: bool = True) -> None:
-        self.rank_of, self.topology, self.worker, self.has_backward = rank_of, topology, worker, has_backward
+        self.rank_of = rank_of
+        self.topology = topology
+        self.worker = worker
+        self.has_backward = has_backward
         self.p2p = P2PCommunicator(topology)
         self._visits: dict[tuple[int, int], _Visit] = defaultdict(_Visit)
         self._input_gradients: dict[tuple[int, int], dict[Hashable, Tensor]] = defaultdict(dict)
@@ -78,7 +82,8 @@ class Executor:
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
 
     def run(self, jobs: Iterable[Job | Shortcut]) -> None:
-        self._origin, self._marks = self._mark(), list[tuple[Any, Any, Any]]()
+        self._origin = self._mark()
+        self._marks = list[tuple[Any, Any, Any]]()
         for job in jobs:
             self._started = self._mark() if job.kind == "backward_weight" else None
             getattr(self, f"_{job.kind}")(job, (job.micro_batch, job.chunk))
@@ -101,7 +106,8 @@ class Executor:
         return [TimedJob(job, since(start) / 1e3, since(end) / 1e3) for job, start, end in self._marks]
 
     def _forward(self, job: Job, key: tuple[int, int]) -> None:
-        visit, received = self._visits[key], {}
+        visit = self._visits[key]
+        received = {}
         for name in list(visit.inputs):
             arriving = visit.inputs.pop(name)
             if self.has_backward and visit.manifest[name].requires_grad:
@@ -115,10 +121,12 @@ class Executor:
             manifest[name] = Item(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, job.chunk, target)
             if self._is_local(target):  # a copy, since its reader may change it in place
                 self._visits[job.micro_batch, target].inputs[name] = Pending(tensor.detach().clone())
-        visit.outputs, visit.record = dict(outgoing), None
+        visit.outputs = dict(outgoing)
+        visit.record = None
         if self._is_local(job.chunk + 1):
             following = self._visits[job.micro_batch, job.chunk + 1]
-            following.record, following.manifest = record, manifest
+            following.record = record
+            following.manifest = manifest
         elif job.chunk + 1 in self.rank_of:
             visit.header = record, manifest
         if not self.has_backward and visit.header is None:
@@ -146,13 +154,15 @@ class Executor:
         self.worker.backward_weight(job)
 
     def _send_forward(self, job: Job | Shortcut, key: tuple[int, int]) -> None:
-        visit, peer = self._visits[key] if self.has_backward else self._visits.pop(key), counterpart(job).chunk
+        visit = self._visits[key] if self.has_backward else self._visits.pop(key)
+        peer = counterpart(job).chunk
         if not isinstance(job, Shortcut):
             self.p2p.send_header(visit.header, self.rank_of[peer])
         self.p2p.send([tensor for tensor, target in visit.outputs.values() if target == peer], self.rank_of[peer])
 
     def _recv_forward(self, job: Job | Shortcut, key: tuple[int, int]) -> None:
-        visit, peer = self._visits[key], counterpart(job).chunk
+        visit = self._visits[key]
+        peer = counterpart(job).chunk
         if not isinstance(job, Shortcut):
             visit.record, visit.manifest = self.p2p.recv_header(self.rank_of[peer])
         for name, item in visit.manifest.items():
@@ -164,7 +174,8 @@ class Executor:
         self.p2p.send(self._leaving_gradients.pop((*key, peer), []), self.rank_of[peer])
 
     def _recv_backward(self, job: Job | Shortcut, key: tuple[int, int]) -> None:
-        visit, peer = self._visits[key], counterpart(job).chunk
+        visit = self._visits[key]
+        peer = counterpart(job).chunk
         for name, (tensor, target) in visit.outputs.items():
             if target == peer and tensor.requires_grad:
                 visit.output_gradients[name] = self.p2p.recv(tuple(tensor.shape), tensor.dtype, self.rank_of[peer])

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strategies.collectives import Pending
-from strategies.topology import Topology
+from strategies.mesh.collectives import Pending
+from strategies.mesh.topology import Topology
 
 MAX_UNCONFIRMED = 8  # transfers in flight, headers included; each keeps its tensors alive
 
@@ -24,11 +24,13 @@ class P2PCommunicator:
 
     def send_header(self, header: Any, stage: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(header)), dtype=torch.uint8)
-        group, peer = self.topology.cpu_world, self.topology.rank_beside(pipeline=stage)
+        group = self.topology.cpu_world
+        peer = self.topology.rank_beside(pipeline=stage)
         self._keep([group.send(torch.tensor([len(data)], device="cpu"), peer), group.send(data, peer)])
 
     def recv_header(self, stage: int) -> Any:
-        group, peer = self.topology.cpu_world, self.topology.rank_beside(pipeline=stage)
+        group = self.topology.cpu_world
+        peer = self.topology.rank_beside(pipeline=stage)
         length = int(group.recv(torch.empty(1, dtype=torch.int64, device="cpu"), peer).wait())
         return pickle.loads(group.recv(torch.empty(length, dtype=torch.uint8, device="cpu"), peer).wait().numpy().data)
 

@@ -16,25 +16,25 @@ from torch import Tensor, nn
 
 from strategies import compat
 from strategies.costs import weights_cost
-from strategies.pipeline.passage import Arguments, Passage
-from strategies.pipeline.record import Call, Habits, Record
-from strategies.pipeline.window import Anatomy, Window
-from strategies.placements import Slot, named_slots
+from strategies.modules.stack import ModelStructure, has_users_hooks
+from strategies.parameters.placements import Slot, named_slots
+from strategies.pipeline.chunk_modules import ChunkModules, PipelineModules
+from strategies.pipeline.chunk_pass import Arguments, ChunkPass
+from strategies.pipeline.record import LossPattern, MicroBatchRecord, ModelCall
 from strategies.refusal import Refusal
-from strategies.stack import ModelStructure, has_users_hooks
 
 Collected = Callable[[], Mapping[str, list[Any]]]
 
 
 @dataclass
-class Survey:
+class ProbeResult:
     """Places are counted in layers. A layer's second half, such as its MLP, begins at its place plus 0.5."""
 
-    anatomy: Anatomy
+    anatomy: PipelineModules
     positions: dict[Slot, set[float]]  # where each root weight was used
     unused_positions: dict[Slot, set[float]]  # where the others are taken to be
     first_halves: dict[int, list[nn.Module]] = field(default_factory=dict)  # of the layers that have two
-    habits: Habits = field(default_factory=Habits)
+    habits: LossPattern = field(default_factory=LossPattern)
 
     def halve(self, model: nn.Module, places: Collection[int]) -> None:
         old = self.anatomy
@@ -45,14 +45,15 @@ class Survey:
             self.positions |= {slot: {place + 0.5} for _, slot in named_slots(old.layers[place])}
             self.positions |= {slot: {place} for each in self.first_halves[place] for _, slot in named_slots(each)}
 
-    def windows(self, edges: Sequence[float], device: torch.device, holds_unused: bool = True) -> list[Window]:
+    def windows(self, edges: Sequence[float], device: torch.device, holds_unused: bool = True) -> list[ChunkModules]:
         """`edges` are the places at which the chunks begin."""
-        layers, windows = self.anatomy.layers, []
+        layers = self.anatomy.layers
+        windows = []
         positions = (self.unused_positions if holds_unused else {}) | self.positions
         for chunk, (start, stop) in enumerate(zip(edges, [*edges[1:], math.inf], strict=True)):
             slots = {slot for slot, places in positions.items() if any(start <= place < stop for place in places)}
             own = [layer for place, layer in enumerate(layers) if start <= place < stop]
-            windows.append(Window(self.anatomy, chunk, len(edges) - 1, own, slots, self.habits.readers, device))
+            windows.append(ChunkModules(self.anatomy, chunk, len(edges) - 1, own, slots, self.habits.readers, device))
         return windows
 
 
@@ -62,7 +63,7 @@ def anatomy_of(
     lengths: Mapping[int, int | None],
     collected: Collected,
     halved: Collection[nn.Module] = (),
-) -> Anatomy:
+) -> PipelineModules:
     """`lengths` are those of the layers' outputs, by their place in `stacks`. A missing one is like the first."""
     layers = [layer for stack in stacks for layer in stack]
     inside = {module for layer in layers if layer not in halved for module in layer.modules()}
@@ -81,17 +82,23 @@ def anatomy_of(
         if slot.module in outside and slot.name in slot.module._parameters
     }
     output_lengths = {layer: lengths.get(index, lengths[min(lengths)]) for index, layer in enumerate(layers)}
-    return Anatomy(hosts, units, [list(stack) for stack in stacks], set(halved), slots, output_lengths, collected)
+    return PipelineModules(
+        hosts, units, [list(stack) for stack in stacks], set(halved), slots, output_lengths, collected
+    )
 
 
-def survey(structure: ModelStructure, forward: Callable[[], Any], collected: Collected) -> tuple[Survey, list[Tensor]]:
+def survey(
+    structure: ModelStructure, forward: Callable[[], Any], collected: Collected
+) -> tuple[ProbeResult, list[Tensor]]:
     """`forward` runs the full model on a tiny input. Also returns its outputs."""
-    model, stack_of = structure.model, {layer: stack for stack in structure.stacks for layer in stack}
+    model = structure.model
+    stack_of = {layer: stack for stack in structure.stacks for layer in stack}
     units = anatomy_of(model, structure.stacks, {0: None}, collected).units
     calls: list[tuple[nn.Module, int | None]] = []
 
     def note(unit: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        start, output = len(calls), run(*args, **kwargs)
+        start = len(calls)
+        output = run(*args, **kwargs)
         calls[start:] = [(unit, len(output) if isinstance(output, tuple | list) else None)]  # and none within it
         return output
 
@@ -122,7 +129,7 @@ def survey(structure: ModelStructure, forward: Callable[[], Any], collected: Col
             positions[slot].add(len(place_of) if place > order[-1] else place)
     inner = (layer for stack in anatomy.stacks for layer in stack[1:-1])  # the others may pick or restore tokens
     halves = {place_of[layer]: half for layer in inner if (half := _first_half(layer, called_parts[layer]))}
-    return Survey(anatomy, dict(positions), _unused_positions(structure, anatomy), halves), outputs
+    return ProbeResult(anatomy, dict(positions), _unused_positions(structure, anatomy), halves), outputs
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
@@ -142,7 +149,7 @@ def _first_half(layer: nn.Module, called: list[nn.Module]) -> list[nn.Module]:
     return called[: costly[0] + 1] if len(costly) > 1 else []
 
 
-def _unused_positions(structure: ModelStructure, anatomy: Anatomy) -> dict[Slot, set[float]]:
+def _unused_positions(structure: ModelStructure, anatomy: PipelineModules) -> dict[Slot, set[float]]:
     """What a multimodal model doesn't use for text, such as its towers, runs before the layers. Anything else may be
     needed at either end."""
     is_multimodal = bool(getattr(structure.config, "sub_configs", None)) and structure.base is not structure.core
@@ -151,13 +158,15 @@ def _unused_positions(structure: ModelStructure, anatomy: Anatomy) -> dict[Slot,
 
 
 def try_chunks(
-    model: nn.Module, found: Survey, edges: Sequence[float], forward: Callable[[], Any], expected: list[Tensor]
+    model: nn.Module, found: ProbeResult, edges: Sequence[float], forward: Callable[[], Any], expected: list[Tensor]
 ) -> None:
     """Completes `found`. Raises `Refusal` with the cause, for the caller to frame."""
     slot_of = {name: slot for slot, name in found.anatomy.root_slots.items()}
     with _as_leaves(model) as leaves, torch.enable_grad():
         while True:
-            record, result, missed_weights = Record(), None, False
+            record = MicroBatchRecord()
+            result = None
+            missed_weights = False
             cargo: dict[Any, tuple[Tensor, int]] = {}
             for window in found.windows(edges, expected[0].device, holds_unused=False):
                 received = {key: cargo.pop(key)[0] for key in list(cargo) if cargo[key][1] == window.chunk}
@@ -168,7 +177,8 @@ def try_chunks(
                     missed_weights = True
                 if record.is_given_up:
                     break
-            before, found.habits = found.habits, found.habits | record.lessons
+            before = found.habits
+            found.habits = found.habits | record.lessons
             if not record.is_spoiled or (found.habits == before and not missed_weights):
                 break
     actual = _tensors(result)
@@ -180,22 +190,24 @@ class _Unheeded:
     def begin_call(self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, Any]:
         return (args, kwargs), (None, None)
 
-    def enter_stack(self, number: int, call: Call, hidden: Tensor) -> None: ...
+    def enter_stack(self, number: int, call: ModelCall, hidden: Tensor) -> None: ...
 
-    def end_call(self, number: int, call: Call) -> None: ...
+    def end_call(self, number: int, call: ModelCall) -> None: ...
 
 
 def _run_chunk(
-    window: Window,
-    habits: Habits,
-    record: Record,
+    window: ChunkModules,
+    habits: LossPattern,
+    record: MicroBatchRecord,
     received: dict[Any, Tensor],
     forward: Callable[[], Any],
     leaves: dict[Slot, Tensor],
-) -> tuple[Passage, Any]:
+) -> tuple[ChunkPass, Any]:
     """Autograd's graph shows whether it drew on anything but its own weights and what it was sent."""
     received = {key: tensor.detach().requires_grad_(tensor.requires_grad) for key, tensor in received.items()}
-    passage = Passage([window], habits, record, {key: tensor.clone() for key, tensor in received.items()}, _Unheeded())
+    passage = ChunkPass(
+        [window], habits, record, {key: tensor.clone() for key, tensor in received.items()}, _Unheeded()
+    )
     with window.without_foreign_weights():
         result = passage.run(forward)
     slots = [*window.slots, *(slot for layer in window.layers for _, slot in named_slots(layer))]

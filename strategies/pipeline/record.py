@@ -37,7 +37,7 @@ class Effects:
 
 
 @dataclass
-class Call:
+class ModelCall:
     """One call of a model."""
 
     model: int
@@ -48,7 +48,7 @@ class Call:
 
 
 @dataclass
-class Habits:
+class LossPattern:
     """What is known of a loss. A step that shows more is run again, and so it only grows."""
 
     num_calls: int = 1  # the most for one micro-batch
@@ -60,9 +60,9 @@ class Habits:
     def add_reader(self, origin: Origin, chunk: int) -> None:
         self.readers[origin] = self.readers.get(origin, frozenset()) | {chunk}
 
-    def __or__(self, other: "Habits") -> "Habits":
+    def __or__(self, other: "LossPattern") -> "LossPattern":
         none = frozenset[int]()
-        return Habits(
+        return LossPattern(
             max(self.num_calls, other.num_calls),
             max(self.num_generations, other.num_generations),
             self.is_chained or other.is_chained,
@@ -75,10 +75,10 @@ class Habits:
 
 
 @dataclass
-class Record:
+class MicroBatchRecord:
     rng_state: Any = None  # as the first chunk began
-    calls: list[Call] = field(default_factory=list)
-    lessons: Habits = field(default_factory=Habits)
+    calls: list[ModelCall] = field(default_factory=list)
+    lessons: LossPattern = field(default_factory=LossPattern)
     is_spoiled: bool = False  # a chunk lacked something, so the micro-batch must run again with `lessons`
     is_given_up: bool = False  # later chunks don't run it
     refusal: str | None = None

@@ -10,19 +10,19 @@ from typing import Any, Self
 
 import torch
 
-from strategies.aliases import find_aliases
 from strategies.costs import weights_cost
-from strategies.pipeline.balance import Piece, choose_edges
-from strategies.pipeline.jobs import Program, ScheduleError, chunk_ranks
-from strategies.pipeline.probe import Collected, Survey, anatomy_of, survey, try_chunks
-from strategies.pipeline.program import build_program
-from strategies.pipeline.verifier import verify_alike
-from strategies.pipeline.window import Window
-from strategies.placements import Slot, named_slots
+from strategies.mesh.topology import Topology
+from strategies.modules.stack import ModelStructure
+from strategies.parameters.aliases import find_aliases
+from strategies.parameters.placements import Slot, named_slots
+from strategies.pipeline.balance import Segment, choose_edges
+from strategies.pipeline.chunk_modules import ChunkModules
+from strategies.pipeline.probe import Collected, ProbeResult, anatomy_of, survey, try_chunks
+from strategies.pipeline.schedule.jobs import Program, ScheduleError, chunk_ranks
+from strategies.pipeline.schedule.program import build_program
+from strategies.pipeline.schedule.verifier import verify_alike
 from strategies.refusal import Refusal
-from strategies.stack import ModelStructure
 from strategies.strategy import Chunk, SplitModel, Strategy
-from strategies.topology import Topology
 
 
 class PipelineParallel(Strategy):
@@ -49,12 +49,17 @@ class PipelineParallel(Strategy):
         if they can.
         """
         super().__init__()
-        self.schedule, self.layer_counts, self.min_last = schedule, layer_counts, min_last
-        self.may_halve, self.max_bytes = may_halve, max_bytes
-        self.model, self.degree, self.num_chunks = structure.model, degree, degree * chunks_per_stage
+        self.schedule = schedule
+        self.layer_counts = layer_counts
+        self.min_last = min_last
+        self.may_halve = may_halve
+        self.max_bytes = max_bytes
+        self.model = structure.model
+        self.degree = degree
+        self.num_chunks = degree * chunks_per_stage
         self._usual_program = build_program(schedule, degree, num_micro_batches, chunks_per_stage)
         self.stage_of = chunk_ranks(self._usual_program)
-        self.windows: list[Window] = []
+        self.windows: list[ChunkModules] = []
         self._programs: dict[tuple[int, frozenset[tuple[int, int]]], Program] = {}
         self._topology: Topology | None = None
         try:
@@ -71,18 +76,21 @@ class PipelineParallel(Strategy):
             )
 
     def apply(self, split: SplitModel) -> None:
-        placements, self._topology = split.placements, split.placements.topology
+        placements = split.placements
+        self._topology = split.placements.topology
         if any(edges != self.edges for edges in self._topology.cpu_world.all_gather_object(self.edges)):
             raise Refusal(
                 "The ranks' devices differ in memory, so they would cut the model differently. Set pipeline_layers."
             )
-        self.windows, split.chunks = self.survey.windows(self.edges, self._topology.device), []
+        self.windows = self.survey.windows(self.edges, self._topology.device)
+        split.chunks = []
         for window, layers in zip(self.windows, self.cut(), strict=True):
             whole = (layer for layer in window.layers if layer in window.own)
             slots = [*window.slots, *(slot for layer in whole for _, slot in named_slots(layer))]
             needed = {placements[slot] for slot in slots}
             needed |= {alias for placement in needed for alias in placement.aliases}
-            own, stage = [p for p in placements if p in needed], self.stage_of[window.chunk]
+            own = [p for p in placements if p in needed]
+            stage = self.stage_of[window.chunk]
             split.chunks.append(Chunk(layers, own, stage, window.without_foreign_weights))
         pairs = [(chunk.stage, following.stage) for chunk, following in itertools.pairwise(split.chunks)]
         pairs += [(self.stage_of[source], self.stage_of[target]) for source, target in self.survey.habits.shortcuts]
@@ -128,12 +136,15 @@ class PipelineParallel(Strategy):
 
     def transferred_to(self, structure: ModelStructure) -> Self:
         """For a model with the same names, on which no trial can run. Its stacks may be longer."""
-        old, model, other = self.survey.anatomy, structure.model, copy.copy(self)
+        old = self.survey.anatomy
+        model = structure.model
+        other = copy.copy(self)
         stacks: list[Any] = [model.get_submodule(old.units[stack[0]].rpartition(".")[0]) for stack in old.stacks]
         anatomy = anatomy_of(model, stacks, {0: None}, old.collected)
         starts = [[0, *itertools.accumulate(map(len, each))] for each in (old.stacks, stacks)]
         names = {module: name for name, module in self.model.named_modules()}
-        name_of, slot_of = {slot: name for name, slot in named_slots(self.model)}, dict(named_slots(model))
+        name_of = {slot: name for name, slot in named_slots(self.model)}
+        slot_of = dict(named_slots(model))
 
         def moved(positions: dict[Slot, set[float]]) -> dict[Slot, set[float]]:
             place_of: dict[float, float] = dict(zip(*starts, strict=True))
@@ -149,14 +160,16 @@ class PipelineParallel(Strategy):
             for place, half in self.survey.first_halves.items()
             if starts[0] == starts[1]
         }
-        other.survey = Survey(anatomy, moved(self.survey.positions), moved(self.survey.unused_positions), halves)
-        other.model, other._programs = model, {}
+        other.survey = ProbeResult(anatomy, moved(self.survey.positions), moved(self.survey.unused_positions), halves)
+        other.model = model
+        other._programs = {}
         other.edges = other._choose_edges()
         return other
 
     def _choose_edges(self) -> list[float]:
         """The place at which each chunk begins. Root weights count with the layer that follows them."""
-        found, layers = self.survey, self.survey.anatomy.layers
+        found = self.survey
+        layers = self.survey.anatomy.layers
         if self.layer_counts is not None:
             return [0, *itertools.accumulate(self.layer_counts[:-1])]
         slots: dict[float, list[Slot]] = {len(layers): []}
@@ -168,7 +181,7 @@ class PipelineParallel(Strategy):
         for slot, places in (found.unused_positions | found.positions).items():
             for at in places if slot in found.positions or len(places) == 1 else ():
                 slots[int(at)].append(slot)
-        pieces = [Piece(at, weights_cost(each), sum(map(_state_bytes, each))) for at, each in sorted(slots.items())]
+        pieces = [Segment(at, weights_cost(each), sum(map(_state_bytes, each))) for at, each in sorted(slots.items())]
         edges = choose_edges(pieces, self.stage_of, self.min_last, self.max_bytes)
         for chunk, edge in enumerate(edges):  # two chunks of one stage gain nothing from a cut within a layer
             if edge % 1 and self.stage_of[chunk] == self.stage_of[chunk - 1] and edges[chunk - 1] < int(edge):

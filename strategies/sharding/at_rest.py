@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from strategies import compat
-from strategies.placements import local_part, named_slots
+from strategies.mesh.topology import Topology
+from strategies.parameters.placements import local_part, named_slots
 from strategies.sharding.base import DataParallel, Part, Reduction, sharding_mesh
-from strategies.topology import Topology
 
 Wrap = Callable[[Part, Topology, Reduction], DataParallel]
 
@@ -27,7 +27,8 @@ class _AtRest(DataParallel):
     def __init__(self, part: Part, topology: Topology, reduction: Reduction, mesh: DeviceMesh) -> None:
         super().__init__(part, topology, reduction)
         slots = [*part.root_slots, *(slot for layer in part.layers for _, slot in named_slots(layer))]
-        self._mesh, own = mesh, set(part.parameters())
+        self._mesh = mesh
+        own = set(part.parameters())
         self._working = {slot: slot.get() for slot in slots if slot.get() in own}
         self._at_rest: dict[Tensor, Tensor] = {}
         for working in own:
@@ -51,7 +52,8 @@ class _AtRest(DataParallel):
     def finish_step(self) -> set[Tensor]:
         reached = super().finish_step()  # type: ignore[safe-super]
         for working, at_rest in self._at_rest.items():
-            at_rest.grad, working.grad = None if working.grad is None else self._on_mesh(working.grad), None
+            at_rest.grad = None if working.grad is None else self._on_mesh(working.grad)
+            working.grad = None
         self.release()
         return {self._at_rest[working] for working in reached}
 

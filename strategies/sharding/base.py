@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from strategies.placements import Slot
-from strategies.topology import Topology
+from strategies.mesh.topology import Topology
+from strategies.parameters.placements import Slot
 
 SHARD_AXES = ("sharding", "context")
 
@@ -51,7 +51,8 @@ class Part(nn.Module):
         self.layers = [member for member in members if isinstance(member, nn.Module)]
         self.root_slots = [member for member in members if isinstance(member, Slot)]
         self.loose = self.root_slots  # its released name
-        self.left_out, self.stacks = left_out, stacks or [(None, self.layers)]
+        self.left_out = left_out
+        self.stacks = stacks or [(None, self.layers)]
         for index, member in enumerate(members):
             if isinstance(member, Slot):
                 holder = nn.Module()
@@ -92,7 +93,9 @@ class DataParallel(ABC):
     shards_parameters = False  # along dim 0, as `torch.chunk` does, between steps
 
     def __init__(self, part: Part, topology: Topology, reduction: Reduction) -> None:
-        self.part, self.topology, self.reduction = part, topology, reduction
+        self.part = part
+        self.topology = topology
+        self.reduction = reduction
 
     @abstractmethod
     def begin_step(self) -> None: ...

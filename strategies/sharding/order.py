@@ -21,7 +21,8 @@ class Pass:
     """A position in a run through `layers`. `skip` does a layer's communication without its computing."""
 
     def __init__(self, layers: Sequence[nn.Module], skip: Callable[[nn.Module], None]) -> None:
-        self._layers, self._skip = layers, skip
+        self._layers = layers
+        self._skip = skip
         self._index = {layer: index for index, layer in enumerate(layers)}
         self.reset()
 
@@ -123,7 +124,8 @@ class LayerOrder:
 
     def _reduce_open_layer(self) -> None:
         """FSDP2 learns that a layer's backward is over from its inputs' gradient. Where none is needed, it is late."""
-        layer, self._unreduced = self._unreduced, None
+        layer = self._unreduced
+        self._unreduced = None
         if layer is not None:
             compat.run_fsdp_post_backward(layer)
 

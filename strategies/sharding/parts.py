@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from strategies.placements import Placement, Slot, named_slots
+from strategies.modules.stack import ModelStructure
+from strategies.parameters.placements import Placement, Slot, named_slots
 from strategies.sharding.base import Part
-from strategies.stack import ModelStructure
 from strategies.strategy import Autocast
 
 Kind = Callable[[Placement], Hashable]  # None goes with any other
@@ -77,7 +77,8 @@ def _group(home: dict[Placement, nn.Module | None], structure: ModelStructure, k
         {p for p in home if any(s.module is end for s in p.slots)} for end in structure.embedding_and_head
     )
     head = head if embedding and not embedding & head else set()
-    main, others = [], defaultdict(list)
+    main = []
+    others = defaultdict(list)
     for placement, layer in home.items():
         kind = kind_of(placement)
         if kind is not None and kind != main_kind[layer]:

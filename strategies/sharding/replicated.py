@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from strategies.collectives import Pending
+from strategies.mesh.collectives import Pending
+from strategies.mesh.topology import Topology
 from strategies.registry import register
 from strategies.sharding.base import DataParallel, DeferredGradient, Part, Reduction
-from strategies.topology import Topology
 
 MAX_IN_FLIGHT = 2  # a reduction on gloo holds a second copy of its bucket
 ALIGNMENT_BYTES = 256  # cuBLAS has slower kernels for a dW whose address is less aligned
@@ -60,7 +60,8 @@ class Replicated(DataParallel):
         self._is_last = False
 
     def begin_step(self) -> None:
-        self._reached, self._is_last = set(), False
+        self._reached = set()
+        self._is_last = False
         is_alone = self.topology.gradient.size == 1
         # Backward meets the parameters roughly last to first.
         for parameter in reversed([p for p in self._parameters if p.requires_grad]):

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
 from strategies import compat
-from strategies.collectives import GlooGroup, Group
-from strategies.placements import Slot, named_slots
+from strategies.mesh.collectives import GlooGroup, Group
+from strategies.mesh.topology import Topology
+from strategies.parameters.placements import Slot, named_slots
 from strategies.registry import register
 from strategies.sharding.base import SHARD_AXES, DataParallel, DeferredGradient, Part, Reduction, sharding_mesh
 from strategies.sharding.order import LayerOrder
-from strategies.topology import Topology
 
 
 class _Collective:
@@ -174,14 +174,17 @@ class Sharded(DataParallel):
 
 @register("sharding", "stage1")
 class Stage1(Sharded):
-    reduces_each_micro_batch, gathers_for_each_use = False, False
+    reduces_each_micro_batch = False
+    gathers_for_each_use = False
 
 
 @register("sharding", "stage2")
 class Stage2(Sharded):
-    reduces_each_micro_batch, gathers_for_each_use = True, False
+    reduces_each_micro_batch = True
+    gathers_for_each_use = False
 
 
 @register("sharding", "stage3")
 class Stage3(Sharded):
-    reduces_each_micro_batch, gathers_for_each_use = True, True
+    reduces_each_micro_batch = True
+    gathers_for_each_use = True

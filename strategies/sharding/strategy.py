@@ -5,16 +5,16 @@ from collections import Counter
 from torch import nn
 
 from strategies import registry
-from strategies.aliases import rejoin
-from strategies.layout import Layout
-from strategies.placements import Placement, Placements
+from strategies.mesh.layout import Layout
+from strategies.mesh.topology import Topology
+from strategies.modules.stack import ModelStructure
+from strategies.parameters.aliases import rejoin
+from strategies.parameters.placements import Placement, Placements
 from strategies.sharding.at_rest import Wrap, resting_on
 from strategies.sharding.base import SHARD_AXES, DataParallel, Part, Reduction
 from strategies.sharding.parts import divide, trainable_dtype
 from strategies.sharding.replicated import Replicated
-from strategies.stack import ModelStructure
 from strategies.strategy import Autocast, Chunk, SplitModel, Strategy
-from strategies.topology import Topology
 
 
 class ShardedDataParallel(Strategy):
@@ -22,7 +22,8 @@ class ShardedDataParallel(Strategy):
 
     def __init__(self, structure: ModelStructure, layout: Layout, stage: str | None, reduction: Reduction) -> None:
         super().__init__()
-        self.stage, self.reduction = stage, reduction
+        self.stage = stage
+        self.reduction = reduction
         # Weights on the host are gathered for each use as at stage 3, if need be from a group of one.
         self.is_sharded = layout.sharding > 1 or (stage is not None and layout.size(SHARD_AXES) > 1) or layout.on_host
         name = (stage or "stage3") if self.is_sharded else "none"
@@ -40,7 +41,8 @@ class ShardedDataParallel(Strategy):
         uses = Counter(p for chunk in chunks for p in chunk.placements if p.is_parameter)
         for placement in uses:
             if placement is next(iter(placement.aliases), None):
-                tensors, views = [each.tensor for each in placement.aliases], list(placement.aliases.values())
+                tensors = [each.tensor for each in placement.aliases]
+                views = list(placement.aliases.values())
                 rejoin(tensors, views, split.placements.topology.device)
         # Wrapped with each of its chunks, a tied weight would become two weights.
         shared = [placement for placement, count in uses.items() if count > 1]
@@ -58,7 +60,8 @@ class ShardedDataParallel(Strategy):
         return resting_on(topology, self.policy if shards else Replicated), shards
 
     def _wrap(self, placements: list[Placement], split: SplitModel) -> list[DataParallel]:
-        topology, is_sharded = split.placements.topology, self.policy.shards_parameters
+        topology = split.placements.topology
+        is_sharded = self.policy.shards_parameters
         experts = [placement for placement in placements if placement.unit is not None]
         whole = [placement for placement in placements if placement.aliases and is_sharded]
         wrappers = self._wrap_experts(experts, split.placements) if experts else []

@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable, Mapping
 
 from strategies import registry
+from strategies.modules.stack import ModelStructure
 from strategies.refusal import Refusal, refuse
-from strategies.stack import ModelStructure
 from strategies.tensor.experts import has_stacked_experts
-from strategies.tensor.finding import Finder
 from strategies.tensor.plan import TensorPlan
+from strategies.tensor.search.finder import Finder
 from strategies.tensor.styles import Planned, how_to_register, match_styles, own_styles, read_plan, registered_styles
 
 
@@ -17,7 +17,9 @@ class PlanChooser:
     def __init__(
         self, structure: ModelStructure, given: Mapping[str, str] | None, finder: Callable[[], Finder]
     ) -> None:
-        self.structure, self.given, self._make_finder = structure, given, finder
+        self.structure = structure
+        self.given = given
+        self._make_finder = finder
 
     def choose(self, degree: int, *, splits_tokens: bool, splits_experts: bool = True) -> TensorPlan:
         plan = self._choose(degree, splits_tokens, splits_experts)

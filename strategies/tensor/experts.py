@@ -11,18 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from strategies import compat
-from strategies.layout import split_evenly
-from strategies.ops.experts import is_experts, wrappers_of
+from strategies.layers.linear import SplitLayer
+from strategies.mesh.layout import split_evenly
+from strategies.modules.experts import is_experts, wrappers_of
+from strategies.modules.overlay import Overlay
 from strategies.ops.functions import SumGradient, SumOverGroup
-from strategies.ops.kernel_trials import is_close
-from strategies.ops.linear import SplitLayer
 from strategies.ops.products import LayerState, Products
-from strategies.overlay import Overlay
-from strategies.placements import Slot, Span, is_plain_parameter
+from strategies.parameters.placements import Slot, Span, is_plain_parameter
 from strategies.tensor.plan import Cut, Experts, Shares
+from strategies.trials.harness import is_close
 
 _ALIGNMENT = 8  # grouped products need rows of whole 16 bytes
-_UP, _DOWN, _OUTPUT_BIAS = re.compile("(gate_up|gate|up)_proj"), "down_proj", "down_proj_bias"
+_UP = re.compile("(gate_up|gate|up)_proj")
+_DOWN = "down_proj"
+_OUTPUT_BIAS = "down_proj_bias"
 
 
 class SplitExperts(SplitLayer):
@@ -30,10 +32,12 @@ class SplitExperts(SplitLayer):
 
     def __init__(self, module: nn.Module, state: LayerState, output_bias: str | None) -> None:
         super().__init__(module, state)
-        self.products, self.muted = Products(state, [], state.group), output_bias if state.group.rank else None
+        self.products = Products(state, [], state.group)
+        self.muted = output_bias if state.group.rank else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        module, products = self.module, self.products
+        module = self.module
+        products = self.products
 
         def enter(value: Any) -> Any:
             return SumGradient.apply(products, value) if isinstance(value, Tensor) and value.requires_grad else value
@@ -81,7 +85,8 @@ def _shares(runs: list[range], repeats: int, is_interleaved: bool) -> Shares:
 @torch.no_grad()
 def _is_proved(light: Any, arguments: Any, dims: dict[str, int], repeats: dict[str, int], is_interleaved: bool) -> bool:
     """On experts with four inner features. The sum holds for any weights and inputs, so the gradients' does too."""
-    generator, runs = torch.Generator().manual_seed(0), [range(1), range(1, 4)]
+    generator = torch.Generator().manual_seed(0)
+    runs = [range(1), range(1, 4)]
     whole = {}
     for name, weight in light.named_parameters(recurse=False):
         shape = [4 * repeats[name] if dim == dims.get(name) else size for dim, size in enumerate(weight.shape)]

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from strategies.layers.linear import LocalEmbedding, Siblings, SplitLayer, is_plain_embedding, parameters_of
 from strategies.ops.functions import SumOverGroup
-from strategies.ops.linear import LocalEmbedding, Siblings, SplitLayer, is_plain_embedding, parameters_of
 from strategies.ops.multiply import multiply, sum_over_group
 from strategies.ops.products import LayerState, Products
-from strategies.placements import is_placeholder
+from strategies.parameters.placements import is_placeholder
 from strategies.registry import register
 
 
@@ -25,14 +25,17 @@ class ColumnLinear(SplitLayer):
     def __init__(self, module: nn.Module, state: LayerState) -> None:
         super().__init__(module, state)
         self.products = Products(state, [module], state.group)
-        self._siblings, self._place = Siblings(self.products), 0
+        self._siblings = Siblings(self.products)
+        self._place = 0
 
     @staticmethod
     def make_siblings(layers: "list[ColumnLinear]") -> None:
         state = layers[0].state
         siblings = Siblings(Products(state, [layer.module for layer in layers], state.group))
         for place, layer in enumerate(layers):
-            layer.products, layer._siblings, layer._place = siblings.products, siblings, place
+            layer.products = siblings.products
+            layer._siblings = siblings
+            layer._place = place
 
     def __call__(self, inputs: Tensor) -> Tensor:
         tokens = self.state.tokens
@@ -81,7 +84,8 @@ class VocabularyEmbedding(SplitLayer):
     def __init__(self, module: nn.Module, state: LayerState, ids: range) -> None:
         super().__init__(module, state)
         assert isinstance(module, nn.Embedding)
-        self.ids, self.products = ids, Products(state, [], state.group)
+        self.ids = ids
+        self.products = Products(state, [], state.group)
         # Some models scale the rows in their own forward.
         self.look_up = LocalEmbedding(module, state) if is_plain_embedding(module) else module.forward
         if module.padding_idx is not None:

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from strategies.ops.dora import other_variants
-from strategies.ops.kernel_trials import is_close
-from strategies.ops.linear import is_plain_linear
+from strategies.layers.dora import other_variants
+from strategies.layers.linear import is_plain_linear
+from strategies.modules.stack import ModelStructure
 from strategies.ops.quantized import planned_packing
-from strategies.placements import is_plain_parameter
-from strategies.stack import ModelStructure
+from strategies.parameters.placements import is_plain_parameter
 from strategies.tensor.plan import base_of
+from strategies.trials.harness import is_close
 
 
 def splittable_linears(structure: ModelStructure) -> list[nn.Module]:
@@ -54,7 +54,8 @@ def _only_multiplies(module: nn.Module) -> bool:
     is_models_own = isinstance(module, nn.Linear) and type(module).__module__.startswith("transformers.models.")
     if not is_models_own or "forward" in vars(module) or not is_plain_parameter(module._parameters["weight"]):
         return False
-    small, generator = copy.copy(module), torch.Generator().manual_seed(0)
+    small = copy.copy(module)
+    generator = torch.Generator().manual_seed(0)
     weight, bias, inputs = (
         30 * torch.randn(size, generator=generator, device="cpu") for size in ((5, 3), 5, (2, 4, 3))
     )

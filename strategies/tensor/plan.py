@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from strategies.placements import Slot, Span
+from strategies.parameters.placements import Slot, Span
 from strategies.tensor.settings import Setting
 
 Shares = tuple[tuple[Span, ...], ...]  # the spans that each rank keeps

@@ -12,15 +12,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from strategies import compat
+from strategies.layers.rank_dropout import OwnDropout
+from strategies.modules.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
 from strategies.ops.functions import SumGradient
-from strategies.ops.lazy_rows import LazyRows, Share
-from strategies.ops.own_dropout import OwnDropout
 from strategies.ops.products import LayerState, Products
-from strategies.placements import is_placeholder, placeholder
-from strategies.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
+from strategies.parameters.placements import is_placeholder, placeholder
 from strategies.tensor.plan import TensorPlan, TokenPlan, is_norm
 from strategies.tensor.settings import argument, float_arguments, with_argument
 from strategies.tensor.tokens import Tokens
+from strategies.tensors.lazy_rows import LazyRows, TokenShard
 
 
 class StackOnTokens:
@@ -33,11 +33,16 @@ class StackOnTokens:
     def __init__(
         self, owner: nn.Module, stack: nn.ModuleList, plan: TensorPlan, state: LayerState, dropout: OwnDropout
     ) -> None:
-        self.owner, self.stack, self.state, self.dropout = owner, stack, state, dropout
-        self._tokens, self._is_familiar = Tokens(state), True
+        self.owner = owner
+        self.stack = stack
+        self.state = state
+        self.dropout = dropout
+        self._tokens = Tokens(state)
+        self._is_familiar = True
         self._bookmark: Callable[[], None] = dropout.forget
         self._last = plan[stack[-1]].tokens
-        state.tokens.are_split, is_split = True, False
+        state.tokens.are_split = True
+        is_split = False
         familiar = {name for layer in stack if (tokens := plan[layer].tokens) for name in tokens.familiar}
         owner.register_forward_pre_hook(functools.partial(self._check_arguments, familiar), with_kwargs=True)
         for layer, following in zip(stack, [*list(stack)[1:], None], strict=True):
@@ -65,7 +70,8 @@ class StackOnTokens:
         self._is_familiar = float_arguments(kwargs) <= familiar
 
     def _enter(self, dim: int, is_split: bool, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tokens, hidden = self.state.tokens, hidden_input(args, kwargs)
+        tokens = self.state.tokens
+        hidden = hidden_input(args, kwargs)
         if self.dropout.dropouts.are_on:
             self.dropout.enter()
         self._bookmark = self.dropout.bookmark()
@@ -96,10 +102,11 @@ class StackOnTokens:
         return with_hidden_output(output, full)
 
     def _join_lazily(self, layer: nn.Module, args: Any, output: Any) -> Any:
-        own, shape = hidden_output(output), tuple(self.state.tokens.shape)
+        own = hidden_output(output)
+        shape = tuple(self.state.tokens.shape)
         if own.ndim != 3:
             return self._join(0, layer, args, output)
-        share = Share(shape, lambda local: self._tokens.join(local, shape))
+        share = TokenShard(shape, lambda local: self._tokens.join(local, shape))
         return with_hidden_output(output, LazyRows.of(own, share))
 
 
@@ -107,7 +114,9 @@ class _NormOnOwnTokens:
     """It may also be given whole rows, so its weights' gradients are summed here and not once a step."""
 
     def __init__(self, module: nn.Module, state: LayerState) -> None:
-        self.module, self.forward, self.products = module, module.forward, Products(state, [], state.group)
+        self.module = module
+        self.forward = module.forward
+        self.products = Products(state, [], state.group)
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not isinstance(hidden, LazyRows) or hidden.joined is not None or args or kwargs:
@@ -130,7 +139,8 @@ def _join_at_last(_: nn.Module, __: Any, output: Any) -> None:
 
 def gather_inside(layer: nn.Module, plan: TokenPlan, state: LayerState, dropout: OwnDropout) -> None:
     """Gives all tokens to those of a layer's modules that need them."""
-    ranks, tokens = Tokens(state), state.tokens
+    ranks = Tokens(state)
+    tokens = state.tokens
 
     def split_arguments(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for key in plan.arguments:

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from strategies import compat
-from strategies.ops.heads import HeadShare
-from strategies.overlay import Overlay
+from strategies.mesh.attention_heads import HeadShare
+from strategies.modules.overlay import Overlay
 
 _HEAD_COUNT = re.compile(r"(num|n)_(\w+_)?heads?|\w+_heads")
 _KEY_VALUE = re.compile(r"kv|key|_k_")
@@ -25,7 +25,9 @@ class Attribute:
     is_in_config: bool = False
 
     def apply(self, rank: int, undo: contextlib.ExitStack) -> None:
-        own, name, value = vars(self.module), self.name, self.values[rank]
+        own = vars(self.module)
+        name = self.name
+        value = self.values[rank]
         if self.is_in_config:  # which all layers share
             name, value = "config", Overlay(own["config"], **{name: value})  # type: ignore[assignment]
         undo.callback(own.update, {name: own[name]})
@@ -43,7 +45,10 @@ class Argument:
     runs: tuple[range, ...]  # by rank
 
     def apply(self, rank: int, undo: contextlib.ExitStack) -> None:
-        key, dim, size, run = self.key, self.dim, self.size, self.runs[rank]
+        key = self.key
+        dim = self.dim
+        size = self.size
+        run = self.runs[rank]
 
         def cut(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             whole = argument(args, kwargs, key)

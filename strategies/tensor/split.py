@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from strategies import registry
-from strategies.collectives import Group
-from strategies.ops.dora import Dora, magnitudes_of
+from strategies.layers.dora import Dora, magnitudes_of
+from strategies.layers.rank_dropout import OwnDropout
+from strategies.mesh.collectives import Group
 from strategies.ops.functions import JoinAlong, TakePart
-from strategies.ops.own_dropout import OwnDropout
 from strategies.ops.products import LayerState, is_transposed
 from strategies.ops.quantized import packing_of, set_packing
-from strategies.placements import Placement, Placements, Slot, Span
+from strategies.parameters.placements import Placement, Placements, Slot, Span
 from strategies.tensor.experts import SplitExperts
 from strategies.tensor.layers import ColumnLinear
 from strategies.tensor.plan import Block, Cut, LayerPlan, Linear, Shares
@@ -25,7 +25,10 @@ AXIS = "tensor"
 
 class LayerSplitter:
     def __init__(self, state: LayerState, placements: Placements, dropout: OwnDropout) -> None:
-        self.state, self.placements, self.dropout, self.group = state, placements, dropout, state.group
+        self.state = state
+        self.placements = placements
+        self.dropout = dropout
+        self.group = state.group
 
     def split(self, layer: nn.Module, plan: LayerPlan) -> None:
         for block in plan.blocks:
@@ -77,7 +80,8 @@ class LayerSplitter:
             if linear.shares is None:
                 self._sum_unless_split(self.placements.within(module))
             else:
-                spans, is_partial = linear.shares[self.group.rank], _has_copies(linear.shares)
+                spans = linear.shares[self.group.rank]
+                is_partial = _has_copies(linear.shares)
                 cut_linear(module, spans, self.placements, by_output=True, is_partial=is_partial)
 
     def _split_row(self, row: Linear) -> None:

@@ -3,8 +3,8 @@
 import dataclasses
 import zlib
 
-from strategies.layout import Layout
-from strategies.ops.own_dropout import OwnDropout
+from strategies.layers.rank_dropout import OwnDropout
+from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal
 from strategies.strategy import SplitModel, Strategy
 from strategies.tensor.choice import PlanChooser
@@ -21,8 +21,11 @@ class TensorParallel(Strategy):
         self, chooser: PlanChooser, layout: Layout, *, splits_tokens: bool, splits_forward: bool, overlaps: bool
     ) -> None:
         super().__init__()
-        self.splits_tokens, self.splits_forward, self.overlaps = splits_tokens, splits_forward, overlaps
-        self.structure, self.layout = chooser.structure, layout
+        self.splits_tokens = splits_tokens
+        self.splits_forward = splits_forward
+        self.overlaps = overlaps
+        self.structure = chooser.structure
+        self.layout = layout
         self.plan: TensorPlan = {}
         self._stacks: list[StackOnTokens] = []
         self._whole_share = 0.0
@@ -35,7 +38,8 @@ class TensorParallel(Strategy):
             self.problems = [str(refusal)]
 
     def apply(self, split: SplitModel) -> None:
-        placements, topology = split.placements, split.placements.topology
+        placements = split.placements
+        topology = split.placements.topology
         if len(set(topology.cpu_world.all_gather_object(self._digest()))) > 1:
             raise Refusal(
                 "The ranks' trials found different ways to split the model. Check that all have the same model and "

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from torch import nn
 
 from strategies import registry
-from strategies.ops.heads import HeadShare, split_heads
-from strategies.ops.linear import linear_shape
-from strategies.placements import Span, named_slots
+from strategies.layers.linear import linear_shape
+from strategies.mesh.attention_heads import HeadShare, split_heads
+from strategies.modules.stack import ModelStructure
+from strategies.parameters.placements import Span, named_slots
 from strategies.refusal import Refusal, refuse
-from strategies.stack import ModelStructure
 from strategies.tensor.layers import ColumnLinear, RowLinear
 from strategies.tensor.linears import why_not_plain
 from strategies.tensor.plan import (
@@ -30,7 +30,9 @@ from strategies.tensor.plan import (
 )
 from strategies.tensor.settings import Attribute, head_counts, head_fractions, scaled
 
-LONE_COLUMN, LONE_ROW, BY_TRIAL = "gathered_column", "scattered_row", "by_trial"
+LONE_COLUMN = "gathered_column"
+LONE_ROW = "scattered_row"
+BY_TRIAL = "by_trial"
 # transformers' names for our styles. The embedding is split whether or not a plan lists it.
 _ALIASES = {
     **dict.fromkeys(("colwise", "unit_colwise"), "column"),
@@ -107,7 +109,8 @@ class _Draft:
 
     def sections(self, column: Planned) -> list[tuple[bool, int]] | None:
         """The runs of a column's features, each as (is by key-value head, features for each unit)."""
-        width, size = linear_shape(column.base)[0], self.head_size
+        width = linear_shape(column.base)[0]
+        size = self.head_size
         if column.style == "fused_column":
             sections = [(False, size), (True, size), (True, size)] if size else [(False, 1), (False, 1)]
         elif size:
@@ -118,7 +121,8 @@ class _Draft:
         return sections if covered == width and all(each % (size or 1) == 0 for _, each in sections) else None
 
     def finish(self, degree: int, splits_tokens: bool) -> Block:
-        heads, size = split_heads(self.num_units, self.num_kv_units, degree), self.head_size or 1
+        heads = split_heads(self.num_units, self.num_kv_units, degree)
+        size = self.head_size or 1
 
         def linear(planned: Planned, sections: list[tuple[bool, int]] | None) -> Linear:
             style = planned.style.removeprefix("fused_")
@@ -127,7 +131,8 @@ class _Draft:
         columns = [linear(column, self.sections(column)) for column in self.columns]
         block = Block(self.owner, linear(self.row, [(False, size)]), [columns], self.num_units)
         for planned in self.inside:
-            is_kv, is_cut = planned.is_key_value, planned.style == "norm_across_heads"
+            is_kv = planned.is_key_value
+            is_cut = planned.style == "norm_across_heads"
             shares = self._shares(heads, [(is_kv, size)]) if is_cut else None
             block.cuts += [Cut(slot, 0, shares) for _, slot in named_slots(planned.module)]
             if is_cut:
@@ -142,7 +147,8 @@ class _Draft:
 
     def _shares(self, heads: list[HeadShare], sections: list[tuple[bool, int]]) -> Shares:
         def spans(own: HeadShare) -> tuple[Span, ...]:
-            found, offset = [], 0
+            found = []
+            offset = 0
             for is_kv, each in sections:
                 units = own.key_value if is_kv else own.query
                 found.append(Span(offset + units.start * each, len(units) * each, own.is_first_copy or not is_kv))
@@ -165,7 +171,8 @@ def own_styles(base: nn.Module) -> Mapping[str, str] | None:
 def match_styles(base: nn.Module, styles: Mapping[str, str]) -> list[Planned]:
     """A pattern that names a parameter, as those of experts do, stands for its module."""
     named = dict(base.named_modules()) | {name: slot.module for name, slot in named_slots(base)}
-    matched, problems = [], []
+    matched = []
+    problems = []
     for pattern, style in styles.items():
         matches = re.compile(re.escape(pattern).replace(r"\*", r"\d+")).fullmatch
         found = [Planned(path, module, _ALIASES.get(style, style)) for path, module in named.items() if matches(path)]

@@ -26,7 +26,9 @@ class Tokens:
 class _Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, products: Products, full: Tensor, dim: int) -> Tensor:
-        ctx.products, ctx.dim, ctx.token_shape = products, dim, full.shape[dim : dim + 2]
+        ctx.products = products
+        ctx.dim = dim
+        ctx.token_shape = full.shape[dim : dim + 2]
         return _split(products, full, dim)
 
     @staticmethod
@@ -37,7 +39,8 @@ class _Split(torch.autograd.Function):
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, products: Products, local: Tensor, dim: int, num_rows: int, length: int) -> Tensor:
-        ctx.products, ctx.dim = products, dim
+        ctx.products = products
+        ctx.dim = dim
         return _join(products, local, dim, num_rows, length)
 
     @staticmethod
@@ -57,7 +60,8 @@ def _join(products: Products, local: Tensor, dim: int, num_rows: int, length: in
 
 
 def _own_tokens(full: Tensor, dim: int, rank: int, degree: int) -> Tensor:
-    local, size = _zero_share(full, dim, rank, degree), -(-full.shape[dim] * full.shape[dim + 1] // degree)
+    local = _zero_share(full, dim, rank, degree)
+    size = -(-full.shape[dim] * full.shape[dim + 1] // degree)
     own = full.flatten(dim, dim + 1).movedim(dim, 0)[rank * size : (rank + 1) * size]
     local.squeeze(dim).movedim(dim, 0)[: len(own)] = own
     return local

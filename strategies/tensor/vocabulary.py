@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from strategies import compat, registry
-from strategies.layout import split_evenly
+from strategies.layers.head import Head
+from strategies.layers.linear import is_plain_embedding, is_plain_linear
+from strategies.mesh.layout import split_evenly
 from strategies.ops.functions import JoinAlong
-from strategies.ops.head import Head
-from strategies.ops.linear import is_plain_embedding, is_plain_linear
 from strategies.ops.products import LayerState
-from strategies.placements import Placements, Slot, Span, is_placeholder
+from strategies.parameters.placements import Placements, Slot, Span, is_placeholder
 from strategies.tensor.split import cut_linear
 
 
@@ -21,18 +21,21 @@ class GatherOnRead:
     """While active, `module.weight` and `module.bias` gather: losses and tied heads read them directly."""
 
     def __init__(self, state: LayerState) -> None:
-        self.state, self.is_active = state, False
+        self.state = state
+        self.is_active = False
 
     @contextlib.contextmanager
     def active(self, is_active: bool = True) -> Iterator[None]:
-        before, self.is_active = self.is_active, is_active
+        before = self.is_active
+        self.is_active = is_active
         try:
             yield
         finally:
             self.is_active = before
 
     def watch(self, module: nn.Module, size: int) -> None:
-        group, layer = self.state.group, module.forward
+        group = self.state.group
+        layer = module.forward
 
         def read(owner: nn.Module, name: str) -> Any:
             value: Any = nn.Module.__getattr__(owner, name)
@@ -53,7 +56,9 @@ def split_vocabulary(
     embedding: nn.Module | None, head: nn.Module | None, state: LayerState, placements: Placements
 ) -> tuple[Head | None, GatherOnRead]:
     """Split whichever of the two is plain. One that is adapted, or tied to anything else, stays unsplit."""
-    group, reader, head_layer = state.group, GatherOnRead(state), None
+    group = state.group
+    reader = GatherOnRead(state)
+    head_layer = None
     is_linear_in_rows = embedding is not None and (is_plain_embedding(embedding) or _only_scales(embedding))
     plain = [embedding] * is_linear_in_rows + [head] * (isinstance(head, nn.Linear) and is_plain_linear(head))
     modules = [module for module in plain if module is not None]

@@ -31,7 +31,7 @@ from parity import (
 )
 from ranks import ROOT, run_ranks
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 from trainer_ext.checkpoints.resuming import choose_checkpoint
 from trainer_ext.checkpoints.trainer_mixin import Checkpointing
 from trainer_ext.weights.values import read_json, write_json

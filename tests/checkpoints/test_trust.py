@@ -14,7 +14,7 @@ import transformers
 from parity import ADAMW, PP2, STAGE3, Script, Streamed, text_rows, tiny_model
 from ranks import ROOT, run_ranks
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 from trainer_ext.checkpoints import claim
 from trainer_ext.checkpoints.manifest import open_checkpoint
 from trainer_ext.checkpoints.resuming import choose_checkpoint

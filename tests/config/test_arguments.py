@@ -9,7 +9,7 @@ import transformers
 from ranks import ROOT, run_ranks
 from transformers import HfArgumentParser, Trainer, TrainingArguments
 
-from strategies.layout import RANK_ORDERS, Layout, split_evenly
+from strategies.mesh.layout import RANK_ORDERS, Layout, split_evenly
 from trainer_ext import AutoParallelArguments, AutoParallelTrainer
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import ALWAYS, RULES

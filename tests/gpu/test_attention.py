@@ -10,7 +10,7 @@ from kernel_calls import counting_kernel_calls
 from ranks import GPU, run_ranks
 
 from strategies.ops.attention import attend, has_varlen_attention
-from strategies.ops.token_map import find_documents
+from strategies.tensors.token_map import find_documents
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.parity

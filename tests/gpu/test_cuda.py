@@ -31,7 +31,7 @@ from strategies.ops import cross_entropy
 from strategies.ops.attention import has_varlen_attention
 from strategies.ops.cross_entropy import has_fused_loss
 from strategies.ops.matmul import has_wide_products
-from trainer_ext.training import turns
+from trainer_ext.training.optimizers import bucketed_step
 
 pytestmark = [pytest.mark.parity, pytest.mark.cuda]
 ZBV = PP2 | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}
@@ -152,7 +152,7 @@ def test_offloading_while_the_device_is_busy(layout):
     """Tensors of megabytes, so that a copy which nobody waited for would still be under way."""
 
     def run(trainer):
-        turns.TURN_BYTES = 2**22
+        bucketed_step.TURN_BYTES = 2**22
         trainer.train()
         if getattr(trainer.args, "offload", None):
             state = [tensor for each in trainer.optimizer.state.values() for tensor in each.values()]

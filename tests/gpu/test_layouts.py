@@ -47,9 +47,9 @@ KNOWN_WAITS_OF_EXPERTS = {
 }
 KNOWN_WAITS_OF_OFFLOAD = {
     "fsdp/_fully_shard/_fsdp_param_group.py:FSDPParamGroup.finalize_backward": "the gradients must have arrived",
-    "strategies/gradient_sync.py:gradient_norm": "norms that the host took go to the device",
-    "strategies/gradient_sync.py:clip_gradients": "the host needs the factor for its gradients",
-    "trainer_ext/training/optimizers.py:SharedGradScaler._unscale_grads_": "and fp16's loss scale",
+    "strategies/parameters/gradient_sync.py:gradient_norm": "norms that the host took go to the device",
+    "strategies/parameters/gradient_sync.py:clip_gradients": "the host needs the factor for its gradients",
+    "trainer_ext/training/optimizers/fitting.py:SharedGradScaler._unscale_grads_": "and fp16's loss scale",
     "strategies/offload/link.py:HostLink.synchronize": "the updated state must have arrived",
 }
 

@@ -16,8 +16,8 @@ from ranks import GPU, run_ranks
 
 from recipes.common.report import peak_flops
 from strategies.ops.attention import attend
-from strategies.ops.kernel_trials import kernel_trial
-from strategies.ops.token_map import find_documents
+from strategies.tensors.token_map import find_documents
+from strategies.trials.kernels import kernel_trial
 from trainer_ext import AutoParallelArguments
 
 SMALL = family("llama", num_hidden_layers=2)

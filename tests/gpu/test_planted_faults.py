@@ -10,7 +10,7 @@ from parity import ADAMW, PP2, STAGE3, family
 from pretend_gpu import Call, deadlock
 from ranks import GPU, run_ranks
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 from strategies.offload.link import Transfer
 
 
@@ -269,7 +269,7 @@ def send_before_receiving():
     [
         (drop_the_waits_for_transfers, {"offload": "optimizer,activations"}, "race: .*strategies/offload/link.py"),
         (send_flags_from_the_device, STAGE3, "NCCL: send of a device tensor on gloo"),
-        (send_before_receiving, PP2, "deadlock: .*strategies/collectives.py"),
+        (send_before_receiving, PP2, "deadlock: .*strategies/mesh/collectives.py"),
     ],
     ids=["race", "gloo", "deadlock"],
 )

@@ -11,7 +11,7 @@ from ranks import run_ranks
 
 from strategies.refusal import Refusal
 from trainer_ext.config.options import ParallelOptions
-from trainer_ext.model.plan import plan_model
+from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.training.step_trial import only_opens_contexts
 
 OFFERS = {'sharding="stage3"': STAGE3, "tensor_parallel_degree=2": TP2, "pipeline_parallel_degree=2": PP2}

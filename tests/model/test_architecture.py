@@ -9,10 +9,10 @@ import torch.distributed as dist
 from parity import PP2, SP2, STAGE3, Script, tiny_model
 from ranks import ROOT, run_ranks
 
-from strategies.gradient_sync import complete_gradients, gradient_norm
-from strategies.layout import Layout, axis
-from strategies.placements import Placements, Span
-from strategies.topology import Topology
+from strategies.mesh.layout import Layout, axis
+from strategies.mesh.topology import Topology
+from strategies.parameters.gradient_sync import complete_gradients, gradient_norm
+from strategies.parameters.placements import Placements, Span
 
 PAGE = (ROOT / "docs" / "architecture.md").read_text()
 LIBRARY = [path for package in ("trainer_ext", "strategies") for path in (ROOT / package).rglob("*.py")]

@@ -22,7 +22,7 @@ from parity import (
 )
 from ranks import DEVICE, run_ranks
 
-from strategies.aliases import find_aliases
+from strategies.parameters.aliases import find_aliases
 
 pytestmark = pytest.mark.parity
 

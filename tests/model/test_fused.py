@@ -7,10 +7,10 @@ import torch
 from families import small_model
 from parity import assert_matches_reference, family, on_ranks, tiny_model
 
-from strategies.ops.fused_modules import FusedRMSNorm, use_fused_modules
-from strategies.ops.rotary import FusedRotary
-from strategies.stack import ModelStructure
-from trainer_ext.model.linear_trial import try_linear_layers
+from strategies.layers.fused_modules import FusedRMSNorm, use_fused_modules
+from strategies.layers.rotary import FusedRotary
+from strategies.modules.stack import ModelStructure
+from trainer_ext.model.fast_paths.linear_trial import try_linear_layers
 
 pytestmark = pytest.mark.parity
 ONE_LAYER = family("llama", num_hidden_layers=1)

@@ -28,7 +28,7 @@ from parity import (
 from ranks import DEVICE, run_ranks
 
 from strategies.ops.quantized import Packing, packing_of
-from strategies.placements import Span, local_part
+from strategies.parameters.placements import Span, local_part
 from trainer_ext import Refusal, load_lazily, plan
 from trainer_ext.weights.lazy import LazyParameter
 
@@ -146,7 +146,7 @@ def test_int8_quantizes_a_split_token_as_a_whole_one():
     """A CPU trains without quantizing tokens, so this takes the path that a GPU does."""
 
     def difference():
-        from strategies.collectives import Group
+        from strategies.mesh.collectives import Group
 
         torch.distributed.init_process_group("gloo")
         group, generator = Group(torch.distributed.group.WORLD), torch.Generator().manual_seed(0)

@@ -29,12 +29,12 @@ from parity import (
 from ranks import DEVICE, run_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
+from strategies.modules.stack import ModelStructure
 from strategies.ops import attention, cross_entropy, tiled_attention
-from strategies.ops.token_map import find_documents
-from strategies.stack import ModelStructure
-from trainer_ext.model.linear_trial import try_linear_layers
-from trainer_ext.model.token_trial import try_token_map
+from strategies.tensors.token_map import find_documents
+from trainer_ext.model.fast_paths.linear_trial import try_linear_layers
+from trainer_ext.model.fast_paths.token_trial import try_token_map
 
 pytestmark = pytest.mark.parity
 ZBH1 = PP2 | {"pipeline_schedule_mode": "ZBH1"}

@@ -12,9 +12,9 @@ import transformers
 from parity import PP2, SP2, STAGE1, STAGE3, TP2, Script, on_ranks, tiny_model
 
 from strategies.costs import JobCosts, Link, Work
-from strategies.layout import Layout
-from strategies.pipeline.simulator import simulate
-from strategies.placements import local_part
+from strategies.mesh.layout import Layout
+from strategies.parameters.placements import local_part
+from strategies.pipeline.schedule.simulator import simulate
 from strategies.registry import lookup
 from trainer_ext import Job, cli, load_lazily, plan, register
 from trainer_ext.config.options import ParallelOptions

@@ -6,7 +6,7 @@ from parity import PP2
 
 import trainer_ext
 from trainer_ext.config.options import ParallelOptions
-from trainer_ext.model.plan import plan_model
+from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.models import build, shrink
 from trainer_ext.planner.profile import Profile

@@ -5,10 +5,10 @@ import torch
 import torch.distributed as dist
 from ranks import run_ranks
 
-from strategies.collectives import GlooGroup, Group
-from strategies.ops.heads import split_heads
+from strategies.mesh.attention_heads import split_heads
+from strategies.mesh.collectives import GlooGroup, Group
+from strategies.parameters.placements import Span, Split, cut_pieces
 from strategies.pipeline.balance import balance
-from strategies.placements import Span, Split, cut_pieces
 
 
 def test_pieces_describe_what_spans_and_sharding_leave():

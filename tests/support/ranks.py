@@ -101,7 +101,7 @@ def _rank_main(task, rank, world_size, port, folder, device):
 
 def use_native_collectives():
     """On this rank, from now on: the backend's own all-gather and reduce-scatter, as on every GPU."""
-    from strategies import collectives, process_groups
+    from strategies.mesh import collectives, process_groups
 
     process_groups.GlooGroup = collectives.Group
 

@@ -9,7 +9,7 @@ from parity import PP2, STAGE3, TP2, Script, Streamed, assert_matches_reference,
 from ranks import run_ranks
 
 from trainer_ext import AutoParallelArguments, Refusal
-from trainer_ext.training import same_data
+from trainer_ext.training.data import same_data
 
 pytestmark = pytest.mark.parity
 

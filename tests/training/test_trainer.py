@@ -30,8 +30,8 @@ from parity import (
 )
 
 import trainer_ext
-from strategies.placements import local_part
-from trainer_ext.model import calls
+from strategies.parameters.placements import local_part
+from trainer_ext.model.guards import calls
 
 pytestmark = pytest.mark.parity
 

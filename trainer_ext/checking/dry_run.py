@@ -11,16 +11,16 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from strategies import compat
-from strategies.collectives import Group
-from strategies.layout import Layout
-from strategies.pipeline.jobs import COMPUTE_KINDS
-from strategies.placements import local_part
+from strategies.mesh.collectives import Group
+from strategies.mesh.layout import Layout
+from strategies.mesh.topology import Topology
+from strategies.parameters.placements import local_part
+from strategies.pipeline.schedule.jobs import COMPUTE_KINDS
 from strategies.refusal import Refusal
-from strategies.topology import Topology
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.parallelize import parallelize
-from trainer_ext.model.plan import ParallelPlan, plan_model
+from trainer_ext.model.planning.plan import ParallelPlan, plan_model
 from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.devices import GIB
@@ -42,7 +42,8 @@ def dry_run(
     overrides: UserOverrides,
 ) -> str:
     """`small` is the model as the script built it, from a shrunk `config`. Trial forwards run on that."""
-    options, count = ParallelOptions.of(args), args.gradient_accumulation_steps
+    options = ParallelOptions.of(args)
+    count = args.gradient_accumulation_steps
     if options.auto_parallel:
         raise Refusal("auto_parallel needs the real ranks. For a dry run, give the flags from `trainer-ext plan`.")
     layout = options.resolve(world_size, count, refused_fields(args, world_size))
@@ -86,7 +87,8 @@ def _build_rank(rank: int, plan: ParallelPlan, args: Any, layout: Layout) -> lis
         sizes = [(local_part(tensor), tensor.requires_grad) for tensor in held]
         cut = [chunk.layers for chunk in parallel.chunks.values()]
         spans = [f"{layers.start}-{layers.stop - 1}" if layers else "head" for layers in cut]
-        count, stage = args.gradient_accumulation_steps, topology.pipeline.rank
+        count = args.gradient_accumulation_steps
+        stage = topology.pipeline.rank
         jobs = plan.pipeline.program(count)[stage] if plan.pipeline else []
     finally:
         dist.destroy_process_group()

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from strategies.ops.dropouts import Dropouts
-from strategies.placements import local_part
+from strategies.modules.dropouts import Dropouts
+from strategies.parameters.placements import local_part
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.model.summary import describe
 from trainer_ext.runtime.process_group import has_gpu_for_each, num_ranks
@@ -25,7 +25,7 @@ Parts = dict[str, list[tuple[tuple[slice, ...], Tensor]]]
 
 
 @dataclass
-class Record:
+class TrainingTrace:
     layout: str
     num_micro_batches: int  # in a step, over all replicas
     start: Parts
@@ -71,8 +71,9 @@ def expose_faults(model: nn.Module) -> None:
         setattr(module, name, 0.0)
 
 
-def record(trainer: AutoParallelTrainer, train: Callable[[], object]) -> Record:
-    parallel, args = trainer.accelerator.get_parallel(), trainer.args
+def record(trainer: AutoParallelTrainer, train: Callable[[], object]) -> TrainingTrace:
+    parallel = trainer.accelerator.get_parallel()
+    args = trainer.args
     placements = parallel.placements
     trained = [p for p in placements.parameters if p.tensor.requires_grad and placements.is_held(p)]
 
@@ -88,7 +89,7 @@ def record(trainer: AutoParallelTrainer, train: Callable[[], object]) -> Record:
         }
 
     num_micro_batches = args.gradient_accumulation_steps * parallel.topology.batch.size
-    result = Record(describe(parallel, args), num_micro_batches, parts(lambda weight: weight))
+    result = TrainingTrace(describe(parallel, args), num_micro_batches, parts(lambda weight: weight))
 
     class Watcher(TrainerCallback):
         def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:

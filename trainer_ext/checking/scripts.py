@@ -18,7 +18,7 @@ import transformers
 import trainer_ext
 from trainer_ext.arguments import AutoParallelArguments
 from trainer_ext.checking.dry_run import dry_run
-from trainer_ext.checking.recording import Record, expose_faults, record, trial_settings
+from trainer_ext.checking.recording import TrainingTrace, expose_faults, record, trial_settings
 from trainer_ext.checking.trial import SMALL_VOCABULARY, compare_runs, layers_needed, small_model
 from trainer_ext.checking.verdict import Verdict
 from trainer_ext.config.options import ParallelOptions
@@ -48,7 +48,9 @@ def dry_run_recipe(start: Start, settings: Mapping[str, Any], world_size: int) -
     return report
 
 
-def _record_script(start: Callable[[], object], nproc: int, folder: str, num_micro_batches: int | None) -> Record:
+def _record_script(
+    start: Callable[[], object], nproc: int, folder: str, num_micro_batches: int | None
+) -> TrainingTrace:
     class Recorded(AutoParallelTrainer):
         def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
             expose_faults(_required(model))
@@ -70,12 +72,14 @@ def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], wo
     class Interrupted(AutoParallelTrainer):
         def __init__(self, model: Any = None, args: Any = None, *_: Any, **kwargs: Any) -> None:
             config = read_config(settings["model_name_or_path"])
-            self.model, self.args = model, args
+            self.model = model
+            self.args = args
             overrides = UserOverrides.of(self, kwargs.get("compute_loss_func"))
             vars(args).update(vars(given[-1]))
             if dist.is_initialized():  # of this one process; the fake group takes its place
                 dist.destroy_process_group()
-            plan, length = kwargs.get("tensor_plan"), settings["max_length"]
+            plan = kwargs.get("tensor_plan")
+            length = settings["max_length"]
             raise _Finished(dry_run(_required(model), config, args, world_size, length, plan, overrides))
 
     return _run_script(start, Interrupted, in_one_process)
@@ -105,7 +109,8 @@ def _required(model: Any) -> Any:
 @contextlib.contextmanager
 def _small_model_flags(settings: Mapping[str, Any], num_layers: int | None) -> Iterator[list[str]]:
     source = settings["model_name_or_path"]
-    config, tokenizer = read_config(source), _own_tokenizer(source)
+    config = read_config(source)
+    tokenizer = _own_tokenizer(source)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory(prefix="trainer-ext-") as folder:
         small: Any = small_model(config, num_layers, None if tokenizer else SMALL_VOCABULARY)

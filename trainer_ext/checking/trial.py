@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from strategies.stack import ModelStructure
+from strategies.modules.stack import ModelStructure
 from trainer_ext.arguments import AutoParallelArguments
-from trainer_ext.checking.recording import NUM_STEPS, Record, expose_faults, record, trial_settings
+from trainer_ext.checking.recording import NUM_STEPS, TrainingTrace, expose_faults, record, trial_settings
 from trainer_ext.checking.verdict import Verdict, compare
 from trainer_ext.planner.models import ModelSource, build, read_config, shrink
 from trainer_ext.runtime.launcher import launch
@@ -46,7 +46,7 @@ def check(
         rows = arguments.get("per_device_train_batch_size", 8) * arguments.get("gradient_accumulation_steps", 1)
         trainer_inputs["train_dataset"] = _random_rows(model, NUM_STEPS * rows * nproc)
 
-    def train(folder: str, num_micro_batches: int | None) -> Record:
+    def train(folder: str, num_micro_batches: int | None) -> TrainingTrace:
         args = arguments_class(**{**arguments, **trial_settings(arguments, folder, nproc, num_micro_batches)})
         inputs = trainer_inputs | ({} if num_micro_batches is None else {"tensor_plan": None})
         expose_faults(model)
@@ -56,7 +56,7 @@ def check(
     return compare_runs(train, nproc)
 
 
-def compare_runs(train: Callable[[str, int | None], Record], nproc: int) -> Verdict:
+def compare_runs(train: Callable[[str, int | None], TrainingTrace], nproc: int) -> Verdict:
     """`train` takes a scratch folder and, in the one process, the count of micro-batches in a step."""
     with tempfile.TemporaryDirectory(prefix="trainer-ext-") as folder:
         ranks = launch(train, folder, None, nproc=nproc)
@@ -84,7 +84,9 @@ def _random_rows(model: Any, count: int) -> list[dict[str, Tensor]]:
         raise ValueError(
             f"Random tokens suit a language model, and this is a {type(core).__name__}. Pass train_dataset."
         )
-    generator, positions, rows = torch.Generator().manual_seed(0), torch.arange(_SEQ_LEN), []
+    generator = torch.Generator().manual_seed(0)
+    positions = torch.arange(_SEQ_LEN)
+    rows = []
     for _ in range(count):
         ids = torch.randint(core.config.get_text_config().vocab_size, (_SEQ_LEN,), generator=generator)
         first, stop = torch.randint(_SEQ_LEN // 3, (2,), generator=generator) * torch.tensor([1, -1])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from trainer_ext.checking.recording import Parts, Record
+from trainer_ext.checking.recording import Parts, TrainingTrace
 
 TOLERANCE = 1e-3  # of a tensor's norm; fp32 rounding gives about a thousandth of that
 _NEGLIGIBLE = 1e-3  # of the step's largest gradient. Some, such as a key bias's, are nothing but rounding.
@@ -60,7 +60,7 @@ class Verdict:
         )
 
 
-def compare(ranks: Sequence[Record], alone: Record) -> Verdict:
+def compare(ranks: Sequence[TrainingTrace], alone: TrainingTrace) -> Verdict:
     if not any(boxes for parts in alone.gradients for boxes in parts.values()):
         raise ValueError("The run in one process gave no gradient, so there is nothing to compare. Check the data.")
     errors = list(_errors(ranks, alone))
@@ -69,9 +69,10 @@ def compare(ranks: Sequence[Record], alone: Record) -> Verdict:
     return Verdict(ranks[0].layout, len(alone.gradients), len(alone.start), largest, differences)
 
 
-def _errors(ranks: Sequence[Record], alone: Record) -> Iterator[Difference]:
+def _errors(ranks: Sequence[TrainingTrace], alone: TrainingTrace) -> Iterator[Difference]:
     """Every rank's copy is compared, so replicas that drift apart show too."""
-    names, telling = list(alone.backward_order | dict.fromkeys(alone.start)), set()
+    names = list(alone.backward_order | dict.fromkeys(alone.start))
+    telling = set()
     for index, parts in enumerate(alone.gradients):
         wanted = _full_tensors(parts)
         floor = _NEGLIGIBLE * max((_norm(tensor) for tensor in wanted.values()), default=0)

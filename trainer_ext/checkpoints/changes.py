@@ -51,7 +51,8 @@ def run_settings(args: TrainingArguments, dataset: Any) -> Settings:
 def saved_model_settings(folder: Path, manifest: Manifest | None, model: Any) -> Settings:
     if manifest and "model" in manifest:
         return manifest["model"]
-    config, file = getattr(model, "config", None), folder / "config.json"
+    config = getattr(model, "config", None)
+    file = folder / "config.json"
     return _of_config(config.from_json_file(file)) if isinstance(config, PreTrainedConfig) and file.exists() else {}
 
 

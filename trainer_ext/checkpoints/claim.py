@@ -20,7 +20,8 @@ import psutil
 from strategies.refusal import Refusal
 from trainer_ext.runtime.logs import logger
 
-BEAT_SECONDS, SILENCE_SECONDS = 5.0, 30.0
+BEAT_SECONDS = 5.0
+SILENCE_SECONDS = 30.0
 _NAME = re.compile(r"_running-(\d+)-(\d+)-(.+)-(\d+)")
 
 
@@ -45,8 +46,11 @@ class Claim:
     """Building one takes the folder, or refuses."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._owner, self._count = folder, _Owner(time.time_ns(), os.getpid(), _this_machine()), 0
-        self._lock, self._released = threading.Lock(), threading.Event()
+        self.folder = folder
+        self._owner = _Owner(time.time_ns(), os.getpid(), _this_machine())
+        self._count = 0
+        self._lock = threading.Lock()
+        self._released = threading.Event()
         folder.mkdir(parents=True, exist_ok=True)
         self._path(0).write_bytes(b"")
         threading.Thread(target=self._beat, name="trainer-ext-claim", daemon=True).start()
@@ -78,7 +82,8 @@ class Claim:
                     self._path(self._count - 1).unlink()
 
     def _outlast_others(self) -> None:
-        first_seen, start = self._others(), time.monotonic()
+        first_seen = self._others()
+        start = time.monotonic()
         if any(owner.is_alive() is None for owner in first_seen.values()):
             logger.warning(f"Waiting up to {SILENCE_SECONDS:.0f} s to see whether the last run in {self.folder} lives.")
         while others := {name: owner for name, owner in self._others().items() if owner in first_seen.values()}:

@@ -2,8 +2,8 @@
 
 import torch
 
-from strategies.collectives import Group
-from strategies.placements import Placements, local_part
+from strategies.mesh.collectives import Group
+from strategies.parameters.placements import Placements, local_part
 
 
 class Divergence:

@@ -19,8 +19,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, apply_converters, revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from strategies.collectives import Group
-from strategies.placements import Placements
+from strategies.mesh.collectives import Group
+from strategies.parameters.placements import Placements
 from strategies.refusal import Refusal
 from trainer_ext.checkpoints.folders import staging_for
 from trainer_ext.checkpoints.manifest import MANIFEST, TRAINER_STATE, open_checkpoint
@@ -112,7 +112,8 @@ def write_weights(
 
 def write_weights_together(folder: Path, model: nn.Module, placements: Placements) -> Records:
     """The ranks that see rank 0's `folder` write its files side by side. Returns this rank's. Collective."""
-    cpu_group, plan = placements.topology.cpu_world, None
+    cpu_group = placements.topology.cpu_world
+    plan = None
     with together(cpu_group, saving=folder):
         if cpu_group.rank == 0:
             plan = ModelFiles.plan(model, meta_state_dict_of(placements), MAX_SHARD_SIZE)
@@ -134,7 +135,8 @@ def replacing_model_in(folder: Path, cpu_group: Group) -> Iterator[tuple[Path, R
 
     At no moment does `folder` offer a partial model, or a mix of two.
     """
-    staging, is_first = staging_for(folder / "model"), cpu_group.rank == 0
+    staging = staging_for(folder / "model")
+    is_first = cpu_group.rank == 0
     own: Records = {}
     try:
         with together(cpu_group, saving=folder):
@@ -147,7 +149,8 @@ def replacing_model_in(folder: Path, cpu_group: Group) -> Iterator[tuple[Path, R
             shutil.rmtree(staging, ignore_errors=True)
         raise
     weights = {name for names in cpu_group.all_gather_object(list(own)) for name in names}
-    last, saving = weights & {WEIGHTS, WEIGHTS_INDEX}, f"{folder} (the new files are kept in {staging})"
+    last = weights & {WEIGHTS, WEIGHTS_INDEX}
+    saving = f"{folder} (the new files are kept in {staging})"
     with together(cpu_group, saving):
         if is_first and weights:
             (folder / WEIGHTS_INDEX).unlink(missing_ok=True)

@@ -9,7 +9,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 from strategies.refusal import Refusal
 from trainer_ext.checkpoints.manifest import MANIFEST, read_manifest
 from trainer_ext.weights.errors import Damaged, together
@@ -17,7 +17,8 @@ from trainer_ext.weights.files import becomes_visible, copy_file, files_in, flus
 from trainer_ext.weights.storage import SHARDS
 
 # The upstream Trainer neither counts such folders as checkpoints nor uploads them.
-PARTIAL, _REPLACED = "_partial-", "_replaced-"
+PARTIAL = "_partial-"
+_REPLACED = "_replaced-"
 UNFINISHED = "_unfinished"
 
 

@@ -31,9 +31,11 @@ def newest_first(output_dir: Path) -> list[Saved]:
         match = re.fullmatch(rf"(?:{folders.PARTIAL})?checkpoint-(\d+)", folder.name)
         if match and folder.is_dir() and not folders.is_unfinished(folder):
             try:
-                manifest, damage = read_manifest(folder) or {}, None
+                manifest = read_manifest(folder) or {}
+                damage = None
             except Damaged as error:
-                manifest, damage = {}, str(error)
+                manifest = {}
+                damage = str(error)
             saved_at, run = manifest.get("saved_at", 0), manifest.get("run", "")
             found.append(Saved(saved_at, int(match[1]), folder, run, manifest, damage))
     return sorted(found, reverse=True)

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 from strategies.refusal import Refusal
 from trainer_ext.weights.errors import Damaged, together
 from trainer_ext.weights.files import Records, becomes_visible, record_of
@@ -15,8 +15,10 @@ from trainer_ext.weights.storage import SHARDS
 from trainer_ext.weights.tensor_files import read_meta_state_dict
 from trainer_ext.weights.values import encode, read_json, write_json
 
-FORMAT, VERSION = "trainer-ext", 2
-MANIFEST, TRAINER_STATE = "checkpoint.json", "trainer_state.json"
+FORMAT = "trainer-ext"
+VERSION = 2
+MANIFEST = "checkpoint.json"
+TRAINER_STATE = "trainer_state.json"
 
 Manifest = dict[str, Any]
 
@@ -63,7 +65,8 @@ def open_checkpoint(folder: Path, cpu_group: Group, verifies: bool = True) -> Ma
 
 def _check_file(folder: Path, name: str, record: dict[str, int] | int) -> None:
     """Version 1 records a size alone."""
-    path, size = folder / name, record if isinstance(record, int) else record.get("size")
+    path = folder / name
+    size = record if isinstance(record, int) else record.get("size")
     if not path.is_file():
         raise _damaged(folder, f"{name} is missing")
     if name.endswith(".safetensors") and path.stat().st_size != size:

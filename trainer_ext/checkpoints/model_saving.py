@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 from transformers import Trainer
 
-from strategies.placements import Placements
+from strategies.parameters.placements import Placements
 from trainer_ext.checkpoints.export import replacing_model_in, write_weights_together
-from trainer_ext.model.patches import Gathered
+from trainer_ext.model.guards.refusals import Gathered
 from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.weights.errors import together
 from trainer_ext.weights.files import Records, copy_file, files_in
@@ -25,7 +25,8 @@ class ModelSaving(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write a folder that plain `from_pretrained` loads. Where the model is split, call it on all ranks."""
-        folder, topology = Path(output_dir or str(self.args.output_dir)), self.accelerator.topology
+        folder = Path(output_dir or str(self.args.output_dir))
+        topology = self.accelerator.topology
         if folder == self._staging:  # a checkpoint has its weights in shards, and in full only for the Hub
             is_pushed = self.args.push_to_hub and self.args.hub_strategy != "end"
             self._staged = self._write_model(folder, with_weights=is_pushed and topology.layout.splits_model)
@@ -45,7 +46,8 @@ class ModelSaving(Trainer):
 
     def _write_model(self, folder: Path, with_weights: bool) -> Records:
         """The config, the tokenizer and any adapters, and perhaps the weights. Returns this rank's files of those."""
-        model, cpu_group = self.model, self.accelerator.topology.cpu_world
+        model = self.model
+        cpu_group = self.accelerator.topology.cpu_world
         assert model is not None
         placements = self._placements_at_rest()
         state_dict = self._full_adapters(placements) if has_adapters(model) else Gathered()
@@ -62,7 +64,8 @@ class ModelSaving(Trainer):
         """On rank 0. None where the model has them in full."""
         if not placements.topology.layout.splits_model:
             return None
-        cpu_group, model = placements.topology.cpu_world, self.model
+        cpu_group = placements.topology.cpu_world
+        model = self.model
         names: Any = cpu_group.broadcast_object(saved_names(model, placements) if cpu_group.rank == 0 else None, 0)
         saved = [placement for placement in placements if placement.name in names]
         own = {p.name: primary_boxes(placements, p, p.tensor) for p in saved}

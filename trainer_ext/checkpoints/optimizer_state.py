@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from strategies.placements import Placement, Placements, local_part
+from strategies.parameters.placements import Placement, Placements, local_part
 from strategies.refusal import Refusal
 from trainer_ext.runtime.logs import logger
-from trainer_ext.training.turns import is_wrapper, turns_of
+from trainer_ext.training.optimizers.bucketed_step import is_wrapper, turns_of
 from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.state import TensorSource, held_boxes, primary_boxes
 
@@ -41,7 +41,8 @@ class NamedOptimizer:
         while isinstance(inner := getattr(optimizer, "optimizer", None), optim.Optimizer):  # accelerate wraps it
             optimizer = inner
         self.optimizer = optimizer
-        self.placements, self._turns = placements, turns_of(optimizer)
+        self.placements = placements
+        self._turns = turns_of(optimizer)
         self._owners = self._turns.owners if self._turns else None
         self._members = list(self._find_members())
         names = iter(member.name for member in self._members)
@@ -57,14 +58,17 @@ class NamedOptimizer:
 
     def own_share(self) -> tuple[dict[str, Boxes], dict[str, Any]]:
         """The tensors that this rank writes, and the other values. Both are keyed `parameter/key`."""
-        states, tensors, values = self.optimizer.state_dict()["state"], {}, {}
+        states = self.optimizer.state_dict()["state"]
+        tensors = {}
+        values = {}
         rank = self.placements.topology.rank
         for member in self._members:
             placement = member.placement
             is_first_holder = rank == (self.placements.first_holder(placement) if placement else 0)
             shape: torch.Size | None = (local_part(member.parameter) if self._turns else member.parameter).shape
             if self._owners and placement and placement in self._owners:
-                shape, is_first_holder = None, self._owners.writes(placement)
+                shape = None
+                is_first_holder = self._owners.writes(placement)
             for key, value in flatten(states.get(member.number, {})):
                 if placement and isinstance(value, Tensor) and value.ndim and value.shape == shape:
                     tensors[f"{member.name}/{key}"] = primary_boxes(self.placements, placement, value)
@@ -81,7 +85,8 @@ class NamedOptimizer:
         for full_key, value in (values | source.meta_state_dict).items():
             name, _, key = full_key.rpartition("/")
             entries[name][key] = value
-        states, wanted = {}, {}
+        states = {}
+        wanted = {}
         for member in filter(lambda member: member.name in entries, self._members):
             is_whole = self._owners is not None and member.placement in self._owners
             if self._owners and not self._owners.keeps(member.placement):
@@ -111,7 +116,8 @@ class NamedOptimizer:
         return torch.zeros_like(local_part(parameter), dtype=dtype, device="cpu")
 
     def _check(self, settings: dict[str, Any], where: object) -> None:
-        own_class, saved = type(self.optimizer).__name__, [set(group["params"]) for group in settings["groups"]]
+        own_class = type(self.optimizer).__name__
+        saved = [set(group["params"]) for group in settings["groups"]]
         if settings["class"] != own_class:
             raise Refusal(f"{where} holds the state of {settings['class']}, and this run uses {own_class}. Use that.")
         if saved != [set(names) for names in self.groups]:
@@ -146,7 +152,8 @@ def flatten(state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Some optimizers, such as the 8-bit ones, keep their large tensors in a nested dict or a tensor subclass."""
     for key, value in state.items():
         if is_wrapper(value):
-            (names, settings), cls = value.__tensor_flatten__(), type(value)
+            names, settings = value.__tensor_flatten__()
+            cls = type(value)
             value = {name: getattr(value, name) for name in names} | {
                 _WRAPPER: [cls.__module__, cls.__name__, settings]
             }

@@ -18,7 +18,7 @@ from strategies.refusal import Refusal
 from trainer_ext.checkpoints.changes import checksum
 from trainer_ext.runtime.logs import logger
 from trainer_ext.runtime.rng import RngScope, RngState
-from trainer_ext.training.dataloader import LoaderIterator, ReplicaLoader
+from trainer_ext.training.data.dataloader import LoaderIterator, ReplicaLoader
 from trainer_ext.training.state import BatchInfo
 
 RngStates = dict[str, Any]  # random states by name; see `capture_draws`
@@ -43,7 +43,8 @@ class TrainingLoader(ReplicaLoader):
     """The loop's own copy of the training loader. A callback that reads the original doesn't move it."""
 
     def __init__(self, original: ReplicaLoader, get_step: Callable[[], int], resumed: Resumption | None) -> None:
-        self.get_step, self.resumed = get_step, resumed
+        self.get_step = get_step
+        self.resumed = resumed
         self.rows_in_batch: int = getattr(original, "batch_size", None) or 1
         self.is_stream = isinstance(getattr(original, "dataset", None), IterableDataset)
         self.has_length = has_length(original.loader)
@@ -98,13 +99,19 @@ class TrainingLoader(ReplicaLoader):
             restore_rng_states(self, self.resumed.rng_states)
 
     def batches(self) -> Iterator[tuple[Any, BatchInfo]]:
-        resumed, self.resumed = self.resumed, None
+        resumed = self.resumed
+        self.resumed = None
         if resumed is not None and resumed.position.epoch == self.epoch and resumed.position.num_rows:
-            batches, is_whole_epoch = self._continued(resumed), False
+            batches = self._continued(resumed)
+            is_whole_epoch = False
         else:
-            self._after, self._step = Position(self.epoch), -1
-            self.starts, self.num_skipped, self._num_odd_rows = {}, 0, 0
-            batches, is_whole_epoch = self._started(), True
+            self._after = Position(self.epoch)
+            self._step = -1
+            self.starts = {}
+            self.num_skipped = 0
+            self._num_odd_rows = 0
+            batches = self._started()
+            is_whole_epoch = True
         for batch, info in batches:
             if self._step != self.get_step():
                 self._before, self._step = self._after, self.get_step()
@@ -140,7 +147,8 @@ class TrainingLoader(ReplicaLoader):
         return super().batches()
 
     def _continued(self, resumed: Resumption) -> Iterator[tuple[Any, BatchInfo]]:
-        position, has_workers = resumed.position, getattr(self.loader, "num_workers", 0) > 0
+        position = resumed.position
+        has_workers = getattr(self.loader, "num_workers", 0) > 0
         if position.is_spent:
             return
         num_done = self.num_skipped = position.num_rows // self.rows_in_batch
@@ -182,7 +190,8 @@ def capture_rng_states(loader: TrainingLoader) -> RngStates:
 
 def restore_rng_states(loader: TrainingLoader, rng_states: RngStates) -> None:
     """Replicas that have no state in `rng_states` get one that follows from the common state."""
-    rng_tracker, device = loader.rng_tracker, loader.rng_tracker.topology.device
+    rng_tracker = loader.rng_tracker
+    device = loader.rng_tracker.topology.device
     for name, generator in loader.generators().items():
         generator.set_state(rng_states.get(name, generator.get_state()))
     for name, rng in (("rank", RngScope(device)), ("replica", rng_tracker.replica), ("common", rng_tracker.common)):

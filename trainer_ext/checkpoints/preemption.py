@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 
 
 class _Preempted(Exception):

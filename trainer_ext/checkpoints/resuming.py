@@ -8,14 +8,14 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from strategies.collectives import Group
-from strategies.layout import Layout
+from strategies.mesh.collectives import Group
+from strategies.mesh.layout import Layout
+from strategies.mesh.topology import Topology
 from strategies.refusal import Refusal
-from strategies.topology import Topology
 from trainer_ext.checkpoints import folders, history
 from trainer_ext.checkpoints.manifest import TRAINER_STATE, Manifest, open_checkpoint
 from trainer_ext.checkpoints.position import Position, Resumption, TrainingLoader
-from trainer_ext.checkpoints.upstream import upstream_resumption
+from trainer_ext.checkpoints.trainer_format import upstream_resumption
 from trainer_ext.runtime.logs import logger
 from trainer_ext.weights.errors import Damaged, together
 from trainer_ext.weights.storage import SHARDS
@@ -29,7 +29,8 @@ def launch_marks(cpu_group: Group) -> list[str]:
 
     Each torchrun agent makes one scratch folder for all its attempts. Any one of them may outlive a restart.
     """
-    call, error_file = next(_train_calls), os.environ.get("TORCHELASTIC_ERROR_FILE")
+    call = next(_train_calls)
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     agent = error_file and str(Path(error_file).parent.parent.parent)
     agents = filter(None, cpu_group.all_gather_object(agent))
     return sorted({f"{zlib.crc32(agent.encode()):08x}-{call}" for agent in agents})
@@ -107,12 +108,15 @@ def step_shift(
     steps_per_epoch: int,
 ) -> int:
     """The steps by which earlier global batch sizes put the run ahead of the present one."""
-    saved, size, position = (manifest or {}).get("data"), data["global_batch_size"], loader.position()
+    saved = (manifest or {}).get("data")
+    size = data["global_batch_size"]
+    position = loader.position()
     if saved is not None and saved["global_batch_size"] == size:
         return saved["step_shift"]
     if args.ignore_data_skip:
         return 0
-    step, shift = read_json(folder / TRAINER_STATE)["global_step"], 0
+    step = read_json(folder / TRAINER_STATE)["global_step"]
+    shift = 0
     if loader.has_length:
         num_left = math.ceil(loader.num_batches_after(position) / args.gradient_accumulation_steps)
         shift = step + num_left - (position.epoch + 1) * steps_per_epoch
@@ -126,7 +130,8 @@ def step_shift(
 
 
 def _own_resumption(folder: Path, manifest: Manifest, data: dict[str, Any], topology: Topology) -> Resumption:
-    saved, layout = manifest["data"], Layout(**manifest["layout"])
+    saved = manifest["data"]
+    layout = Layout(**manifest["layout"])
     is_same_replicas = layout.num_replicas == topology.batch.size
     if layout == topology.layout:
         rank = topology.rank
@@ -164,7 +169,8 @@ def _candidates(output_dir: Path, marks: set[str] | None) -> tuple[list, list, P
     With `marks`, only those of that launch count.
     """
     saved = history.newest_first(output_dir)
-    run, readable = history.present_run(output_dir, saved), [each for each in saved if not each.damage]
+    run = history.present_run(output_dir, saved)
+    readable = [each for each in saved if not each.damage]
     if marks is None:
         own = [each for each in readable if each.run == run]
     else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from strategies.topology import CPU, Topology
+from strategies.mesh.topology import CPU, Topology
 from trainer_ext.checkpoints import folders, history
 from trainer_ext.checkpoints.claim import Claim
 from trainer_ext.checkpoints.manifest import Manifest, write_manifest
@@ -55,11 +55,14 @@ class Saver:
                 folders.recover(output_dir)
                 self._latest = max((each.saved_at for each in history.newest_first(output_dir)), default=0)
         if not self.cpu_group.broadcast_object(self._probed == output_dir, 0):
-            self._can_rename, self._probed = folders.probe_file_system(output_dir, self.cpu_group), output_dir
+            self._can_rename = folders.probe_file_system(output_dir, self.cpu_group)
+            self._probed = output_dir
 
     def close(self) -> None:
         """Let another run have the folder, once the save in the background has ended."""
-        claim, self._claim, self._probed = self._claim, None, None
+        claim = self._claim
+        self._claim = None
+        self._probed = None
         if claim and self._pending:
             self._pending.add_done_callback(lambda _: claim.release())
         elif claim:
@@ -94,7 +97,8 @@ class Saver:
 
     def wait(self) -> None:
         """Until the save in the background is on disk. Raises its error, if it had one."""
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending is not None:
             pending.result()
 
@@ -105,7 +109,8 @@ class Saver:
                 folders.delete_unfinished(staging)
 
     def _write(self, staging: Path, folder: Path, contents: Contents, afterwards: Callable[[], None]) -> None:
-        cpu_group, own = self._writers, contents.written
+        cpu_group = self._writers
+        own = contents.written
         try:
             for kind, tensors in contents.tensors.items():
                 own |= save_boxes(staging, kind, tensors, cpu_group, contents.model_file if kind == "model" else None)

@@ -15,7 +15,7 @@ from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
 from strategies.refusal import Refusal
-from trainer_ext.checkpoints import changes, history, resuming, upstream
+from trainer_ext.checkpoints import changes, history, resuming, trainer_format
 from trainer_ext.checkpoints.divergence import Divergence
 from trainer_ext.checkpoints.manifest import TRAINER_STATE, Manifest, open_checkpoint
 from trainer_ext.checkpoints.model_saving import ModelSaving
@@ -94,7 +94,8 @@ class Checkpointing(ModelSaving):
             raise Refusal(
                 "peft runs a prompt encoder to save it, which needs the full model. Use LoRA, or don't split."
             )
-        self._divergence, self._has_diverged = None, False
+        self._divergence = None
+        self._has_diverged = False
         with contextlib.closing(self._saver):
             chosen = self._begin_run(resume_from_checkpoint, Path(self._get_output_dir(trial)))
             with self._preemption:
@@ -112,7 +113,8 @@ class Checkpointing(ModelSaving):
         )
         self._loader = loader = TrainingLoader(dataloader, lambda: self.state.global_step, None)
         self._data = resuming.describe_data(loader, self._train_batch_size, batch_size)
-        self._step_shift, self._is_epoch_resumed = 0, self._resumed_folder is not None
+        self._step_shift = 0
+        self._is_epoch_resumed = self._resumed_folder is not None
         if self._resumed_folder is not None:
             with together(self._cpu_group):
                 resumed = resuming.read_resumption(self._resumed_folder, self._resumed, self._data, loader, args)
@@ -178,7 +180,8 @@ class Checkpointing(ModelSaving):
                 self._saver.close()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        folder, placements = Path(resume_from_checkpoint), self._placements_at_rest()
+        folder = Path(resume_from_checkpoint)
+        placements = self._placements_at_rest()
         is_resuming = folder == self._resumed_folder and self._divergence is None  # so it was checked just now
         manifest = open_checkpoint(folder, self._cpu_group, verifies=not is_resuming)
         with together(self._cpu_group):
@@ -188,7 +191,7 @@ class Checkpointing(ModelSaving):
             if manifest is None and learns_prompts(self.model):
                 super()._load_from_checkpoint(resume_from_checkpoint, model)
             elif manifest is None:
-                upstream.load_upstream_weights(folder, self.model, placements, misfits)
+                trainer_format.load_upstream_weights(folder, self.model, placements, misfits)
             else:
                 needs_all = not has_adapters(self.model)
                 required = [p for p in placements if needs_all or p.tensor.requires_grad]
@@ -202,10 +205,11 @@ class Checkpointing(ModelSaving):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         assert checkpoint is not None and self.lr_scheduler is not None
-        folder, optimizer = Path(checkpoint), self._named_optimizer()
+        folder = Path(checkpoint)
+        optimizer = self._named_optimizer()
         with together(self._cpu_group):
             if self._resumed is None:
-                upstream.load_upstream_optimizer(folder, optimizer, self.lr_scheduler)
+                trainer_format.load_upstream_optimizer(folder, optimizer, self.lr_scheduler)
                 return
             values = read_json(folder / SHARDS / "values.json")
             optimizer.load(values["optimizer"], StoredTensors(folder, "optimizer"), values["optimizer_state"], folder)
@@ -221,7 +225,9 @@ class Checkpointing(ModelSaving):
         return position.epoch, position.num_steps * self.args.gradient_accumulation_steps
 
     def _run_epoch(self, *args: Any, **loop: Any) -> None:
-        loader, state, accumulation = self._loader, self.state, self.args.gradient_accumulation_steps
+        loader = self._loader
+        state = self.state
+        accumulation = self.args.gradient_accumulation_steps
         assert loader is not None
         self._divergence = self._divergence or Divergence(self._placements_at_rest())
         if self._may_save and not self.args.save_only_model:
@@ -238,7 +244,8 @@ class Checkpointing(ModelSaving):
             if self._resumed is not None:
                 unlogged = self._resumed["unlogged_loss"]
                 self._tr_loss += unlogged["sum"]
-                self._total_loss_scalar, self._globalstep_last_logged = -unlogged["sum"], unlogged["since_step"]
+                self._total_loss_scalar = -unlogged["sum"]
+                self._globalstep_last_logged = unlogged["since_step"]
             loader.begin_resuming()
         if _SKIPS_SHORT_STEPS:
             loop["steps_in_epoch"] = _EpochLength(loop["steps_in_epoch"], self._is_step_ending)
@@ -300,7 +307,8 @@ class Checkpointing(ModelSaving):
         return NamedOptimizer(self.optimizer, self._placements_at_rest())
 
     def _update_state(self, folder: Path) -> None:
-        state, callbacks = self.state, [*self.callback_handler.callbacks, self.control]
+        state = self.state
+        callbacks = [*self.callback_handler.callbacks, self.control]
         best = folder.with_name(f"checkpoint-{state.best_global_step}")
         if self._cpu_group.broadcast_object(best == folder or best.exists(), 0):
             state.best_model_checkpoint = str(best)
@@ -308,7 +316,8 @@ class Checkpointing(ModelSaving):
         state.stateful_callbacks = TrainerState(stateful_callbacks=exportable).stateful_callbacks
 
     def _training_values(self) -> dict[str, Any]:
-        scaler, scheduler = self.accelerator.scaler, self.lr_scheduler
+        scaler = self.accelerator.scaler
+        scheduler = self.lr_scheduler
         return {
             "optimizer": self._named_optimizer().settings(),
             "scheduler": scheduler and scheduler.state_dict(),
@@ -317,7 +326,9 @@ class Checkpointing(ModelSaving):
 
     def _contents(self) -> Contents:
         model: Any = self.model
-        placements, cpu_group, layout = self._placements_at_rest(), self._cpu_group, self.accelerator.topology.layout
+        placements = self._placements_at_rest()
+        cpu_group = self._cpu_group
+        layout = self.accelerator.topology.layout
         names = cpu_group.broadcast_object(saved_names(model, placements) if cpu_group.rank == 0 else None, 0)
         saved = [placement for placement in placements if placement.name in names]
         manifest: dict[str, Any] = {

@@ -5,7 +5,7 @@ import os
 import runpy
 import sys
 
-from strategies.layout import Layout
+from strategies.mesh.layout import Layout
 from trainer_ext.cli._modules import MAX_LOCAL_RANKS, start_module
 from trainer_ext.config.options import ParallelOptions
 

@@ -6,8 +6,8 @@ import runpy
 import shutil
 from pathlib import Path
 
-from strategies.pipeline.jobs import ScheduleError
-from strategies.pipeline.timeline import simulate_schedule
+from strategies.pipeline.schedule.jobs import ScheduleError
+from strategies.pipeline.schedule.timeline import simulate_schedule
 
 _MAX_FORWARDS = 2**20  # the proof takes time and memory for each
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from strategies import registry
-from strategies.layout import RANK_ORDERS, Layout
-from strategies.pipeline.program import build_program, default_schedule
+from strategies.mesh.layout import RANK_ORDERS, Layout
+from strategies.pipeline.schedule.program import build_program, default_schedule
 from strategies.refusal import Refusal, refuse
 from trainer_ext.config.numbers import schedule_size_problems
 from trainer_ext.config.offload import offload_problems, read_offload, words_of
@@ -140,7 +140,8 @@ class ParallelOptions:
 
     def _with_needs_met(self, world_size: int) -> "ParallelOptions":
         """A copy to check for mistakes, in which the open settings are the least that the given ones need."""
-        trial, least = ParallelOptions.of(self), [*divisors(world_size), 2][1]
+        trial = ParallelOptions.of(self)
+        least = [*divisors(world_size), 2][1]
         trial.auto_parallel = False
         if trial.tensor_parallel_split_forward and trial.sequence_parallel is None:
             trial.sequence_parallel = True
@@ -160,7 +161,8 @@ class ParallelOptions:
         if self.auto_parallel:
             raise Refusal("With auto_parallel=True, the layout is known once the trainer is built. Ask then.")
         degrees: dict[str, Any] = self.degrees(axis for axis in Layout.declared_axes() if axis != "data")
-        order, on_host = self.hybrid_parallel_topo_order, "parameters" in self.offloaded
+        order = self.hybrid_parallel_topo_order
+        on_host = "parameters" in self.offloaded
         data = world_size // math.prod(degrees.values())
         return Layout(data, order=order, on_host=on_host, **degrees, **self.degrees(["expert"]))
 
@@ -218,7 +220,8 @@ class ParallelOptions:
     def _unused_settings(self) -> list[str]:
         """Settings that would have no effect are mistakes worth hearing of."""
         problems = []
-        has_pipeline, pipeline = self.pipeline_parallel_degree > 1, "pipeline_parallel_degree above 1"
+        has_pipeline = self.pipeline_parallel_degree > 1
+        pipeline = "pipeline_parallel_degree above 1"
         for name, is_set, is_met, requirement in (
             (
                 "sharding_parallel_degree",
@@ -259,13 +262,15 @@ class ParallelOptions:
         return problems
 
     def _schedule_problems(self, num_micro_batches: int, world_size: int) -> list[str]:
-        stages, chunks = self.pipeline_parallel_degree, self.virtual_pp_degree
+        stages = self.pipeline_parallel_degree
+        chunks = self.virtual_pp_degree
         if stages == 1:
             return []
         num_micro_batches = max(num_micro_batches, 1) if isinstance(num_micro_batches, int) else 1  # refused by name
         if too_large := schedule_size_problems(stages, chunks, num_micro_batches):
             return too_large if stages <= world_size else []  # `_fit` has said what is wrong
-        problems, counts = [], self.pipeline_layers
+        problems = []
+        counts = self.pipeline_layers
         if counts is not None and not (
             isinstance(counts, list | tuple)
             and len(counts) == stages * chunks

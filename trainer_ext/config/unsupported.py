@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from strategies.layout import Layout
+from strategies.mesh.layout import Layout
 from trainer_ext.config.numbers import impossible_numbers
 from trainer_ext.config.options import ParallelOptions
 
-ALWAYS, PROCESSES, REPLICAS, SPLIT = "always", "several processes", "several replicas", "a split model"
+ALWAYS = "always"
+PROCESSES = "several processes"
+REPLICAS = "several replicas"
+SPLIT = "a split model"
 
 
 class Rule(NamedTuple):

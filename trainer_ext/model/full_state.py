@@ -5,11 +5,11 @@ import os
 import torch
 from torch import nn
 
-from strategies.collectives import Group
-from strategies.placements import Placement, local_part, named_slots
+from strategies.mesh.collectives import Group
+from strategies.parameters.placements import Placement, local_part, named_slots
 from strategies.refusal import Refusal
+from trainer_ext.model.guards.refusals import Gathered
 from trainer_ext.model.parallel_model import ParallelModel
-from trainer_ext.model.patches import Gathered
 from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.weights.state import extra_states
 
@@ -18,7 +18,9 @@ def full_state_dict(model: nn.Module, parallel: ParallelModel) -> Gathered:
     """Of the trainer's model or a module in it: on every rank, in host memory, with its ties. Collective."""
     if model not in set(parallel.model.modules()):
         raise Refusal("This model is split, and is not the one that this trainer trains. Load it anew from its files.")
-    placements, cpu_group, whole = parallel.placements, parallel.topology.cpu_world, {}
+    placements = parallel.placements
+    cpu_group = parallel.topology.cpu_world
+    whole = {}
     wanted = placements.within(model)
     if quantized_layers(model):
         raise Refusal(

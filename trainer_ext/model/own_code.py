@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from strategies.ops.linear import SplitLayer
+from strategies.layers.linear import SplitLayer
 
 _LIBRARIES = {"strategies", "trainer_ext", "torch", "transformers", "peft", "accelerate"}
 
@@ -23,7 +23,8 @@ def holders_of_own_code(model: nn.Module) -> set[nn.Module]:
 
 
 def runs_own_code(module: nn.Module) -> bool:
-    forward, own = type(module).forward, vars(module)
+    forward = type(module).forward
+    own = vars(module)
     # A peft method overrides this one to add to the loss, as AdaLoRA does.
     if hasattr(type(module), "inject_adapter") and forward.__qualname__ != "BaseTuner.forward":
         return True

@@ -8,22 +8,26 @@ from typing import Any
 
 from torch import Tensor
 
-from strategies import gradient_sync
-from strategies.gradient_hooks import WholeGradientHooks
 from strategies.ops.weight_gradients import Deferred
+from strategies.parameters import gradient_sync
+from strategies.parameters.placements import Placement
 from strategies.pipeline.strategy import PipelineParallel
-from strategies.placements import Placement
 from strategies.sharding.base import DataParallel
+from strategies.sharding.gradient_hooks import WholeGradientHooks
 from strategies.strategy import Chunk, SplitModel
-from trainer_ext.model.plan import ParallelPlan
-from trainer_ext.model.shortcuts import Shortcuts
+from trainer_ext.model.fast_paths.selection import FastPaths
+from trainer_ext.model.planning.plan import ParallelPlan
 
 
 class ParallelModel:
-    def __init__(self, plan: ParallelPlan, split: SplitModel, shortcuts: Shortcuts) -> None:
-        self.shortcuts = shortcuts
-        self.plan, self.split, self.placements = plan, split, split.placements
-        self.model, self.core, self.topology = split.structure.model, split.structure.core, split.placements.topology
+    def __init__(self, plan: ParallelPlan, split: SplitModel, fast_paths: FastPaths) -> None:
+        self.fast_paths = fast_paths
+        self.plan = plan
+        self.split = split
+        self.placements = split.placements
+        self.model = split.structure.model
+        self.core = split.structure.core
+        self.topology = split.placements.topology
         self.wrappers = plan.data_parallel.wrappers
         self.chunks = {
             index: chunk for index, chunk in enumerate(split.chunks) if chunk in self.wrappers
@@ -90,7 +94,7 @@ class ParallelModel:
     def finish_step(self, flags: Sequence[bool], is_spoiled: bool = False) -> tuple[list[bool], bool]:
         """Complete every gradient, or drop this step's if it `is_spoiled` on any rank. That and `flags` ride on the
         step's one all-reduce of flags; returns which any rank set."""
-        self.shortcuts.finish_step()
+        self.fast_paths.finish_step()
         reached = set().union(*(each.finish_step() for each in self._all_wrappers))
         self._hooks.finish_step()
         parameters = self.placements.parameters

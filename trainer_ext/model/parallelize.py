@@ -5,20 +5,23 @@ import zlib
 import torch
 from transformers import TrainingArguments
 
-from strategies.ops.dropouts import Dropouts
-from strategies.ops.fused_modules import use_fused_modules
-from strategies.ops.head import local_head
-from strategies.ops.linear import split_layer_of, use_local_layers
+from strategies.layers.fused_modules import use_fused_modules
+from strategies.layers.head import local_head
+from strategies.layers.linear import split_layer_of, use_local_layers
+from strategies.mesh.topology import Topology
+from strategies.modules.dropouts import Dropouts
+from strategies.modules.patches import Patches
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
-from strategies.placements import Placements
+from strategies.parameters.placements import Placements
 from strategies.strategy import Autocast, Chunk, SplitModel
-from strategies.topology import Topology
-from trainer_ext.model import patches
-from trainer_ext.model.compiling import compile_layers
-from trainer_ext.model.linear_trial import try_linear_layers
+from trainer_ext.model.fast_paths.compiling import compile_layers
+from trainer_ext.model.fast_paths.linear_trial import try_linear_layers
+from trainer_ext.model.fast_paths.recomputation import recompute_selectively
+from trainer_ext.model.fast_paths.selection import FastPaths, autocast_dtype, judge_tokens
+from trainer_ext.model.guards import refusals
 from trainer_ext.model.parallel_model import ParallelModel
-from trainer_ext.model.plan import ParallelPlan
+from trainer_ext.model.planning.plan import ParallelPlan
 from trainer_ext.model.quantization import (
     pack_weights,
     place_whole_weights,
@@ -26,15 +29,15 @@ from trainer_ext.model.quantization import (
     quantized_layers,
     use_packed_layers,
 )
-from trainer_ext.model.recomputation import recompute_selectively
-from trainer_ext.model.shortcuts import Shortcuts, autocast_dtype, judge_tokens
 from trainer_ext.weights.lazy import UnreadWeights
 
 
 def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology) -> ParallelModel:
     """Cut into stages, split within layers, compile, then shard. Collective, and it changes the model in place."""
-    structure, model, options = plan.structure, plan.structure.model, plan.options
-    patches.drop_hub_kernels(model)  # while no weight is a meta tensor, which transformers would trip over
+    structure = plan.structure
+    model = plan.structure.model
+    options = plan.options
+    refusals.drop_hub_kernels(model)  # while no weight is a meta tensor, which transformers would trip over
     verdict = judge_tokens(structure, options.skip_padding, args)
     dtype = autocast_dtype(args) if plan.data_parallel.is_sharded else None
     linears = try_linear_layers(structure)
@@ -49,7 +52,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
 
     state = LayerState(WeightGradients(options.fused_grad_accumulation), uses_operators=bool(options.recompute))
     chunks = [Chunk(range(len(structure.layers)), list(placements))]
-    split = SplitModel(structure, placements, state, chunks, Dropouts(structure.layers or [model]))
+    split = SplitModel(structure, placements, state, chunks, Dropouts(structure.layers or [model]), Patches())
     for strategy in plan.model_parallel:
         strategy.apply(split)
 
@@ -74,13 +77,14 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
         strategy.finish(split)
 
     if topology.layout.splits_model:
-        patches.mark_as_split(model, placements)
-    return ParallelModel(plan, split, Shortcuts(split, verdict, plan, args))
+        refusals.mark_as_split(model, placements)
+    return ParallelModel(plan, split, FastPaths(split, verdict, options, plan.data_parallel.is_sharded, args))
 
 
 def _move_to_device(split: SplitModel, is_sharded: bool) -> None:
     """Sharding moves a layer at a time itself, so that a device never holds more than its share."""
-    model, device = split.structure.model, split.placements.topology.device
+    model = split.structure.model
+    device = split.placements.topology.device
     if getattr(model, "hf_device_map", None) or (getattr(model, "is_quantized", False) and not quantized_layers(model)):
         return
     for module in model.modules():
@@ -94,7 +98,8 @@ def _move_to_device(split: SplitModel, is_sharded: bool) -> None:
 
 def _broadcast_weights(placements: Placements) -> None:
     """Give all ranks rank 0's weights. Checksums spare a pretrained model the transfer."""
-    cpu_group, tensors = placements.topology.cpu_world, [p.tensor.detach() for p in placements if not p.tensor.is_meta]
+    cpu_group = placements.topology.cpu_world
+    tensors = [p.tensor.detach() for p in placements if not p.tensor.is_meta]
     if cpu_group.size == 1:
         return
     sums = [zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data) for tensor in tensors]

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from strategies.ops.dora import Dora, magnitudes_of, other_variants
-from strategies.ops.linear import PackedLinear, split_layer_of
+from strategies.layers.dora import Dora, magnitudes_of, other_variants
+from strategies.layers.linear import PackedLinear, split_layer_of
 from strategies.ops.products import LayerState
 from strategies.ops.quantized import Packing, is_bitsandbytes_weight, packing_of, planned_packing, set_packing
-from strategies.placements import Placements, Slot
+from strategies.parameters.placements import Placements, Slot
 from trainer_ext.weights.lazy import LazyParameter
 from trainer_ext.weights.lazy_quantized import LazyQuantized, PackingSource
 
@@ -46,14 +46,16 @@ def pack_weights(model: nn.Module, placements: Placements) -> None:
     for module, packing in quantized_layers(model).items():
         if packing_of(module):  # a dry run's
             continue
-        weight, placement = module.weight, placements[Slot(module, "weight")]
+        weight = module.weight
+        placement = placements[Slot(module, "weight")]
         packed: Tensor
         if isinstance(weight, LazyQuantized):
             source = PackingSource(weight, packing, placements.topology.device)
             packed = LazyParameter.like(packing.packed_like(), source, weight.key)
         else:
             packed = nn.Parameter(packing.pack(weight.data, _state_of(module, packing)), requires_grad=False)
-        module._parameters["weight"], placement.shape = packed, packed.shape
+        module._parameters["weight"] = packed
+        placement.shape = packed.shape
         vars(module).update(dict.fromkeys(vars(module).keys() & _STATES))
         set_packing(module, packing)
 

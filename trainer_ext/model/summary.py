@@ -6,21 +6,24 @@ from trainer_ext.model.parallel_model import ParallelModel
 
 
 def describe(parallel: ParallelModel, args: TrainingArguments, has_own_loss: bool = False) -> str:
-    layout, structure = parallel.topology.layout, parallel.plan.structure
+    layout = parallel.topology.layout
+    structure = parallel.plan.structure
     notes = {strategy.axis: strategy.describe() for strategy in parallel.plan.strategies}
     degrees = [
         f"{axis} {getattr(layout, axis)}" + (f" ({notes[axis]})" if notes.get(axis) else "")
         for axis in layout.declared_axes()
         if axis != "context" or layout.context > 1
     ]
-    rows, steps, replicas = args.per_device_train_batch_size, args.gradient_accumulation_steps, layout.num_replicas
+    rows = args.per_device_train_batch_size
+    steps = args.gradient_accumulation_steps
+    replicas = layout.num_replicas
     lines = [
         f"ranks         {layout.world_size} = {' x '.join(degrees)}",
         f"global batch  {rows * steps * replicas} = rows {rows} x micro-batches {steps} x replicas {replicas}",
     ]
     if layout.expert > 1:
         lines.append(f"experts       over {layout.expert} ranks: {notes['expert']}")
-    if (reason := parallel.shortcuts.why_padding_stays(has_own_loss)) and not parallel.shortcuts.verdict.attention:
+    if (reason := parallel.fast_paths.why_padding_stays(has_own_loss)) and not parallel.fast_paths.verdict.attention:
         lines.append(f"padding       computed, as {reason}")
     if offloaded := parallel.plan.options.offloaded:
         lines.append(f"on the host   {', '.join(offloaded)}")

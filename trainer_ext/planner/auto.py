@@ -10,14 +10,14 @@ import torch.distributed as dist
 from torch import nn, optim
 from transformers import Trainer
 
-from strategies.collectives import Group
 from strategies.costs import Device
-from strategies.layout import Layout
-from strategies.ops.linear import drop_local_layers
+from strategies.layers.linear import drop_local_layers
+from strategies.mesh.collectives import Group
+from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal, refuse
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
-from trainer_ext.model.plan import plan_model
+from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.devices import GIB
@@ -28,7 +28,7 @@ from trainer_ext.planner.search import Estimate, Search
 from trainer_ext.planner.usage import AUTOCAST, Setting
 from trainer_ext.runtime.logs import report
 from trainer_ext.runtime.rng import RngState
-from trainer_ext.training.optimizers import suits_cut_weights
+from trainer_ext.training.optimizers.fitting import suits_cut_weights
 from trainer_ext.training.overrides import UserOverrides
 
 _NUM_SAMPLED_ROWS = 256
@@ -46,7 +46,8 @@ _TRIALS = {
 def choose_layout(trainer: Trainer, inputs: Mapping[str, Any], styles: Mapping[str, str] | None) -> None:
     """Collective. `inputs` are the trainer's own arguments, which it hasn't stored yet."""
     args: Any = trainer.args
-    world, rng_states = Group(dist.group.WORLD if args.world_size > 1 else None), RngState.capture(args.device)
+    world = Group(dist.group.WORLD if args.world_size > 1 else None)
+    rng_states = RngState.capture(args.device)
     ParallelOptions.of(args).resolve(args.world_size, other_problems=refused_fields(args, args.world_size))
     model = trainer.model
     if model is None and inputs.get("model_init") is not None:
@@ -83,9 +84,11 @@ class _Chooser:
         styles: Mapping[str, str] | None,
         device: Device,
     ):
-        self.model, self.styles = model, styles
+        self.model = model
+        self.styles = styles
         self.args: Any = trainer.args
-        args, self.options = self.args, ParallelOptions.of(trainer.args)
+        args = self.args
+        self.options = ParallelOptions.of(trainer.args)
         self.optimizer = _optimizer_class(args, model, inputs)
         self.overrides = UserOverrides.of(trainer, inputs.get("compute_loss_func"))
         seq_len, has_masks, self.length_source = _read_lengths(inputs.get("train_dataset"), args, model)
@@ -103,7 +106,8 @@ class _Chooser:
         if args.activation_checkpointing is not None:
             self.given["activation_checkpointing"] = args.activation_checkpointing
         self.rank_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps
-        batch, needs_tensor = self.rank_batch * args.world_size, styles is not None
+        batch = self.rank_batch * args.world_size
+        needs_tensor = styles is not None
         self.search = Search(self.profile, device, args.world_size, batch, self.given, needs_tensor=needs_tensor)
         self._verdicts: dict[str, str | None] = {}
 
@@ -130,7 +134,8 @@ class _Chooser:
             self.profile.limits |= problems
 
     def _note_limits(self) -> None:
-        config, limits = self.profile.config, self.profile.limits
+        config = self.profile.config
+        limits = self.profile.limits
         for name, axes in (
             ("output_hidden_states", ("sequence", "context")),
             ("output_attentions", ("tensor", "context")),
@@ -154,7 +159,8 @@ class _Chooser:
 
     def _try(self, axis: str) -> None:
         """The trainer's own checks, for this axis alone."""
-        (name, layout), args = _TRIALS[axis], copy.copy(self.args)
+        name, layout = _TRIALS[axis]
+        args = copy.copy(self.args)
         options = ParallelOptions(**{name: "stage3" if axis == "sharding" else 2})  # type: ignore[arg-type]
         vars(args).update(vars(options))
         options.resolve(2)
@@ -171,7 +177,8 @@ class _Chooser:
         )  # we offer layouts ourselves
 
     def _reason(self, best: list[Estimate]) -> str:
-        (choice, memory, timing), search = best[0], self.search
+        choice, memory, timing = best[0]
+        search = self.search
         lines = [
             f"auto_parallel chose {in_words(choice)}, and {choice.num_micro_batches} micro-batches a step, "
             f"which keeps the global batch at {search.global_batch}.",

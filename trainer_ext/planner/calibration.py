@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from strategies.collectives import Group
 from strategies.costs import Device, Link
+from strategies.mesh.collectives import Group
 from strategies.ops.matmul import matmul
 from trainer_ext.planner.devices import DEVICES, host_memory
 
@@ -19,7 +19,8 @@ _NUM_ROUNDS = 5
 
 def calibrate(device: torch.device, half: torch.dtype | None = None) -> Device:
     """Collective, where a process group exists. All ranks measure at once, as they train, and get one answer."""
-    world, is_gpu = Group(dist.group.WORLD if dist.is_initialized() else None), device.type != "cpu"
+    world = Group(dist.group.WORLD if dist.is_initialized() else None)
+    is_gpu = device.type != "cpu"
     stopwatch = _Stopwatch(device, world)
     ranks_per_node = world.broadcast_object(int(os.environ.get("LOCAL_WORLD_SIZE", world.size)), 0)
     size = 4096 if is_gpu else 512
@@ -37,9 +38,11 @@ def calibrate(device: torch.device, half: torch.dtype | None = None) -> Device:
     operation_seconds = stopwatch.seconds(lambda: _small_operations(device, 100)) / 300
 
     assumed = DEVICES["h100" if is_gpu else "cpu"]
-    inside, between = assumed.inside, assumed.between
+    inside = assumed.inside
+    between = assumed.between
     if ranks_per_node > 1 and world.size % ranks_per_node == 0:
-        first, place = world.rank - world.rank % ranks_per_node, world.rank % ranks_per_node
+        first = world.rank - world.rank % ranks_per_node
+        place = world.rank % ranks_per_node
         inside = stopwatch.link(*(first + (place + step) % ranks_per_node for step in (1, -1)))
     if world.size > ranks_per_node:
         between = stopwatch.link(*((world.rank + step * ranks_per_node) % world.size for step in (1, -1)))
@@ -52,7 +55,8 @@ def calibrate(device: torch.device, half: torch.dtype | None = None) -> Device:
 
 class _Stopwatch:
     def __init__(self, device: torch.device, world: Group) -> None:
-        self.device, self.world = device, world
+        self.device = device
+        self.world = world
 
     def seconds(self, function: Callable[[], object], num_rounds: int = _NUM_ROUNDS) -> float:
         """The best round of the slowest rank. The first round warms up."""
@@ -90,7 +94,8 @@ class _Stopwatch:
             for _ in range(count):
                 torch.mm(matrix, matrix)
 
-        computing, together = self.seconds(compute, 3), self.seconds(lambda: exchange(large, compute), 3)
+        computing = self.seconds(compute, 3)
+        together = self.seconds(lambda: exchange(large, compute), 3)
         return Link(rate, latency, min(max((alone + computing - together) / alone, 0), 1))
 
 

@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from strategies.layout import ExpertLayout, Layout
-from strategies.pipeline import schedules
-from strategies.pipeline.jobs import Schedule, chunk_ranks
-from strategies.pipeline.program import prove
+from strategies.mesh.layout import ExpertLayout, Layout
+from strategies.pipeline.schedule import builtin
+from strategies.pipeline.schedule.jobs import Schedule, chunk_ranks
+from strategies.pipeline.schedule.program import prove
 from strategies.registry import lookup
 from strategies.sharding.base import SHARD_AXES
 from trainer_ext.config.options import ParallelOptions
@@ -73,7 +73,8 @@ class Choice:
     @functools.cached_property
     def summary(self) -> "ScheduleSummary":
         """Once a pipeline is full its pattern repeats, so a few rounds stand for a long step."""
-        num_stages, count = self.layout.pipeline, self.num_micro_batches
+        num_stages = self.layout.pipeline
+        count = self.num_micro_batches
         shortened = min(count, 3 * num_stages + count % num_stages)
         return _summarize(lookup("schedule", self.schedule), num_stages, shortened, self.num_chunks)
 
@@ -93,7 +94,8 @@ class Moment(NamedTuple):
 
 class ScheduleSummary:
     def __init__(self, schedule: Schedule, num_micro_batches: int) -> None:
-        self.schedule, self.num_micro_batches = schedule, num_micro_batches
+        self.schedule = schedule
+        self.num_micro_batches = num_micro_batches
         self.rank_of = chunk_ranks(schedule)
         self.chunks_of = [sorted({job.chunk for job in jobs}) for jobs in schedule]
         self.defers = any(job.kind == "backward_weight" for job in schedule[-1])
@@ -101,7 +103,9 @@ class ScheduleSummary:
 
     def moments(self, rank: int) -> set[Moment]:
         if rank not in self._moments:
-            chunks, moments, has_gradients = self.chunks_of[rank], set(), False
+            chunks = self.chunks_of[rank]
+            moments = set()
+            has_gradients = False
             saved: Counter[int] = Counter()
             deferred: Counter[int] = Counter()
             for kind, _, chunk in self.schedule[rank]:
@@ -118,6 +122,6 @@ class ScheduleSummary:
 @functools.lru_cache(maxsize=1024)
 def _summarize(schedule: Any, num_stages: int, num_micro_batches: int, num_chunks: int) -> ScheduleSummary:
     jobs = [list(each) for each in schedule(num_stages, num_micro_batches, num_chunks)]
-    if getattr(schedule, "__module__", None) != schedules.__name__:  # the tests prove ours at every size
+    if getattr(schedule, "__module__", None) != builtin.__name__:  # the tests prove ours at every size
         prove(jobs, num_stages, num_micro_batches, num_chunks)
     return ScheduleSummary(jobs, num_micro_batches)

@@ -10,11 +10,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from strategies.collectives import Group
 from strategies.costs import Work
 from strategies.expert.dispatch import Dispatch
 from strategies.expert.routes import Route
 from strategies.expert.shares import Experts, experts_of
+from strategies.mesh.collectives import Group
 from strategies.ops.products import LayerState
 from trainer_ext.planner.usage import Usage, Weights
 
@@ -28,7 +28,9 @@ def trace_dispatch(layer: nn.Module, state: LayerState, tensor: Group, note: Cal
 
     if (experts := experts_of(layer)) is None:
         return set()
-    count, forward, slots = experts.module.num_experts, experts.called.forward, experts.keep(range(1))
+    count = experts.module.num_experts
+    forward = experts.called.forward
+    slots = experts.keep(range(1))
     experts.called.forward = Dispatch(
         experts, state, tensor, lambda ids, needs_gradient: Route(send, send, torch.zeros_like(ids), needs_gradient)
     )

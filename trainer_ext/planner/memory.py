@@ -54,7 +54,8 @@ def peak_memory(chunks: Sequence[ChunkUsage], choice: Choice, setting: Setting, 
 
 def least_memory(model: ChunkUsage, choice: Choice, setting: Setting) -> float:
     """A floor under `peak_memory` for any cut and any schedule that fills the pipeline: the average stage's."""
-    num_stages, count = choice.layout.pipeline, choice.num_micro_batches
+    num_stages = choice.layout.pipeline
+    count = choice.num_micro_batches
     held = (model.in_layers + model.root) / num_stages
     shard = held / choice.num_shards
     state = least_memory(model.experts, choice.of_experts, setting) if choice.of_experts else 0.0
@@ -94,7 +95,9 @@ def _most_activations(
 
 class _Rank:
     def __init__(self, chunks: tuple[ChunkUsage, ...], choice: Choice, setting: Setting) -> None:
-        self.chunks, self.choice, self.setting = chunks, choice, setting
+        self.chunks = chunks
+        self.choice = choice
+        self.setting = setting
         self.held = held_weights(chunks)
         self.shard = self.held / choice.num_shards
         self.stage = choice.sharding if choice.num_shards > 1 else None
@@ -107,7 +110,9 @@ class _Rank:
         self.reduces = self.stage in ("stage2", "stage3") or (self.stage is not None and choice.num_micro_batches == 1)
 
     def instants(self, rank: int) -> Iterator[Memory]:
-        choice, count, offloads = self.choice, self.choice.num_micro_batches, "activations" in self.choice.offload
+        choice = self.choice
+        count = self.choice.num_micro_batches
+        offloads = "activations" in self.choice.offload
         if buffers := update_buffers(self.shard, choice, self.setting):
             gradients = self.shard.gradients - layers_on_host(self.chunks, choice).gradients
             yield Memory(self.at_rest, gradients, self.optimizer, 0, buffers)
@@ -116,12 +121,16 @@ class _Rank:
             yield from self._in_backward(self.chunks[running], has_gradients, activations)
 
     def _in_backward(self, chunk: ChunkUsage, has_gradients: bool, activations: float) -> Iterator[Memory]:
-        choice, stage, shard = self.choice, self.stage, self.shard
+        choice = self.choice
+        stage = self.stage
+        shard = self.shard
         layer = max((usage for usage, _ in chunk.layers), key=lambda usage: usage.saved, default=Usage(Weights()))
-        optimizer, offloads = self.optimizer, "activations" in choice.offload
+        optimizer = self.optimizer
+        offloads = "activations" in choice.offload
         activations += 2 * (layer.hidden if choice.recomputes else layer.saved) * offloads
         gathered = {None: self.held.cast, "stage3": chunk.root.total}.get(stage, self.held.gathered)
-        weights, summed = self.at_rest + gathered, shard.gradients if self.reduces else self.held.gradients
+        weights = self.at_rest + gathered
+        summed = shard.gradients if self.reduces else self.held.gradients
         # Data parallelism allocates its buckets as the step begins. Otherwise the first backward does.
         gradients = summed if has_gradients or (stage is None and choice.num_copies > 1) else 0
         buffers = 0.0

@@ -12,9 +12,9 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig
 
-from strategies.ops.linear import is_plain_linear, linear_shape
+from strategies.layers.linear import is_plain_linear, linear_shape
+from strategies.modules.stack import ModelStructure
 from strategies.ops.quantized import Packing, set_packing
-from strategies.stack import ModelStructure
 from trainer_ext.model.quantization import quantized_layers
 
 ModelSource = str | os.PathLike[str] | PreTrainedConfig | nn.Module
@@ -81,7 +81,8 @@ def quantize(model: nn.Module, kind: str | None) -> nn.Module:
     for module in linears:
         if kind and not module.weight.requires_grad:
             packing = Packing(kind, linear_shape(module), threshold=6.0 * (kind == "int8"))  # transformers' default
-            module.__class__, (module.out_features, module.in_features) = nn.Linear, packing.shape
+            module.__class__ = nn.Linear
+            module.out_features, module.in_features = packing.shape
             module.weight = nn.Parameter(packing.packed_like(), requires_grad=False)
             set_packing(module, packing)
     return model
@@ -109,7 +110,8 @@ def shrink(config: PreTrainedConfig, num_layers: int | None, vocab_size: int | N
             "Build a small model yourself, and pass it to trainer_ext.check."
         )
     values: dict[str, Any] = config.to_dict()
-    num_heads, depth = config.num_attention_heads, config.num_hidden_layers
+    num_heads = config.num_attention_heads
+    depth = config.num_hidden_layers
     num_layers = min(depth, max(num_layers or depth, _NUM_LAYERS))
     num_layers = depth if values.get("num_kv_shared_layers") else num_layers  # which layers share depends on it
     width = num_heads * (-(-32 // num_heads) if values.get("head_dim") else _HEAD_SIZE * (1 + (num_heads < 4)))
@@ -142,7 +144,8 @@ def shrink(config: PreTrainedConfig, num_layers: int | None, vocab_size: int | N
 
 def _shrink_parts(config: Any, num_layers: int | None, vocab_size: int | None) -> PreTrainedConfig:
     """Towers keep their depth, since features are taken from given layers, and their images' size."""
-    values, text = config.to_dict(), shrink(config.text_config, num_layers, vocab_size)
+    values = config.to_dict()
+    text = shrink(config.text_config, num_layers, vocab_size)
     for name in config.sub_configs.keys() - {"text_config"}:
         tower = values.get(name) or {}
         num_heads = tower.get("num_attention_heads") or tower.get("num_heads")

@@ -6,7 +6,7 @@ from strategies.costs import Device
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.profile import ChunkUsage
 from trainer_ext.planner.usage import Setting, Usage, Weights
-from trainer_ext.training.turns import TURN_BYTES
+from trainer_ext.training.optimizers.bucketed_step import TURN_BYTES
 
 _TURNS_AT_ONCE = 3  # one arrives, one is updated and one leaves
 
@@ -19,7 +19,8 @@ def layers_on_host(chunks: Sequence[ChunkUsage], choice: Choice) -> Weights:
 
 def update_buffers(shard: Weights, choice: Choice, setting: Setting) -> float:
     """Of an update in turns. With 8-bit state, a tensor's owner holds all of it and its gradient, as they came too."""
-    layout, largest = choice.layout, setting.largest_trained
+    layout = choice.layout
+    largest = setting.largest_trained
     is_whole = setting.has_8bit_state and choice.num_shards * layout.tensor * layout.expert > 1
     turn = min(max(TURN_BYTES, largest if is_whole else largest / choice.num_shards), shard.trained)
     copies = setting.num_optimizer_states * ("optimizer" in choice.offload) + 2 * ("parameters" in choice.offload)
@@ -28,7 +29,8 @@ def update_buffers(shard: Weights, choice: Choice, setting: Setting) -> float:
 
 def host_bytes(chunks: Sequence[ChunkUsage], choice: Choice, setting: Setting) -> float:
     """Of the average rank, with as many micro-batches in flight as fill a pipeline."""
-    layout, layers = choice.layout, layers_on_host(chunks, choice)
+    layout = choice.layout
+    layers = layers_on_host(chunks, choice)
     shard = sum((chunk.in_layers + chunk.root for chunk in chunks), Weights()) / choice.num_shards
     saved = sum(chunk.saved_in_layers(choice.recomputes) for chunk in chunks)
     state = setting.optimizer_bytes(shard) * ("optimizer" in choice.offload)

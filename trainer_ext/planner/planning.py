@@ -10,11 +10,11 @@ from torch import nn
 from transformers.training_args import OptimizerNames
 
 from strategies.costs import Device
-from strategies.layout import Layout
+from strategies.mesh.layout import Layout
 from strategies.ops.quantized import KINDS
 from strategies.refusal import refuse
 from trainer_ext.config.options import PLANNED, ParallelOptions
-from trainer_ext.model.plan import plan_model
+from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
 from trainer_ext.planner.devices import GIB, adjusted, find_device
 from trainer_ext.planner.models import ModelSource, adapt, build, count_parameters, quantize, read_config, shrink

@@ -15,16 +15,16 @@ from strategies.context.delta import can_split_heads
 from strategies.costs import Work, weights_cost
 from strategies.expert.shares import Experts, experts_of
 from strategies.expert.strategy import ExpertParallel
-from strategies.layout import Layout
+from strategies.layers.linear import is_plain_embedding
+from strategies.mesh.layout import Layout
+from strategies.modules.stack import ModelStructure
 from strategies.ops.cross_entropy import CHUNK_ELEMENTS, GPU_CHUNK_FACTOR
-from strategies.ops.linear import is_plain_embedding
-from strategies.pipeline.balance import Piece, choose_edges, layer_ranges
-from strategies.placements import Slot, named_slots
+from strategies.parameters.placements import Slot, named_slots
+from strategies.pipeline.balance import Segment, choose_edges, layer_ranges
 from strategies.refusal import Refusal, refuse
-from strategies.stack import ModelStructure
 from strategies.tensor.plan import TensorPlan
+from trainer_ext.model.planning.tensor_plan import plan_chooser
 from trainer_ext.model.quantization import quantized_layers
-from trainer_ext.model.tensor_plan import plan_chooser
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.experts import with_experts
 from trainer_ext.planner.tracing import Trace, trace_layer
@@ -76,7 +76,7 @@ class ChunkUsage:
         return max((usage.hidden for usage in (*self.ends, *(usage for usage, _ in self.layers))), default=0.0)
 
 
-class _Share(NamedTuple):
+class _RankLoad(NamedTuple):
     """What a rank has of a layer and of a micro-batch."""
 
     tensor: int
@@ -92,7 +92,8 @@ class Profile:
     def __init__(self, model: nn.Module, setting: Setting, styles: Mapping[str, str] | None = None) -> None:
         self.model = model
         structure = ModelStructure.of(model)
-        self.core, self.config = structure.core, structure.config
+        self.core = structure.core
+        self.config = structure.config
         self._text_config = self.config.get_text_config() if getattr(self.config, "sub_configs", None) else self.config
         window = getattr(self._text_config, "sliding_window", None) or setting.seq_len
         largest = max((p.nbytes for p in model.parameters() if p.requires_grad), default=0)
@@ -104,7 +105,8 @@ class Profile:
         self.limits: dict[str, str] = {}
         if any(packing.threshold for packing in quantized_layers(model).values()):
             self.limits["context"] = "its 8-bit layers look for outliers among all tokens"
-        self.is_traced, self.max_tensor = True, 1
+        self.is_traced = True
+        self.max_tensor = 1
         self.max_expert = self._count_experts(structure)
         self._chooser = plan_chooser(structure, styles)
         self._sort_weights(structure)
@@ -140,7 +142,9 @@ class Profile:
     def uncut(self, choice: Choice) -> ChunkUsage:
         return self._chunks(_share_of(choice), (0,), None)[0]
 
-    def _chunks(self, share: _Share, stages: tuple[int, ...], counts: tuple[int, ...] | None) -> tuple[ChunkUsage, ...]:
+    def _chunks(
+        self, share: _RankLoad, stages: tuple[int, ...], counts: tuple[int, ...] | None
+    ) -> tuple[ChunkUsage, ...]:
         cut = layer_ranges(counts or self._cut(stages, share.splits_tokens or share.context > 1))
         kinds = [tuple(Counter(self._kinds[layers.start : layers.stop]).items()) for layers in cut]
         return tuple(self._chunk(share, each, index == 0, index == len(stages) - 1) for index, each in enumerate(kinds))
@@ -157,7 +161,8 @@ class Profile:
     def _sort_weights(self, structure: ModelStructure) -> None:
         """Root weights that are registered before the last layer are the first end's, and so are the towers."""
         in_layers, ends = {slot for _, slot in named_slots(self.stack)}, ([], [])  # type: ignore[var-annotated]
-        in_last_layer, is_past = {slot for _, slot in named_slots(self.stack[-1:])}, False
+        in_last_layer = {slot for _, slot in named_slots(self.stack[-1:])}
+        is_past = False
         for_media = set()
         if self._text_config is not self.config and self.stack:
             for_media = set(structure.base.modules()) - set(structure.owner_of(structure.stacks[0]).modules())
@@ -208,11 +213,11 @@ class Profile:
         by_kind = {kind: weights_cost(slot for _, slot in named_slots(self.stack[kind])) for kind in set(self._kinds)}
         costs = [*(by_kind[kind] for kind in self._kinds), weights_cost(self._last)]
         costs[0] += weights_cost(self._first)
-        pieces = [Piece(place, cost, 0) for place, cost in enumerate(costs)]
+        pieces = [Segment(place, cost, 0) for place, cost in enumerate(costs)]
         edges = choose_edges(pieces, dict(enumerate(stages)), splits_tokens)
         return [int(stop - start) for start, stop in itertools.pairwise([*edges, len(self.stack)])]
 
-    def _chunk(self, share: _Share, kinds: tuple[tuple[int, int], ...], is_first: bool, is_last: bool) -> ChunkUsage:
+    def _chunk(self, share: _RankLoad, kinds: tuple[tuple[int, int], ...], is_first: bool, is_last: bool) -> ChunkUsage:
         first, last, tied = self._ends(share)
         layers = tuple((self._layer(kind, share), count) for kind, count in kinds)
         return ChunkUsage(
@@ -233,12 +238,12 @@ class Profile:
             needs_input_gradient=self._needs_gradient[kind],
         )
 
-    def _layer(self, kind: int, share: _Share) -> Usage:
+    def _layer(self, kind: int, share: _RankLoad) -> Usage:
         experts = experts_of(self.stack[kind]) if share.expert > 1 else None
         usage = self._beside_experts(kind, share, experts)
         return with_experts(usage, experts, share.expert) if experts else usage
 
-    def _beside_experts(self, kind: int, share: _Share, experts: Experts | None) -> Usage:
+    def _beside_experts(self, kind: int, share: _RankLoad, experts: Experts | None) -> Usage:
         tensor, splits_tokens, num_rows, context, _ = share
         if self.is_traced:
             trace = self._trace(kind, tensor, splits_tokens, context > 1, experts is not None)
@@ -255,7 +260,7 @@ class Profile:
         apart = {slot.get() for slot in experts.splits(range(1))} if experts else set()
         return Usage(Weights.of(set(self.stack[kind].parameters()) - apart), product, product, product)
 
-    def _ends(self, share: _Share) -> tuple[Usage, Usage, Weights]:
+    def _ends(self, share: _RankLoad) -> tuple[Usage, Usage, Weights]:
         """By formula, since the head's loss counts the labels, and a fake tensor has none."""
         tensor, splits_tokens, num_rows, context, _ = share
         first, last = ({slot.get() for slot in slots} for slots in (self._first, self._last))
@@ -297,7 +302,8 @@ class Profile:
 
     def _head(self, tensor: int, num_tokens: int, width: int, has_vocabulary: bool) -> Usage:
         compute = self.setting.autocast or self.dtype
-        size, num_weights = compute.itemsize, weights_cost(self._last) / tensor
+        size = compute.itemsize
+        num_weights = weights_cost(self._last) / tensor
         is_trained = any(slot.get().requires_grad and slot.get().ndim > 1 for slot in self._last)
         product = Work(2 * num_weights * num_tokens, num_weights * size)
         rows = num_tokens * width * size
@@ -309,12 +315,16 @@ class Profile:
         traffic, is_chunked = 3 * size if is_fused else 8 * 4, False  # bytes for each logit, beside the products'
         if self.setting.has_own_loss or not type(self.core).__name__.endswith(("ForCausalLM", "LMHeadModel")):
             # Full logits, their log-softmax in fp32, and a gradient for each.
-            num_logits, traffic = num_logits * tensor, 8 * 4
-            kept, scratch = 4 * num_logits, (8 + size) * num_logits
+            num_logits = num_logits * tensor
+            traffic = 8 * 4
+            kept = 4 * num_logits
+            scratch = (8 + size) * num_logits
         elif is_chunked := num_logits > chunk:  # dX and dW are made in forward
-            kept, scratch = 4 * num_weights * is_trained, chunk * (size if is_fused or size == 4 else 8)
+            kept = 4 * num_weights * is_trained
+            scratch = chunk * (size if is_fused or size == 4 else 8)
         else:
-            kept, scratch = size * num_logits, 4 * num_logits * (size < 4 and not is_fused)
+            kept = size * num_logits
+            scratch = 4 * num_logits * (size < 4 and not is_fused)
         late = product * (not is_chunked)
         return Usage(
             Weights(),
@@ -328,9 +338,9 @@ class Profile:
         )
 
 
-def _share_of(choice: Choice) -> _Share:
+def _share_of(choice: Choice) -> _RankLoad:
     layout = choice.layout
-    return _Share(layout.tensor, choice.splits_tokens, choice.num_rows, layout.context, layout.expert)
+    return _RankLoad(layout.tensor, choice.splits_tokens, choice.num_rows, layout.context, layout.expert)
 
 
 def first_sentence(problem: object) -> str:

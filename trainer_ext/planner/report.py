@@ -70,7 +70,8 @@ class Plans(list[Plan]):
 
     def __init__(self, plans: Iterable[Plan], title: str, notes: list[str]) -> None:
         super().__init__(plans)
-        self.title, self.notes = title, notes
+        self.title = title
+        self.notes = notes
 
     def _rows(self) -> list[list[str]]:
         """Most models have no experts, and their table no such column."""

@@ -20,7 +20,8 @@ _CLASHES = ({"optimizer", _SMALL_STATE}, set(_QUANTIZATIONS))
 
 def offers(search: Search, quantized: Callable[[str], Profile] | None = None) -> list[str]:
     """A line for each set of savings that fits and has none to spare. `quantized` profiles the model as that kind."""
-    setting, offloaded = search.profile.setting, search.given.get("offload", ())
+    setting = search.profile.setting
+    offloaded = search.given.get("offload", ())
     savings = [kind for kind in OFFLOADS if search.device.is_gpu and kind not in offloaded]
     savings += [_SMALL_STATE] * bool(setting.num_optimizer_states and not setting.has_8bit_state)
     savings += _QUANTIZATIONS if quantized else ()

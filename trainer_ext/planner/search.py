@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from strategies import registry
 from strategies.costs import Device
-from strategies.layout import Layout
+from strategies.mesh.layout import Layout
 from trainer_ext.config.options import divisors
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.memory import Memory, least_memory, peak_memory
@@ -56,7 +56,8 @@ class Search:
 
     def best(self, count: int) -> list[Estimate]:
         """Fastest first. They differ in sharding stage or in a degree within the replica, so none is a near copy."""
-        setting, floors = self.profile.setting, []
+        setting = self.profile.setting
+        floors = []
         for branch in self.branches():
             if self._least_memory(branch) <= self.memory_limit:
                 clock = self._clock(branch)
@@ -70,19 +71,22 @@ class Search:
             family = layout.tensor, layout.context, layout.expert, layout.pipeline, branch.sharding
             bar = min(to_beat, found[family].timing.seconds) if family in found else to_beat
             for choice in self.leaves(branch) if floor < bar else ():
-                chunks, summary = self.profile.chunks_of(choice), choice.summary
+                chunks = self.profile.chunks_of(choice)
+                summary = choice.summary
                 memory = peak_memory(chunks, choice, setting, self.memory_limit)
                 if memory.total > self.memory_limit or clock.closer_floor(chunks, summary) >= bar:
                     continue
                 if (timing := clock.timing(chunks, summary)).seconds < bar:
-                    found[family], bar = Estimate(choice, memory, timing), timing.seconds
+                    found[family] = Estimate(choice, memory, timing)
+                    bar = timing.seconds
             if len(found) >= count:
                 to_beat = sorted(each.timing.seconds for each in found.values())[count - 1]
         return sorted(found.values(), key=lambda each: each.timing.seconds)[:count]
 
     def leanest(self, below: float = math.inf) -> Estimate | None:
         """The layout that needs the least memory, whether or not it fits."""
-        least, leanest = below, None
+        least = below
+        leanest = None
         for branch in self.branches(is_lean=True):
             for choice in itertools.islice(self.leaves(branch), int(self._least_memory(branch) < least)):
                 total = peak_memory(self.profile.chunks_of(choice), choice, self.profile.setting).total
@@ -107,7 +111,9 @@ class Search:
 
     def branches(self, is_lean: bool = False) -> Iterator[Choice]:
         """`is_lean` keeps, of the options that only trade time for memory, the one that needs the least."""
-        profile, world, pick = self.profile, self.world_size, self._pick
+        profile = self.profile
+        world = self.world_size
+        pick = self._pick
         kept = slice(-1 if is_lean else 0, None)
         # Tensor ranks talk in every layer, so they stay within a node.
         widest = min(profile.max_tensor, self.device.ranks_per_node)
@@ -145,7 +151,8 @@ class Search:
 
     def leaves(self, branch: Choice) -> Iterator[Choice]:
         """The branch with each schedule and number of chunks that can run, 1F1B first."""
-        num_stages, counts = branch.layout.pipeline, branch.layer_counts
+        num_stages = branch.layout.pipeline
+        counts = branch.layer_counts
         if num_stages == 1:
             yield branch
             return
@@ -162,7 +169,8 @@ class Search:
             yield choice
 
     def _is_supported(self, tensor: int, context: int, pipeline: int) -> bool:
-        given, num_heads = self.given, getattr(self.profile.config, "num_attention_heads", self.world_size)
+        given = self.given
+        num_heads = getattr(self.profile.config, "num_attention_heads", self.world_size)
         needs_pipeline = given.get("virtual_pp_degree", 1) > 1 or {"pipeline_schedule_mode", "pipeline_layers"} & {
             *given
         }

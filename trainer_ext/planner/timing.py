@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from strategies.costs import Collective, Device, JobCosts, Link, Work
-from strategies.pipeline.simulator import simulate
+from strategies.pipeline.schedule.simulator import simulate
 from trainer_ext.planner.choice import Choice, ScheduleSummary
 from trainer_ext.planner.memory import held_weights
 from trainer_ext.planner.offload import pass_seconds, update_seconds
@@ -25,7 +25,10 @@ class Clock:
     """Prices the choices that differ in their chunks and schedule alone."""
 
     def __init__(self, choice: Choice, device: Device, setting: Setting, is_half: bool) -> None:
-        self.choice, self.device, self.setting, self.is_half = choice, device, setting, is_half
+        self.choice = choice
+        self.device = device
+        self.setting = setting
+        self.is_half = is_half
         layout = choice.layout
         self.stage = choice.sharding if choice.num_shards > 1 else None
         self.sizes = {
@@ -47,7 +50,8 @@ class Clock:
 
     def floor(self, model: ChunkUsage) -> float:
         """Under `timing` for any cut and schedule: all stages equally busy, and never idle."""
-        costs, choice = self._chunk_costs(model, defers=False), self.choice
+        costs = self._chunk_costs(model, defers=False)
+        choice = self.choice
         busy = (costs.forward + costs.backward) * choice.num_micro_batches
         evenly = (busy + self._once_a_step((model,), costs.backward, is_floor=True)) / choice.layout.pipeline
         return max(evenly, costs.forward + costs.backward_input)  # one micro-batch, down the pipeline and back
@@ -64,10 +68,8 @@ class Clock:
         )
 
     def timing(self, chunks: Sequence[ChunkUsage], summary: ScheduleSummary) -> Timing:
-        costs, count = (
-            tuple(self._chunk_costs(chunk, summary.defers) for chunk in chunks),
-            self.choice.num_micro_batches,
-        )
+        costs = tuple(self._chunk_costs(chunk, summary.defers) for chunk in chunks)
+        count = self.choice.num_micro_batches
         busy = _busy(costs, summary)
         duration = _duration(summary, costs) + (count - summary.num_micro_batches) * max(busy)
         seconds = duration + self._tail(chunks, summary)
@@ -119,7 +121,8 @@ class Clock:
 
     def _computing(self, usage: Usage, defers: bool) -> tuple[float, float, float]:
         """Forward, backward_input and backward_weight, with the collectives within them."""
-        seconds, link = functools.partial(self.device.seconds, is_half=self.is_half), self.links["tensor"]
+        seconds = functools.partial(self.device.seconds, is_half=self.is_half)
+        link = self.links["tensor"]
         # An all-to-all sends as much as a ring gathers.
         waits = [sum(self._collective("context", "all_gather", size) for size in usage.exchanges)] * 2
         if self.experts and usage.dispatches:
@@ -152,7 +155,8 @@ class Clock:
 
     def _once_a_step(self, chunks: tuple[ChunkUsage, ...], beside: float, is_floor: bool = False) -> float:
         """`beside` is the time of the rank's last backward, which its reductions can hide behind."""
-        num_shards, held = self.choice.num_shards, held_weights(chunks)
+        num_shards = self.choice.num_shards
+        held = held_weights(chunks)
         shard = held / num_shards
         # Zeroing, the norm and clipping pass over the gradients; the update reads and writes weights and state.
         update = 5 * shard.gradients + 2 * (1 + self.setting.num_optimizer_states) * shard.trained
@@ -195,7 +199,8 @@ class Clock:
 
     def _all_to_all(self, num_bytes: float) -> float:
         """Each rank sends straight to the others, and so has only its own way out of the node."""
-        degree, device = self.choice.layout.expert, self.device
+        degree = self.choice.layout.expert
+        device = self.device
         last = self.choice.layout.rank_at(None, expert=degree - 1)
         if last < device.ranks_per_node:
             return device.inside.send_seconds(num_bytes * (1 - 1 / degree))

@@ -16,24 +16,24 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from strategies import compat
-from strategies.collectives import Group, Pending
 from strategies.compat import FakeTensorMode, TorchDispatchMode, tree_leaves, tree_map_only
 from strategies.costs import Collective, Work
-from strategies.layout import Layout
-from strategies.ops.dropouts import Dropouts
-from strategies.ops.linear import use_local_layers
-from strategies.ops.own_dropout import OwnDropout
+from strategies.layers.linear import use_local_layers
+from strategies.layers.rank_dropout import OwnDropout
+from strategies.mesh.collectives import Group, Pending
+from strategies.mesh.layout import Layout
+from strategies.mesh.topology import Topology
+from strategies.modules.dropouts import Dropouts
+from strategies.modules.stack import ModelStructure, hidden_input, hidden_output, with_hidden_input
 from strategies.ops.products import LayerState
 from strategies.ops.quantized import set_packing
 from strategies.ops.weight_gradients import WeightGradients
-from strategies.placements import Placements
-from strategies.stack import ModelStructure, hidden_input, hidden_output, with_hidden_input
+from strategies.parameters.placements import Placements
 from strategies.tensor.plan import LayerPlan, TensorPlan
 from strategies.tensor.split import LayerSplitter
-from strategies.topology import Topology
-from trainer_ext.model.context_access import TransformersAccess
+from trainer_ext.model.planning.context_access import TransformersAccess
 from trainer_ext.model.quantization import quantized_layers, use_packed_layers, without_quantization_state
-from trainer_ext.model.trial import spectrogram_shape
+from trainer_ext.model.trials.tiny_forward import spectrogram_shape
 from trainer_ext.planner.experts import trace_dispatch
 from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
 
@@ -50,7 +50,10 @@ class Trace(TorchDispatchMode):
 
     def __init__(self, num_rows: int, weights: Weights, is_gpu: bool) -> None:
         super().__init__()
-        self.num_rows, self.weights, self.is_gpu, self.phase = num_rows, weights, is_gpu, "forward"
+        self.num_rows = num_rows
+        self.weights = weights
+        self.is_gpu = is_gpu
+        self.phase = "forward"
         self.work: dict[tuple[str, bool], Work] = defaultdict(Work)
         self.transfers: list[Transfer] = []
         self.live, self.peak, self.saved = ({False: 0, True: 0} for _ in range(3))
@@ -83,10 +86,12 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = _run_fake(func, args, kwargs or {})
-        inputs, outputs = _tensors((args, kwargs)), _tensors(result)
+        inputs = _tensors((args, kwargs))
+        outputs = _tensors(result)
         if not outputs:
             return result
-        known, name = [tensor.untyped_storage() for tensor in inputs], compat.name_of(func)
+        known = [tensor.untyped_storage() for tensor in inputs]
+        name = compat.name_of(func)
         created = [tensor for tensor in outputs if all(tensor.untyped_storage() is not old for old in known)]
         for tensor in created:
             self._note_allocation(tensor)
@@ -101,14 +106,16 @@ class Trace(TorchDispatchMode):
             query, key = args[is_backward:][:2]
             # A GPU's kernel skips the half above the diagonal, unless a mask hides that.
             share = 0.5 if self.is_gpu and any(argument is True for argument in args) else 1
-            flops, touched = (10 if is_backward else 4) * query.numel() * key.shape[-2] * share, []
+            flops = (10 if is_backward else 4) * query.numel() * key.shape[-2] * share
+            touched = []
         fixed, growing = (sum(_size(t) for t in touched if _grows(t) == grows) for grows in (False, True))
         self.work[self.phase, False] += Work(0, fixed, 1)
         self.work[self.phase, True] += Work(flops, growing)
         return result
 
     def note_transfer(self, kind: Collective, full: Tensor, result: Tensor) -> Pending:
-        is_backward, before = self.phase != "forward", self._backward_flops()
+        is_backward = self.phase != "forward"
+        before = self._backward_flops()
 
         def finish() -> None:
             beside = (now - then for now, then in zip(self._backward_flops(), before, strict=True))
@@ -120,7 +127,8 @@ class Trace(TorchDispatchMode):
         return [self.work[phase, True].flops for phase in _PHASES[1:]]
 
     def _note_allocation(self, tensor: Tensor) -> None:
-        storage, grows = tensor.untyped_storage(), _grows(tensor)
+        storage = tensor.untyped_storage()
+        grows = _grows(tensor)
         self._add(grows, storage.nbytes())
         weakref.finalize(storage, self._add, grows, -storage.nbytes())
 
@@ -225,7 +233,9 @@ def trace_layer(
     """`dispatches` means expert parallelism. The model itself is left alone."""
     model, layer, plans = _weightless_copy(model, stacks, layer, plans)
     plan = plans.get(layer, LayerPlan())
-    group, gradients, num_rows = _TracedGroup(tensor), _TracedGradients(), _MARK * tensor
+    group = _TracedGroup(tensor)
+    gradients = _TracedGradients()
+    num_rows = _MARK * tensor
     state = LayerState(gradients, group=group)
     state.tokens.shape = num_rows, setting.seq_len
     if tensor > 1:
@@ -258,7 +268,8 @@ def trace_layer(
         with trace:
             with _forward_modes(setting):
                 output = _call(layer, *with_hidden_input(args, kwargs, leaf.clone()))
-            trace.hidden, trace.phase = leaf.nbytes, "backward_input"
+            trace.hidden = leaf.nbytes
+            trace.phase = "backward_input"
             # The output is the next layer's to keep, just as the input was counted here if it is kept.
             trace.saved = {False: trace.live[False], True: max(trace.live[True] - output.nbytes, 0)}
             if output.requires_grad:
@@ -327,7 +338,8 @@ def _layer_arguments(
         raise _Reached(args, kwargs)
 
     ids = torch.zeros(num_rows, setting.seq_len, dtype=torch.long)
-    inputs, core = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, ModelStructure.of(model).core
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    core = ModelStructure.of(model).core
     if getattr(core, "main_input_name", None) == "input_features":
         inputs = {"input_features": torch.zeros(num_rows, *spectrogram_shape(core.config), dtype=core.dtype)}
     if getattr(getattr(core, "config", None), "is_encoder_decoder", False):

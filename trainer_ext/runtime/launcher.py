@@ -144,7 +144,8 @@ def _environment(rank: int, nproc: int, port: int) -> dict[str, str]:
 def _elastic_contained() -> Iterator[None]:
     """Mute elastic's own account of a failure, and give back the signals that it takes over for good."""
     logger = logging.getLogger(elastic.api.__name__)
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     try:
         try:
@@ -196,7 +197,9 @@ class _Output(elastic.LogsSpecs):
 class _Tail:
     def __init__(self, path: Path, stream: TextIO) -> None:
         path.touch()
-        self._path, self._stream, self._offset = path, stream, 0
+        self._path = path
+        self._stream = stream
+        self._offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def relay(self) -> None:

@@ -8,7 +8,7 @@ import socket
 import psutil
 import torch.distributed as dist
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 
 
 def choose_gloo_interface() -> None:

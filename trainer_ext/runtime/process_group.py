@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from transformers import TrainingArguments
 
-from strategies.process_groups import explaining_gloo_failures
+from strategies.mesh.process_groups import explaining_gloo_failures
 from strategies.refusal import refuse
 from trainer_ext.runtime.logs import logger
 from trainer_ext.runtime.network import choose_gloo_interface
@@ -45,7 +45,8 @@ def has_gpu_for_each(num_local_ranks: int) -> bool:
 
 def shared_gpu_problems(args: TrainingArguments) -> list[str]:
     """accelerate would put several ranks on one GPU, and NCCL would then fail with "Duplicate GPU detected"."""
-    env, num_gpus = os.environ, torch.cuda.device_count()
+    env = os.environ
+    num_gpus = torch.cuda.device_count()
     local_rank = env.get("LOCAL_RANK", "0")
     num_local = max(int(env.get("LOCAL_WORLD_SIZE", 1)), int(local_rank) + 1)
     visible = env.get("CUDA_VISIBLE_DEVICES")
@@ -75,7 +76,8 @@ def join_launched_processes(args: TrainingArguments) -> None:
     """Without a GPU, upstream arguments ignore the launcher, and every process would train its own copy."""
     world_size = launched_world_size()
     if num_ranks(args) != world_size and not has_accelerator(world_size):
-        args.use_cpu, args.dataloader_pin_memory = True, False
+        args.use_cpu = True
+        args.dataloader_pin_memory = False
         del args._setup_devices  # a cached property
         with joining(args):
             _ = args.device
@@ -143,7 +145,8 @@ def _agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: ti
         attempt = int(store.get(f"answer-{ticket}"))
         store.add(f"joined-{attempt}", 1)
         return attempt
-    deadline, num_answered = time.monotonic() + timeout.total_seconds(), 0
+    deadline = time.monotonic() + timeout.total_seconds()
+    num_answered = 0
     while (num_joined := store.add(f"joined-{ticket}", 0) + 1) < world_size:
         if time.monotonic() > deadline:
             raise TimeoutError(f"Only {num_joined} of {world_size} ranks started within ddp_timeout.")

@@ -36,7 +36,8 @@ def _call(folder: Path) -> Any:
         unpickler = pickle.Unpickler(file)
         cells, plug_ins, function, args, kwargs = unpickler.load()
         # Plain pickle, which saves the training arguments, finds a class by its name in its module.
-        sys.modules["__rank_main__"], sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+        sys.modules["__rank_main__"] = sys.modules["__main__"]
+        sys.modules["__main__"] = types.ModuleType("__main__")
         vars(sys.modules["__main__"]).update(unpickler.load())
     linecache.cache.update(cells)
     registry.inherit(plug_ins)

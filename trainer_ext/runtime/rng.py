@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from strategies import randomness
-from strategies.topology import Topology
+from strategies.mesh.topology import Topology
+from strategies.trials import randomness
 
 
 class RngState(NamedTuple):
@@ -51,12 +51,14 @@ class RngScope:
         if self.state is None or self._is_active:
             yield
             return
-        outer, self._is_active = RngState.capture(self.device), True
+        outer = RngState.capture(self.device)
+        self._is_active = True
         self.state.restore(self.device)
         try:
             yield
         finally:
-            self.state, self._is_active = RngState.capture(self.device), False
+            self.state = RngState.capture(self.device)
+            self._is_active = False
             outer.restore(self.device)
 
 

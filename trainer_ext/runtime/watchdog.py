@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 from strategies.refusal import Refusal
 from trainer_ext.runtime import watchdog_server
 from trainer_ext.runtime.logs import logger
@@ -26,7 +26,7 @@ from trainer_ext.runtime.watchdog_server import BEATS_IN_TIMEOUT, MISSED_BEATS, 
 
 GRACE_SECONDS = 8  # for the other ranks to raise by themselves, as all do on bad input
 _DAY = 86_400
-_COMMUNICATION = ("torch.distributed", "strategies.collectives")
+_COMMUNICATION = ("torch.distributed", "strategies.mesh.collectives")
 _CAUSED_BY = "_trainer_ext_echo_of"  # on an exception that only follows from another rank's failure
 
 
@@ -79,7 +79,10 @@ class _Client:
     """One rank's end of the connection to the watchdog's server."""
 
     def __init__(self, connection: Connection, rank: int, beat_seconds: float) -> None:
-        self.connection, self.rank, self.pid, self.beat_seconds = connection, rank, os.getpid(), beat_seconds
+        self.connection = connection
+        self.rank = rank
+        self.pid = os.getpid()
+        self.beat_seconds = beat_seconds
         self.caller = 0  # the thread that is in a call
         self.changed = threading.Condition()
         self.failures: list[Failure] = []
@@ -118,7 +121,9 @@ class _Client:
             watchdog_server.send(self.connection, barrier=name, ends=ends)
             self.waits_since = time.monotonic()
             self.changed.wait_for(lambda: self.absent is not None or self._first_failure())
-            absent, failure, self.waits_since = self.absent, self._first_failure(), None
+            absent = self.absent
+            failure = self._first_failure()
+            self.waits_since = None
         if absent == []:
             return
         if absent is None and (self.open_calls or (failure and failure.is_frozen)):
@@ -133,10 +138,12 @@ class _Client:
         return next((each for each in self.failures if each.call is None or each.call in self.open_calls), None)
 
     def _listen(self) -> None:
-        num_missed, next_beat = 0, time.monotonic()
+        num_missed = 0
+        next_beat = time.monotonic()
         while True:
             if time.monotonic() >= next_beat:
-                next_beat, (place, progress) = time.monotonic() + self.beat_seconds, self._whereabouts()
+                next_beat = time.monotonic() + self.beat_seconds
+                place, progress = self._whereabouts()
                 num_missed = num_missed + 1 if place else 0
                 watchdog_server.send(self.connection, place=place, progress=progress)
                 if num_missed == MISSED_BEATS + 1:
@@ -151,7 +158,9 @@ class _Client:
                     self.absent = message["absent"]
                     self.changed.notify_all()
             elif "failed" in message:
-                rank, call, cause = message["rank"], message["failed"], message.get("cause")
+                rank = message["rank"]
+                call = message["failed"]
+                cause = message.get("cause")
                 self._note(Failure(rank, call, cause, time.monotonic(), "is_frozen" in message))
 
     def _whereabouts(self) -> tuple[str | None, float]:

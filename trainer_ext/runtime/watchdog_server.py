@@ -19,12 +19,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 from trainer_ext.runtime.logs import logger
 from trainer_ext.runtime.network import is_loopback
 
 # Silence is counted in beats, not by the clock, so that a job may be suspended as a whole.
-BEATS_IN_TIMEOUT, MISSED_BEATS = 10, 8
+BEATS_IN_TIMEOUT = 10
+MISSED_BEATS = 8
 WAITING = "waiting for the others"  # as a rank's place
 _CONNECT_SECONDS = 10
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}  # a silent machine counts as dead after 15 s
@@ -50,7 +51,8 @@ def connect(cpu_group: Group, timeout: float, beat_seconds: float) -> Connection
         endpoint = listener = None
         if cpu_group.rank == 0:
             is_dual = not is_local and socket.has_dualstack_ipv6()
-            address, family = ("127.0.0.1" if is_local else "", 0), socket.AF_INET6 if is_dual else socket.AF_INET
+            address = ("127.0.0.1" if is_local else "", 0)
+            family = socket.AF_INET6 if is_dual else socket.AF_INET
             listener = socket.create_server(address, family=family, backlog=cpu_group.size, dualstack_ipv6=is_dual)
             addresses = ["127.0.0.1"] if is_local else [socket.gethostname(), master]
             endpoint = addresses, stack.enter_context(listener).getsockname()[1], secrets.token_hex(16)
@@ -83,11 +85,14 @@ class _Server:
     """
 
     def __init__(self, connections: dict[int, Connection], timeout: float, beat_seconds: float) -> None:
-        self.connections, self.timeout, self.size = connections, timeout, len(connections)
+        self.connections = connections
+        self.timeout = timeout
+        self.size = len(connections)
         self.waiting: dict[int, dict[str, Any]] = {}
         self.first_to_fail: dict[int | None, int] = {}  # by call, whose end nobody waits for; None for a death
         self.deadline = float("inf")
-        self.pulses, self.beat_seconds = {rank: _Pulse() for rank in connections}, beat_seconds
+        self.pulses = {rank: _Pulse() for rank in connections}
+        self.beat_seconds = beat_seconds
         self.selector = selectors.DefaultSelector()
         for rank, connection in connections.items():
             self.selector.register(connection, selectors.EVENT_READ, rank)
@@ -115,9 +120,11 @@ class _Server:
             self.connections.pop(rank).close()
             self._relay(rank, failed=None)
         elif "place" in message:
-            now, last = _Pulse(**message), self.pulses[rank]
+            now = _Pulse(**message)
+            last = self.pulses[rank]
             is_unmoved = now.place and (now.place, now.progress) == (last.place, last.progress)
-            self.pulses[rank], now.num_unmoved = now, last.num_unmoved + 1 if is_unmoved else 0
+            self.pulses[rank] = now
+            now.num_unmoved = last.num_unmoved + 1 if is_unmoved else 0
             send(self.connections[rank], place=None)
         elif "failed" in message:
             self._relay(rank, **message)

@@ -9,20 +9,20 @@ from accelerate import Accelerator, PartialState
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
-from strategies import gradient_sync
-from strategies.collectives import Group
 from strategies.compat import tree_leaves
-from strategies.pipeline.absent import is_blind
+from strategies.mesh.collectives import Group
+from strategies.mesh.topology import Topology
+from strategies.parameters import gradient_sync
+from strategies.pipeline.remote_tensor import is_blind
 from strategies.refusal import Refusal
-from strategies.topology import Topology
 from trainer_ext.model.full_state import full_state_dict
+from trainer_ext.model.guards.refusals import is_split
 from trainer_ext.model.parallel_model import ParallelModel
-from trainer_ext.model.patches import is_split
 from trainer_ext.runtime.rng import RngTracker
-from trainer_ext.training.dataloader import ReplicaLoader
-from trainer_ext.training.optimizers import SharedGradScaler, fit_optimizer
+from trainer_ext.training.data.dataloader import ReplicaLoader
+from trainer_ext.training.optimizers.bucketed_step import turns_of
+from trainer_ext.training.optimizers.fitting import SharedGradScaler, fit_optimizer
 from trainer_ext.training.state import StepState
-from trainer_ext.training.turns import turns_of
 
 PADDING = -100  # what the upstream evaluation loop pads predictions with
 
@@ -45,8 +45,11 @@ class ReplicaAccelerator(Accelerator):
         """`Trainer` builds its accelerator with no way to choose the class."""
         upstream.__class__ = cls
         assert isinstance(upstream, cls)
-        upstream.topology, upstream.rng_tracker, upstream.get_parallel = topology, RngTracker(topology), get_parallel
-        upstream.step_state, upstream.place_model = StepState(), place_model
+        upstream.topology = topology
+        upstream.rng_tracker = RngTracker(topology)
+        upstream.get_parallel = get_parallel
+        upstream.step_state = StepState()
+        upstream.place_model = place_model
         if upstream.mixed_precision == "fp16":
             upstream.native_amp = True  # accelerate would quietly run fp32 on a CPU
             upstream.scaler = SharedGradScaler(topology)

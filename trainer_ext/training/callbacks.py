@@ -46,8 +46,10 @@ class CallbackSync:
         step_state: StepState,
         before_event: Callable[[str], None],
     ) -> None:
-        self.handler, self.call_event = handler, handler.call_event
-        self.get_parallel, self.before_event = get_parallel, before_event
+        self.handler = handler
+        self.call_event = handler.call_event
+        self.get_parallel = get_parallel
+        self.before_event = before_event
         self.expects_report = False  # all ranks are about to log the upstream loop's loss or metrics
         self.is_in_epoch = False
         self._watches_substeps = False

@@ -9,27 +9,29 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from strategies.layout import Layout
-from strategies.ops.experts import find_experts
-from strategies.ops.linear import drop_local_layers
+from strategies.layers.linear import drop_local_layers
+from strategies.mesh.layout import Layout
+from strategies.mesh.topology import Topology
+from strategies.modules.experts import find_experts
+from strategies.modules.stack import ModelStructure
 from strategies.refusal import Refusal
-from strategies.stack import ModelStructure
-from strategies.topology import Topology
 from trainer_ext.config.options import ParallelOptions
-from trainer_ext.model.calls import ModelCalls
+from trainer_ext.model.guards.calls import ModelCalls
+from trainer_ext.model.guards.refusals import is_split
 from trainer_ext.model.parallelize import parallelize
-from trainer_ext.model.patches import is_split
-from trainer_ext.model.plan import ParallelPlan, plan_model
+from trainer_ext.model.planning.plan import ParallelPlan, plan_model
 from trainer_ext.runtime.logs import logger
 from trainer_ext.training.generation import Generation, Wrapper, gather_kept_layers
-from trainer_ext.training.lockstep import Lockstep
+from trainer_ext.training.pipeline.all_stages import AllStagesForward
 
 
 class FrozenModels:
     def __init__(self, topology: Topology, args: Any, watched: Wrapper) -> None:
-        self.topology, self.args, self.watched = topology, args, watched
+        self.topology = topology
+        self.args = args
+        self.watched = watched
         self._calls: list[ModelCalls] = []  # of those that no pipeline cuts
-        self.cut: list[Lockstep] = []
+        self.cut: list[AllStagesForward] = []
 
     def split(
         self,
@@ -46,7 +48,8 @@ class FrozenModels:
         A pipeline cuts only one that `is_reference`, or is of the trained model's class. Another may be fed what the
         trained one returns, with its gradient, and must then be whole on the last stage.
         """
-        layout, core = self.topology.layout, ModelStructure.of(model).core
+        layout = self.topology.layout
+        core = ModelStructure.of(model).core
         if (calls := vars(model).get("_frozen_calls")) is not None:
             if calls.parallel.topology.layout != layout:
                 raise Refusal(f"Another trainer split this {type(core).__name__} for its own layout. Load it anew.")
@@ -71,7 +74,7 @@ class FrozenModels:
         vars(model)["_frozen_calls"] = calls = ModelCalls(parallelize(plan, self.args, self.topology))
         lockstep = None
         if layout.pipeline > 1:  # for good: outside the steps, all ranks call it together
-            vars(model)["_lockstep"] = lockstep = Lockstep(calls)
+            vars(model)["_lockstep"] = lockstep = AllStagesForward(calls)
             lockstep.stay_active()
         Generation(calls, self.args, self.watched, lockstep)
         self._add(calls, lockstep)
@@ -103,7 +106,7 @@ class FrozenModels:
         finally:
             self.release()
 
-    def _add(self, calls: ModelCalls, lockstep: Lockstep | None) -> None:
+    def _add(self, calls: ModelCalls, lockstep: AllStagesForward | None) -> None:
         if lockstep is None:
             self._calls += [calls] * (calls not in self._calls)
         else:

@@ -15,12 +15,12 @@ import torch
 from accelerate.utils import send_to_device
 
 from strategies.sharding.sharded import Sharded
-from trainer_ext.model.calls import ModelCalls
+from trainer_ext.model.guards.calls import ModelCalls
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.runtime.rng import RngState
-from trainer_ext.training.chunk_runner import is_in_chunk, rehearsed_generation
-from trainer_ext.training.lockstep import Lockstep
-from trainer_ext.training.stage_cache import can_cache
+from trainer_ext.training.pipeline.all_stages import AllStagesForward
+from trainer_ext.training.pipeline.chunk_runner import is_in_chunk, rehearsed_generation
+from trainer_ext.training.pipeline.stage_cache import can_cache
 from trainer_ext.training.steps import Steps
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -29,11 +29,15 @@ Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 class Generation:
     """Stands in for the model's `generate`. `watched` wraps a call that all ranks must make."""
 
-    def __init__(self, calls: ModelCalls, args: Any, watched: Wrapper, lockstep: Lockstep | None) -> None:
+    def __init__(self, calls: ModelCalls, args: Any, watched: Wrapper, lockstep: AllStagesForward | None) -> None:
         """`lockstep` is needed for a model that a pipeline cuts."""
-        self.calls, self.parallel, self.args, self.watched = calls, calls.parallel, args, watched
+        self.calls = calls
+        self.parallel = calls.parallel
+        self.args = args
+        self.watched = watched
         self.lockstep = lockstep
-        self.topology, core = calls.parallel.topology, calls.parallel.core
+        self.topology = calls.parallel.topology
+        core = calls.parallel.core
         self._is_gathered = False
         if self.topology.layout.splits_model and hasattr(type(core), "generate"):
             own = core.generate
@@ -76,7 +80,8 @@ class Generation:
         return self.watched(run)() if needs_all_ranks else run()
 
     def _outside_steps(self, run: Callable[[], Any]) -> Any:
-        parallel, topology = self.parallel, self.topology
+        parallel = self.parallel
+        topology = self.topology
         topology.cpu_model.broadcast_object(RngState.capture(topology.device), 0).restore(topology.device)
         # Weights that were first gathered in inference mode could never be trained.
         with torch.inference_mode(False), torch.no_grad(), parallel.released_after():
@@ -102,7 +107,7 @@ class Generation:
             size = sum(p.numel() * p.dtype.itemsize for layer in layers for p in layer.parameters())
         return getattr(self.args, "ds3_gather_for_generation", True) and 2 * size <= free_bytes(self.topology.device)
 
-    def _through_pipeline(self, lockstep: Lockstep, run: Callable[[], Any]) -> Any:
+    def _through_pipeline(self, lockstep: AllStagesForward, run: Callable[[], Any]) -> Any:
         """Each forward passes through all stages, and every stage gets the logits."""
         with self.calls.unguarded(), self.calls.managed(), lockstep.active():
             lockstep.gather_root_weights()

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from transformers import Trainer
 
-from strategies.layout import Layout
-from trainer_ext.training.optimizers import suits_cut_weights
+from strategies.mesh.layout import Layout
+from trainer_ext.training.optimizers.fitting import suits_cut_weights
 from trainer_ext.training.step_trial import only_opens_contexts
 from trainer_ext.training.trl_rules import TrlRules
 from trainer_ext.weights.state import learns_prompts

@@ -28,7 +28,8 @@ class _Sealed:
 
 
 def only_opens_contexts(trainer: Trainer) -> bool:
-    given, loss = (_Sealed(), _Sealed(), _Sealed()), _Sealed()
+    given = (_Sealed(), _Sealed(), _Sealed())
+    loss = _Sealed()
     received: list[tuple[Any, ...]] = []
 
     class Upstream(Trainer):

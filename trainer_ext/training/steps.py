@@ -15,17 +15,17 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from strategies import compat
-from strategies.ops.host_copy import forget_values
 from strategies.refusal import Refusal
-from trainer_ext.model.calls import ModelCalls
+from strategies.tensors.host_copy import forget_values
+from trainer_ext.model.guards.calls import ModelCalls
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.training.callbacks import may_decide, runs_within_steps
-from trainer_ext.training.chunk_runner import fresh_copy
-from trainer_ext.training.dataloader import LoaderIterator
-from trainer_ext.training.lockstep import Lockstep
+from trainer_ext.training.data.dataloader import LoaderIterator
 from trainer_ext.training.overrides import UserOverrides
-from trainer_ext.training.pipeline import Pipeline
+from trainer_ext.training.pipeline.all_stages import AllStagesForward
+from trainer_ext.training.pipeline.chunk_runner import fresh_copy
+from trainer_ext.training.pipeline.runner import Pipeline
 from trainer_ext.training.state import BatchInfo
 
 
@@ -45,10 +45,15 @@ class Steps:
         accelerator: ReplicaAccelerator,
         parallel: ParallelModel,
         overrides: UserOverrides,
-        frozen: list[Lockstep],
+        frozen: list[AllStagesForward],
     ) -> None:
-        self.trainer, self.accelerator, self.parallel, self.overrides = trainer, accelerator, parallel, overrides
-        self.calls, self.topology, self.state = ModelCalls(parallel), parallel.topology, accelerator.step_state
+        self.trainer = trainer
+        self.accelerator = accelerator
+        self.parallel = parallel
+        self.overrides = overrides
+        self.calls = ModelCalls(parallel)
+        self.topology = parallel.topology
+        self.state = accelerator.step_state
         self.batch_infos: list[BatchInfo] = []  # of the step in work
         self.epoch_share: float | None = None  # how far through the epoch the step's last batch is
         self.pipeline = Pipeline(trainer, accelerator, self.calls, frozen) if parallel.plan.pipeline else None
@@ -82,7 +87,9 @@ class Steps:
         # An override may take fewer, and those read ahead would count as trained on.
         iterator.read_ahead = count if getattr(get_batch_samples, "__func__", None) is Trainer.get_batch_samples else 1
         with self.state.restored():
-            self.state.shares_batches, self.state.is_local, self.state.batch = True, True, None
+            self.state.shares_batches = True
+            self.state.is_local = True
+            self.state.batch = None
             batches, num_items = get_batch_samples(real_batches(), count, device)
             if padding_batches:  # an override may run the model, and the others may have a count to add up
                 unused = get_batch_samples(iter(padding_batches), 1, device)[1]
@@ -100,14 +107,17 @@ class Steps:
         self, training_step: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
         if self._num_started == len(self.batch_infos):  # called outside the upstream loop
-            self.batch_infos, self._num_started = [BatchInfo(self.topology.batch.size, is_padding=False)], 0
-        index, self._num_started = self._num_started, self._num_started + 1
+            self.batch_infos = [BatchInfo(self.topology.batch.size, is_padding=False)]
+            self._num_started = 0
+        index = self._num_started
+        self._num_started = self._num_started + 1
         if not self._is_open:
             self._begin()
-        is_last, pipeline = self._num_started == len(self.batch_infos), self.pipeline
+        is_last = self._num_started == len(self.batch_infos)
+        pipeline = self.pipeline
         if pipeline is None:
             self._queue.append(lambda: training_step(model, inputs, *args, **kwargs))
-            with self.as_one_process(), self.parallel.shortcuts.active():
+            with self.as_one_process(), self.parallel.fast_paths.active():
                 self._run_unpipelined(index)
             if is_last:
                 self._finish()
@@ -127,8 +137,8 @@ class Steps:
         # The logits of a row that needs several ranks would fit on none.
         is_loss_only = self.topology.context.size > 1 and kwargs.get("prediction_loss_only", args and args[0]) is True
         is_lazy = is_loss_only and not (self.overrides.has_own_loss or self._is_open)
-        loss = self.parallel.shortcuts.loss.without_logits() if is_lazy else contextlib.nullcontext()
-        with self.state.restored(), self.as_one_process(), self.parallel.shortcuts.rotary.active(), loss:
+        loss = self.parallel.fast_paths.loss.without_logits() if is_lazy else contextlib.nullcontext()
+        with self.state.restored(), self.as_one_process(), self.parallel.fast_paths.rotary.active(), loss:
             self.state.is_collecting = False
             if self.pipeline is None:
                 with self.accelerator.rng_tracker.replica.active():
@@ -142,15 +152,18 @@ class Steps:
     @contextlib.contextmanager
     def as_one_process(self) -> Iterator[None]:
         """Inside, the accumulation counts are those of the one process that a loss is written for."""
-        trainer, args = self.trainer, self.trainer.args
-        steps, was_inside = args.gradient_accumulation_steps, self._is_as_one
+        trainer = self.trainer
+        args = self.trainer.args
+        steps = args.gradient_accumulation_steps
+        was_inside = self._is_as_one
         args.gradient_accumulation_steps = steps * (1 if was_inside else self.topology.batch.size)
         self._is_as_one = True
         trainer.current_gradient_accumulation_steps = sum(info.num_real for info in self.batch_infos) or 1
         try:
             yield
         finally:
-            args.gradient_accumulation_steps, self._is_as_one = steps, was_inside
+            args.gradient_accumulation_steps = steps
+            self._is_as_one = was_inside
 
     def abandon(self) -> None:
         """Drop a step that a callback or an error broke off."""
@@ -158,7 +171,10 @@ class Steps:
             self._is_open = False
             self.parallel.finish_step(())
             self.parallel.model.zero_grad()
-        self.batch_infos, self._queue, self._losses, self._num_started = [], [], {}, 0
+        self.batch_infos = []
+        self._queue = []
+        self._losses = {}
+        self._num_started = 0
 
     def _begin(self) -> None:
         # The last backward may start the reduction only if it reaches each weight once.
@@ -169,7 +185,7 @@ class Steps:
         if self.overrides.handles_batches:
             forget_values()
         has_own_loss = self.overrides.has_own_loss
-        self.parallel.shortcuts.begin_step(
+        self.parallel.fast_paths.begin_step(
             has_own_loss, has_own_loss or runs_within_steps(self.trainer.callback_handler)
         )
         self._is_open = True
@@ -201,7 +217,8 @@ class Steps:
                 )
 
     def _run_micro_batch(self, index: int, backward: Callable[..., None]) -> None:
-        info, num_calls = self.batch_infos[index], 0
+        info = self.batch_infos[index]
+        num_calls = 0
 
         def weighted_backward(loss: Tensor, **kwargs: Any) -> None:
             nonlocal num_calls
@@ -210,7 +227,8 @@ class Steps:
                 backward(loss * 0 if info.is_padding else loss, **kwargs)
 
         with self.state.restored():
-            self.state.backward, self.state.batch = weighted_backward, info
+            self.state.backward = weighted_backward
+            self.state.batch = info
             loss = self._queue[index]()
         if not num_calls and not self.topology.layout.is_plain:
             raise Refusal(
@@ -239,15 +257,17 @@ class Steps:
             self._run_micro_batch(index, losses.append)
             return losses[0]
 
-        rng_state, restore_metrics = pipeline.rng.state, pipeline.trl.saved_metrics()
-        with self.as_one_process(), self.parallel.shortcuts.active():
+        rng_state = pipeline.rng.state
+        restore_metrics = pipeline.trl.saved_metrics()
+        with self.as_one_process(), self.parallel.fast_paths.active():
             findings, logs = pipeline.train(step, len(self.batch_infos), self.overrides.has_own_loss)
         has_logs = self._is_reporter and bool(logs)
         (has_findings, has_logs), is_spoiled = self._finish(findings.has_news, has_logs, is_spoiled=findings.is_spoiled)
         if has_findings:
             pipeline.learn(findings)
         if is_spoiled:
-            pipeline.rng.state, self._losses = rng_state, {}
+            pipeline.rng.state = rng_state
+            self._losses = {}
             restore_metrics()
         elif has_logs:
             for entry in self.topology.cpu_model.broadcast_object(logs, self.parallel.reporter):
@@ -266,7 +286,9 @@ class Steps:
 
     def _step_loss(self) -> Tensor:
         """Like the upstream loop, the NaN filter leaves out single micro-batches, such as one without labels."""
-        losses, self._queue, self._losses = self._losses.values() if self._is_reporter else (), [], {}
+        losses = self._losses.values() if self._is_reporter else ()
+        self._queue = []
+        self._losses = {}
         own = torch.stack([*(loss.float() for loss in losses), torch.full((), torch.nan, device=self.topology.device)])
         is_finite = own.isfinite()
         sums = torch.stack([own[:-1].sum(), own.where(is_finite, 0).sum(), is_finite.sum()])

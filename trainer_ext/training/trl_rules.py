@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from strategies.layout import Layout
+from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal, refuse
 
 _ONLINE = {"GRPOTrainer", "RLOOTrainer", "DistillationTrainer"}
@@ -30,13 +30,15 @@ class TrlRules:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         names = [cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")]
-        self.name, self.names = next(iter(names), None), set(names)
+        self.name = next(iter(names), None)
+        self.names = set(names)
         self.is_online = bool(self.names & _ONLINE)
 
     def problems(self, layout: Layout) -> list[str]:
         if self.name is None:
             return []
-        trainer, has_pipeline = self.trainer, layout.pipeline > 1
+        trainer = self.trainer
+        has_pipeline = layout.pipeline > 1
         problems = [
             f"{name}=True {cause}. Leave it out."
             for name, applies, cause in (
@@ -126,14 +128,16 @@ class TrlRules:
 
     def prepare_ahead(self, inputs: Any, is_training: bool) -> Any:
         """What an online trainer does first in a step. A pipeline runs the rest once for each chunk, and later."""
-        trainer, prepare = self.trainer, self.trainer._prepare_inputs
+        trainer = self.trainer
+        prepare = self.trainer._prepare_inputs
         if is_training:
             trainer.model.train()
         elif trainer.accelerator.num_processes > 1:
             refuse(self._evaluation_problems(trainer.accelerator.topology.layout))
             prepare = functools.partial(self._as_only_process, prepare)
         prepared = _Prepared(prepare(inputs))
-        prepared.step, trainer._step = trainer._step, trainer._step + is_training
+        prepared.step = trainer._step
+        trainer._step = trainer._step + is_training
         return prepared
 
     def saved_metrics(self) -> Callable[[], None]:
@@ -153,7 +157,8 @@ class TrlRules:
     ) -> Any:
         if not isinstance(inputs, _Prepared):
             return training_step(model, inputs, *args, **kwargs)
-        now, self.trainer._step = self.trainer._step, inputs.step
+        now = self.trainer._step
+        self.trainer._step = inputs.step
         try:
             return training_step(model, inputs, *args, **kwargs)
         finally:
@@ -190,8 +195,10 @@ class TrlRules:
 
     def _as_averaged(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Inside a step: takes the counts back to one replica's, and makes the sum over replicas a mean."""
-        trainer, state = self.trainer, self.trainer.accelerator.step_state
-        size, backward = trainer.accelerator.num_processes, state.backward
+        trainer = self.trainer
+        state = self.trainer.accelerator.step_state
+        size = trainer.accelerator.num_processes
+        backward = state.backward
         if state.batch.num_real < size:
             raise Refusal(f"{self.name} needs a batch for every replica. Have the sampler drop a short last round.")
         counts = trainer.args.gradient_accumulation_steps, trainer.current_gradient_accumulation_steps
@@ -206,8 +213,10 @@ class TrlRules:
 
     def _as_only_process(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Gathers see this replica's batch alone. The metrics that it notes are pooled afterwards."""
-        trainer, state = self.trainer, self.trainer.accelerator.step_state
-        metrics, before = trainer._metrics, getattr(trainer, "_total_train_tokens", 0)
+        trainer = self.trainer
+        state = self.trainer.accelerator.step_state
+        metrics = trainer._metrics
+        before = getattr(trainer, "_total_train_tokens", 0)
         trainer._metrics = own = {mode: defaultdict[str, list](list) for mode in metrics}
         try:
             with state.restored():

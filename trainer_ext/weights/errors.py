@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 from strategies.refusal import Refusal
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 from trainer_ext.weights.errors import together
 from trainer_ext.weights.index import Boxes, Index, box_at
 
@@ -20,7 +20,8 @@ def gathered(
 
     In turn i, each rank in `wanted` gets the tensors that `wanted[rank][i]` names, straight from their holders.
     """
-    index, rank = Index.of_all_ranks(tensors, cpu_group.rank, cpu_group), cpu_group.rank
+    index = Index.of_all_ranks(tensors, cpu_group.rank, cpu_group)
+    rank = cpu_group.rank
     index.check()
 
     def receive(name: str) -> Tensor:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from strategies.collectives import Group
-from strategies.placements import Piece, local_part
+from strategies.mesh.collectives import Group
+from strategies.parameters.placements import Piece, local_part
 from trainer_ext.weights.tensor_files import DTYPE_NAMES, DTYPES, Box
 
 
@@ -70,7 +70,8 @@ class Index:
         entries = {}
         for name, boxes in tensors.items():
             if boxes.parts:
-                shape, dtype = tuple(boxes.shape), next(iter(boxes.parts.values())).dtype
+                shape = tuple(boxes.shape)
+                dtype = next(iter(boxes.parts.values())).dtype
                 cut = shape, tuple((tuple(at), tuple(part.shape)) for at, part in boxes.parts.items())
                 entries[name] = {"shape": shape, "dtype": DTYPE_NAMES[dtype], "cut": cuts.setdefault(cut, len(cuts))}
         everyones = cpu_group.all_gather_object((holder, [boxes for _, boxes in cuts]))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from strategies import compat
 from strategies.compat import tree_leaves
-from strategies.placements import Placement, Placements, named_slots, placeholder
+from strategies.parameters.placements import Placement, Placements, named_slots, placeholder
 from trainer_ext.weights.errors import together
 from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.state import TensorSource, held_boxes
@@ -75,7 +75,8 @@ class UnreadWeights:
     """
 
     def __init__(self, placements: Placements) -> None:
-        self.placements, topology = placements, placements.topology
+        self.placements = placements
+        topology = placements.topology
         self._origins: dict[Placement, tuple[TensorSource, str]] = {}
         # A weight that one rank has read may have been changed there, so all treat it as an ordinary one.
         are_read = topology.cpu_world.any([not isinstance(p.tensor, LazyParameter) for p in placements.parameters])

@@ -12,7 +12,7 @@ from transformers.utils import is_bitsandbytes_available
 from strategies import compat
 from strategies.ops.products import is_transposed
 from strategies.ops.quantized import Packing, planned_packing
-from strategies.placements import placeholder
+from strategies.parameters.placements import placeholder
 from strategies.refusal import Refusal
 from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.lazy import LazyParameter, read_full
@@ -70,7 +70,9 @@ class PackingSource:
     """Reads one lazy matrix as the bytes that a split model keeps."""
 
     def __init__(self, lazy: LazyQuantized, packing: Packing, device: torch.device) -> None:
-        self.lazy, self.packing, self.device = lazy, packing, device
+        self.lazy = lazy
+        self.packing = packing
+        self.device = device
         self.meta_state_dict = {lazy.key: packing.packed_like()}
 
     def read_into(self, tensors: dict[str, Boxes]) -> None:
@@ -92,13 +94,16 @@ def check_quantization(config: Any) -> None:
 
 def quantize_lazily(model: PreTrainedModel, config: BitsAndBytesConfig) -> None:
     """transformers' quantizer chooses the layers and replaces them. Their weights stay in the files."""
-    quantizer, before = AutoHfQuantizer.from_config(config, pre_quantized=False), dict(model.named_modules())
+    quantizer = AutoHfQuantizer.from_config(config, pre_quantized=False)
+    before = dict(model.named_modules())
     quantizer.validate_environment(device_map=None)
     quantizer.preprocess_model(model, device_map=None)
     for name, module in model.named_modules():
         if module is before[name]:
             continue
-        old, empty, packing = before[name]._parameters, module.weight, planned_packing(module)
+        old = before[name]._parameters
+        empty = module.weight
+        packing = planned_packing(module)
         assert packing is not None
         if not isinstance(lazy := old["weight"], LazyParameter):  # from_pretrained leaves such a layer as it is too
             model.set_submodule(name, before[name])
@@ -106,7 +111,8 @@ def quantize_lazily(model: PreTrainedModel, config: BitsAndBytesConfig) -> None:
         settings = {key: value for key, value in vars(empty).items() if key not in (*_FILLED_IN, "module")}
         own = {"source": lazy.source, "key": lazy.key, "float_dtype": lazy.dtype, "settings": settings}
         own |= settings | {"is_transposed": is_transposed(before[name]), "_is_hf_initialized": True}
-        shape, dtype = packing.stored, torch.int8
+        shape = packing.stored
+        dtype = torch.int8
         if packing.kind != "int8":
             dtype = empty.quant_storage
             shape = (lazy.numel() + 1) // (2 * dtype.itemsize), 1

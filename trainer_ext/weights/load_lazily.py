@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import cached_file, resolve_revision
 
-from strategies.placements import Slot, named_slots
+from strategies.parameters.placements import Slot, named_slots
 from strategies.refusal import Refusal, refuse
 from trainer_ext.runtime.logs import logger
 from trainer_ext.weights.lazy import LazyParameter, read_full

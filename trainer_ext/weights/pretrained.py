@@ -28,7 +28,8 @@ from transformers.core_model_loading import (
 from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.tensor_files import box_reader, read_meta_state_dict
 
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -89,11 +90,13 @@ class PretrainedTensors:
         """Follow `from_pretrained`'s rules to the names in `own`, which has a meta tensor for each."""
         renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-        names, groups = {}, defaultdict(list)
+        names = {}
+        groups = defaultdict(list)
         for key in sorted(self._stored, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
             if name not in own and key in own:
-                name, pattern = key, None
+                name = key
+                pattern = None
             if name in own and pattern is None:
                 names[key] = name
             elif name in own and pattern is not None:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from strategies.placements import Placement, Placements
+from strategies.parameters.placements import Placement, Placements
 from strategies.refusal import Refusal
 from trainer_ext.weights.index import Boxes
 

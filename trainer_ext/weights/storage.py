@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strategies.collectives import Group
+from strategies.mesh.collectives import Group
 from trainer_ext.weights.errors import together
 from trainer_ext.weights.files import Record, Records, write_file
 from trainer_ext.weights.index import Boxes, Index, Tile, box_at
@@ -23,7 +23,8 @@ def save_boxes(
     folder: Path, kind: str, tensors: dict[str, Boxes], cpu_group: Group, file: str | None = None
 ) -> Records:
     """Returns the files that this rank wrote. Collective, and a failure is raised on all ranks."""
-    file, records = file or f"{SHARDS}/{kind}-{cpu_group.rank:05}.safetensors", {}
+    file = file or f"{SHARDS}/{kind}-{cpu_group.rank:05}.safetensors"
+    records = {}
     index = Index.of_all_ranks(tensors, file, cpu_group)
     with together(cpu_group, saving=folder):
         parts = {
@@ -48,7 +49,8 @@ class StoredTensors:
 
     def __init__(self, folder: Path, kind: str) -> None:
         stored = read_json(folder / SHARDS / f"{kind}.json")
-        self.folder, self.index = folder, Index(stored if isinstance(stored, list) else _groups_of_version_1(stored))
+        self.folder = folder
+        self.index = Index(stored if isinstance(stored, list) else _groups_of_version_1(stored))
         self.meta_state_dict = self.index.meta_state_dict
 
     def read_into(self, tensors: dict[str, Boxes]) -> None:
@@ -79,7 +81,8 @@ def _key(name: str, shape: Sequence[int], offsets: Sequence[int], sizes: Sequenc
 
 def _overlaps(tiles: list[Tile], offsets: Sequence[int], sizes: Sequence[int]) -> list[tuple[Tile, Box, Box]]:
     """Each tile that meets this box, and where their common part lies in the tile and in the box."""
-    wanted, found = box_at(offsets, sizes), []
+    wanted = box_at(offsets, sizes)
+    found = []
     for tile in tiles:
         sides = zip(wanted, box_at(tile.offsets, tile.sizes), strict=True)
         common = [(max(one.start, other.start), min(one.stop, other.stop)) for one, other in sides]

@@ -52,16 +52,19 @@ def in_file_order(meta_state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def write_tensors(path: Path, meta_state_dict: Mapping[str, Tensor], get: Callable[[str], Tensor]) -> Record:
     """Asks `get` for each tensor as its turn comes, `in_file_order`."""
-    likes, end = in_file_order(meta_state_dict), 0
+    likes = in_file_order(meta_state_dict)
+    end = 0
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for key, like in likes.items():
-        start, end = end, end + like.nbytes
+        start = end
+        end = end + like.nbytes
         entries[key] = {"dtype": DTYPE_NAMES[like.dtype], "shape": list(like.shape), "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
 
     def block(key: str) -> bytes | memoryview:
-        tensor, like = get(key), likes[key]
+        tensor = get(key)
+        like = likes[key]
         if like.numel() and (like.dtype, like.shape) != (tensor.dtype, tensor.shape):
             raise ValueError(f"{key} is {tensor.dtype} {list(tensor.shape)}, and the file has room for {entries[key]}.")
         return raw_bytes(tensor) if like.numel() else b""

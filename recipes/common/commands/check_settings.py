@@ -17,7 +17,8 @@ def read_check_settings(argv: list[str]) -> dict[str, Any]:
     """Only whether `pipeline_layers` and `auto_parallel` are there matters. The script judges all the values."""
     source, flags = split_source(argv)
     entries = read_settings(find_settings(source)) if source else {}
-    parser, values = argparse.ArgumentParser(add_help=False, allow_abbrev=False), {}
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    values = {}
     for name in ("model_name_or_path", "sharding", "max_length", *_NUMBERS, "pipeline_layers", "auto_parallel"):
         parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), nargs="?", const="true")
         if name in entries and not entries[name].node.tag.endswith(":null"):

@@ -111,7 +111,8 @@ class _Builder:
             print(f"{title}: {tally.num_rows:,} rows of {source.name}, {sizes}", *tally.lines(), sep="\n  ")
 
     def _write(self, source: Source, table: Path) -> dict:
-        tally, num_tokens = Tally(), 0
+        tally = Tally()
+        num_tokens = 0
         rows = tqdm(
             source.rows(tally),
             "Tokenising",

@@ -43,7 +43,8 @@ def _write_table(folder: Path, write: Callable[[Path], dict]) -> tuple[Path, dic
 def _whole_table(folder: Path) -> tuple[Path, dict] | None:
     for path in sorted(folder.glob("*.json")):
         with contextlib.suppress(OSError, ValueError):  # half written, or not yet visible from this node
-            stored, table = json.loads(path.read_text()), path.with_suffix(".arrow")
+            stored = json.loads(path.read_text())
+            table = path.with_suffix(".arrow")
             if table.stat().st_size == stored["num_bytes"]:
                 return table, stored["summary"]
     return None

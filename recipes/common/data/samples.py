@@ -43,5 +43,6 @@ def docstring_pairs() -> Iterator[Placed]:
     """The rejected answer is that to another question."""
     chats = list(docstring_chats())
     for index, (place, chat) in enumerate(chats):
-        (question, answer), other = chat["messages"], chats[index - len(chats) // 2][1]["messages"][1]
+        question, answer = chat["messages"]
+        other = chats[index - len(chats) // 2][1]["messages"][1]
         yield place, {"prompt": [question], "chosen": [answer], "rejected": [other]}

@@ -71,7 +71,8 @@ def _text_records(file: TextFile, sample_by: str) -> Iterator[Placed]:
     lines = ((line, text.rstrip()) for line, text in file.lines())
     same_row = {"line": lambda each: each[0], "paragraph": lambda each: not each[1], "document": lambda _: 0}
     for _, run in itertools.groupby(lines, same_row[sample_by]):
-        row, size = [], 0
+        row = []
+        size = 0
         for line, text in itertools.dropwhile(lambda each: not each[1], run):
             row.append((line, text))
             if (size := size + len(text) + 1) > 2 * MAX_ROW_CHARACTERS:

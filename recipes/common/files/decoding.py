@@ -30,9 +30,11 @@ class TextFile:
             raise Mistake(f"There is no encoding named {encoding!r}. Try utf-8, cp1252 or gbk.") from None
         match = _detect(_sample(path))
         if encoding and not (match and match.bom):
-            self.encoding, self.is_guess = encoding, False
+            self.encoding = encoding
+            self.is_guess = False
         elif match:
-            self.encoding, self.is_guess = match.encoding, not match.bom and match.encoding != "utf_8"
+            self.encoding = match.encoding
+            self.is_guess = not match.bom and match.encoding != "utf_8"
         else:
             raise Mistake(f"{path}: the text is not UTF-8, UTF-16 or Windows-1252. {_FIX}")
 
@@ -55,14 +57,16 @@ class TextFile:
                 raise Mistake(f"{self.place(line)} or soon after: {error}. {_FIX}") from None
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        text, size = "", 0
+        text = ""
+        size = 0
         for line, piece in self.pieces():
             text, size = text + piece, size + least_size(piece)
             if size > MAX_ROW_CHARACTERS:
                 raise too_long(self.place(line))
             if piece.endswith("\n"):
                 yield line, text
-                text, size = "", 0
+                text = ""
+                size = 0
         if text:
             yield line, text
 

@@ -48,7 +48,9 @@ def json_records(file: TextFile) -> Iterator[Placed]:
         if not row:
             gap = part[: len(part) - len(part.lstrip(_BETWEEN_ROWS))]
             num_open_arrays += gap.count("[") - gap.count("]")
-            part, first_line, size = part[len(gap) :], line, 0
+            part = part[len(gap) :]
+            first_line = line
+            size = 0
             if part and part[0] != "{":
                 raise Mistake(
                     f'{file.place(line)}: a row must be an object such as {{"text": "..."}}, and this starts '

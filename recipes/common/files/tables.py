@@ -84,7 +84,8 @@ def _split(file: TextFile, lines: Iterator[_Line], header: _Header, tally: Tally
     """Each record's place and cells. A TSV is often written with no quoting, so a quote in it may be mere text."""
     taken: list[_Line] = []
     put_back: list[_Line] = []
-    separator, width = header.separator, len(header.names)
+    separator = header.separator
+    width = len(header.names)
 
     def feed() -> Iterator[str]:
         size = 0
@@ -101,7 +102,8 @@ def _split(file: TextFile, lines: Iterator[_Line], header: _Header, tally: Tally
             cells = None
         if not taken:
             return
-        place, texts = file.place(taken[0][0]), [text for _, text in taken if text.strip()]
+        place = file.place(taken[0][0])
+        texts = [text for _, text in taken if text.strip()]
         are_rows = width > 1 and all(text.count("\t") == width - 1 and text[0] != "\t" for text in texts)
         is_stray = cells is None or (are_rows and (len(texts) > 1 or len(cells) < width))
         is_speech = cells is None and len(texts) == 1 and texts[0].count('"') % 2 == 0  # as in: "Hi," she said

@@ -30,7 +30,8 @@ def shaped(records: Iterable[Placed], columns: Columns, tally: Tally) -> Iterato
     matches: list[Match] = []
     for place, record in records:
         if list(record) != names:
-            names, matches = list(record), columns.find(record, place)
+            names = list(record)
+            matches = columns.find(record, place)
         if not matches:
             raise columns.missing(record, place)
         match = _best(matches, record)
@@ -108,7 +109,8 @@ def _dialogue(cells: _Cells, place: str, asked: list[Message], answered: list[Me
     if answered[: len(asked)] == asked:
         answered = answered[len(asked) :]
     elif answered and answered[0]["role"] != "assistant" and asked[-1]["role"] != "assistant":
-        asked, answered = answered[:-1], answered[-1:]
+        asked = answered[:-1]
+        answered = answered[-1:]
     return _chat(cells, place, as_context(asked) + answered)
 
 

@@ -54,19 +54,22 @@ def _is_long(passage: Passage) -> bool:
 def _batches(texts: Iterable[Passage]) -> Iterator[list[Passage]]:
     """Runs of one kind of passage, large enough for the tokenizer's threads."""
     for _, run in itertools.groupby(texts, lambda each: (each.is_chat, each.answers is None, _is_long(each))):
-        batch, size = [], 0
+        batch = []
+        size = 0
         for passage in run:
             batch.append(passage)
             size += len(passage.text)
             if size >= _BATCH_CHARACTERS:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
         if batch:
             yield batch
 
 
 def _encoded(batch: list[Passage], tokenizer: PreTrainedTokenizerBase, max_length: int) -> Iterator[_Tokens]:
-    adds_special_tokens, has_answers = not batch[0].is_chat, batch[0].answers is not None
+    adds_special_tokens = not batch[0].is_chat
+    has_answers = batch[0].answers is not None
     is_long = _is_long(batch[0]) and tokenizer.is_fast  # the others give no offsets to join pieces by
     encoded = (
         {}
@@ -81,11 +84,13 @@ def _encoded(batch: list[Passage], tokenizer: PreTrainedTokenizerBase, max_lengt
     )
     for index, passage in enumerate(batch):
         if not is_long:
-            ids, spans = encoded["input_ids"][index], encoded["offset_mapping"][index] if has_answers else []
+            ids = encoded["input_ids"][index]
+            spans = encoded["offset_mapping"][index] if has_answers else []
         elif has_answers:  # what lies further on would be truncated
             tokens = pieces.tokens_in_pieces(passage.text, tokenizer, adds_special_tokens)
             start = list(itertools.islice(tokens, max_length + 1))
-            ids, spans = [token[0] for token in start], [token[1:] for token in start]
+            ids = [token[0] for token in start]
+            spans = [token[1:] for token in start]
         else:
             ids = [token[0] for token in pieces.tokens_in_pieces(passage.text, tokenizer, adds_special_tokens)]
         labels = None if passage.answers is None else _answer_labels(ids, spans, passage.answers)
@@ -108,7 +113,8 @@ def _answer_labels(ids: list[int], spans: list[tuple[int, int]], answers: list[r
 def _fitted(place: str, ids: list[int], labels: list[int] | None, max_length: int, tally: Tally) -> Iterator[Sequence]:
     if labels is None:
         # Neighbours share one token, so that every token is predicted exactly once.
-        labels, starts = ids, range(0, len(ids) - 1, max_length - 1)
+        labels = ids
+        starts = range(0, len(ids) - 1, max_length - 1)
         if len(starts) > 1:
             tally.add(f"split into sequences of {max_length} tokens", place)
     elif all(label == IGNORED for label in labels[1:max_length]):

@@ -52,7 +52,8 @@ class _Chat(NamedTuple):
 
     def passages(self) -> Iterator[Passage]:
         """An answer is what the template adds for an assistant's turn, beyond the prompt that asks for it."""
-        text, num_checked = "", 0
+        text = ""
+        num_checked = 0
         answers: list[range] = []
         dropped: set[str] = set()
         for turn, message in enumerate(self.messages):

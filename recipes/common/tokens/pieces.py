@@ -34,11 +34,13 @@ def tokens_in_pieces(text: str, tokenizer: PreTrainedTokenizerBase, add_special_
         return bisect.bisect_left(tokens, position, key=lambda token: token[1])
 
     yield from specials[:num_leading]
-    start, tokens = 0, encode(0)
+    start = 0
+    tokens = encode(0)
     while (end := start + PIECE_CHARACTERS) < len(text):
         seam = index_at(tokens, end - margin)
         yield from tokens[:seam]
-        start, following = end - 2 * margin, []
+        start = end - 2 * margin
+        following = []
         if seam < len(tokens):
             # Starting at a token keeps the two in step inside a long run of one character.
             start = tokens[index_at(tokens, start)][1]

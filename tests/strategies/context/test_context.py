@@ -34,13 +34,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from strategies.context import masks, tiles
 from strategies.context.exchange import Exchange
-from strategies.context.survey import Surveyor
-from strategies.layout import Layout
+from strategies.context.mixers import MixerFinder
+from strategies.mesh.layout import Layout
+from strategies.mesh.topology import Topology
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
-from strategies.topology import Topology
 from trainer_ext.config.options import ParallelOptions
-from trainer_ext.model.plan import plan_model
+from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.model.summary import describe
 
 pytestmark = pytest.mark.parity
@@ -247,10 +247,10 @@ def test_no_tensor_is_square_in_the_length_or_holds_whole_logits(name):
 
 def test_the_trial_at_the_start_catches_a_fault_on_the_last_rank():
     def build():
-        def forget_mixers(self, run=Surveyor.run):
+        def forget_mixers(self, run=MixerFinder.run):
             return dataclasses.replace(run(self), mixers=set())  # the convolution then starts anew at the cut
 
-        Surveyor.run = forget_mixers
+        MixerFinder.run = forget_mixers
         return tiny_model("lfm2", layer_types=["conv", "full_attention"], **TWO)
 
     assert_refused(Script(build), CP2, "gave other outputs or gradients")

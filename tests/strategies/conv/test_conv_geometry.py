@@ -6,15 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from strategies.conv.geometry import Window, halos, runs
-from strategies.layout import split_evenly
+from strategies.conv.geometry import SlidingKernel, halos, runs
+from strategies.mesh.layout import split_evenly
 
 
 def cases(count=1500):
     """A window, a width and a number of ranks such that each rank has an input and an output column."""
     draw = random.Random(0).randint
     for _ in range(count):
-        window = Window(draw(1, 8), draw(1, 5), draw(1, 4), draw(0, 9), draw(0, 9))
+        window = SlidingKernel(draw(1, 8), draw(1, 5), draw(1, 4), draw(0, 9), draw(0, 9))
         width, num_ranks = draw(1, 60), draw(1, 6)
         if min(width, window.output_width(width)) >= num_ranks:
             yield window, width, num_ranks
@@ -43,7 +43,7 @@ def test_a_frame_lands_on_the_ranks_outputs():
         shares = zip(split_evenly(width, num_ranks), split_evenly(window.output_width(width), num_ranks), strict=True)
         for columns, outputs in shares:
             padding, before, after = window.frame(columns, outputs)
-            local = Window(window.size, window.stride, window.dilation, padding, padding)
+            local = SlidingKernel(window.size, window.stride, window.dilation, padding, padding)
             assert min(padding, before, after) >= 0
             assert local.output_width(len(columns)) == before + len(outputs) + after
             assert [columns.start + tap for tap in taps(local, before)] == taps(window, outputs[0])
@@ -51,7 +51,7 @@ def test_a_frame_lands_on_the_ranks_outputs():
 
 @pytest.mark.parametrize(("size", "stride", "halo_widths"), [(1, 1, []), (3, 1, [1, 1]), (3, 2, [1]), (7, 2, [2, 3])])
 def test_a_resnets_layers_send_only_their_halos_and_crop_nothing(size, stride, halo_widths):
-    window = Window(size, stride, 1, size // 2, size // 2)
+    window = SlidingKernel(size, stride, 1, size // 2, size // 2)
     assert [len(halo.columns) for halo in halos(window, 64, 2)] == halo_widths
     for columns, outputs in zip(split_evenly(64, 2), split_evenly(64 // stride, 2), strict=True):
         assert window.frame(columns, outputs) == (size // 2, 0, 0)
@@ -61,7 +61,7 @@ def test_a_resnets_layers_send_only_their_halos_and_crop_nothing(size, stride, h
 def test_output_width_is_torchs(ceil_mode):
     for window, width, _ in cases(400):
         padding = min(window.left, window.size // 2)
-        pool = Window(window.size, window.stride, window.dilation, padding, padding)
+        pool = SlidingKernel(window.size, window.stride, window.dilation, padding, padding)
         if width + 2 * padding >= pool.extent:
             pooled = F.max_pool1d(torch.zeros(1, width), pool.size, pool.stride, padding, pool.dilation, ceil_mode)
             assert pool.output_width(width, ceil_mode) == pooled.shape[-1]

@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from strategies import registry
-from strategies.collectives import Group
 from strategies.conv.columns import WidthGroup
 from strategies.conv.strip import Strip, make_full
+from strategies.mesh.collectives import Group
 from strategies.refusal import Refusal
 
 

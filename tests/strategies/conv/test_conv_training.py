@@ -24,10 +24,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from strategies.conv.layers import is_convolutional, split_width
-from strategies.gradient_sync import complete_gradients
-from strategies.layout import Layout
-from strategies.placements import Placements
-from strategies.topology import Topology
+from strategies.mesh.layout import Layout
+from strategies.mesh.topology import Topology
+from strategies.parameters.gradient_sync import complete_gradients
+from strategies.parameters.placements import Placements
 
 pytestmark = pytest.mark.parity
 

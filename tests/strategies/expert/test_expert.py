@@ -26,10 +26,10 @@ from parity import (
 from ranks import run_ranks
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from strategies.collectives import GlooGroup
 from strategies.expert.dispatch import Unit
+from strategies.mesh.collectives import GlooGroup
 from strategies.ops.weight_gradients import WeightGradients
-from strategies.placements import local_part
+from strategies.parameters.placements import local_part
 from trainer_ext import load_lazily
 
 pytestmark = pytest.mark.parity

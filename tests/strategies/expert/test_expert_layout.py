@@ -7,7 +7,7 @@ import random
 import pytest
 
 from strategies.expert.shares import share_experts
-from strategies.layout import RANK_ORDERS, Layout
+from strategies.mesh.layout import RANK_ORDERS, Layout
 from trainer_ext.config.options import ParallelOptions, divisors
 
 

@@ -27,10 +27,10 @@ from parity import (
 from ranks import run_ranks
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from strategies.modules.stack import ModelStructure
 from strategies.offload.activations import ActivationOffload
-from strategies.stack import ModelStructure
 from trainer_ext import AutoParallelArguments, Refusal
-from trainer_ext.training import turns
+from trainer_ext.training.optimizers import bucketed_step
 
 ALL, MOST = {"offload": "optimizer,parameters,activations"}, {"offload": "optimizer,activations"}
 ZBV = PP2 | {"virtual_pp_degree": 2, "pipeline_schedule_mode": "ZBV"}
@@ -39,7 +39,7 @@ matrix = pytest.mark.memory_matrix
 
 
 def in_many_turns(trainer):
-    turns.TURN_BYTES = 5000
+    bucketed_step.TURN_BYTES = 5000
     trainer.train()
     return trainer.evaluate(text_rows(4))["eval_loss"]
 
@@ -140,7 +140,7 @@ def test_the_state_stays_on_the_host_and_checkpoints_go_both_ways(tmp_path):
     def resume(checkpoint, trainer):
         trainer.train(resume_from_checkpoint=str(tmp_path / checkpoint))
         moments = [state["exp_avg"] for state in trainer.optimizer.state.values()]
-        return [turns.is_offloaded(each) and each.is_cpu for each in moments]
+        return [bucketed_step.is_offloaded(each) and each.is_cpu for each in moments]
 
     def relay():
         first = script.but(run=functools.partial(resume, "twin/checkpoint-1"))

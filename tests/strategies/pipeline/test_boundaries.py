@@ -29,7 +29,7 @@ from parity import (
 from test_pipeline import record_transfers, replay, schedule
 
 from trainer_ext.config.options import ParallelOptions
-from trainer_ext.model.plan import plan_model
+from trainer_ext.model.planning.plan import plan_model
 
 pytestmark = pytest.mark.parity
 

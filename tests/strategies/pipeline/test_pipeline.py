@@ -34,9 +34,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from strategies.layout import Layout
+from strategies.mesh.layout import Layout
 from trainer_ext.config.options import ParallelOptions
-from trainer_ext.model.plan import plan_model
+from trainer_ext.model.planning.plan import plan_model
 
 pytestmark = pytest.mark.parity
 

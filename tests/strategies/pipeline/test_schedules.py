@@ -7,9 +7,9 @@ import xml.etree.ElementTree
 import pytest
 from ranks import ROOT
 
-from strategies.pipeline.jobs import ScheduleError, Shortcut, chunk_ranks
-from strategies.pipeline.program import build_program, forward_beat
-from strategies.pipeline.verifier import verify_alike, verify_compute, verify_transfers
+from strategies.pipeline.schedule.jobs import ScheduleError, Shortcut, chunk_ranks
+from strategies.pipeline.schedule.program import build_program, forward_beat
+from strategies.pipeline.schedule.verifier import verify_alike, verify_compute, verify_transfers
 from trainer_ext import Job, register, simulate_schedule
 from trainer_ext.cli import main
 

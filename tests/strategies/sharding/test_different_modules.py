@@ -8,8 +8,8 @@ import transformers
 from parity import ADAMW, PP2, STAGE1, STAGE2, STAGE3, Script, assert_matches_reference, collate, text_rows, tiny_model
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from strategies.modules.stack import ModelStructure
 from strategies.sharding.order import Pass
-from strategies.stack import ModelStructure
 
 pytestmark = pytest.mark.parity
 

@@ -28,7 +28,7 @@ from ranks import run_ranks
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from strategies.placements import local_part
+from strategies.parameters.placements import local_part
 
 pytestmark = pytest.mark.parity
 

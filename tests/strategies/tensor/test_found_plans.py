@@ -25,11 +25,11 @@ from parity import (
 from ranks import run_ranks
 from torch import nn
 
-from strategies.placements import Span
+from strategies.modules.stack import ModelStructure
+from strategies.parameters.placements import Span
 from strategies.refusal import Refusal
-from strategies.stack import ModelStructure
+from trainer_ext.model.planning.tensor_plan import plan_chooser
 from trainer_ext.model.summary import describe
-from trainer_ext.model.tensor_plan import plan_chooser
 
 pytestmark = pytest.mark.parity
 wide = pytest.mark.wide

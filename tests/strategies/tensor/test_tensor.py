@@ -24,11 +24,11 @@ from parity import (
 from ranks import run_ranks
 
 import trainer_ext
-from strategies.layout import Layout
+from strategies.mesh.layout import Layout
 from strategies.ops import cross_entropy
 from strategies.ops.functions import JoinAlong
 from trainer_ext.config.options import ParallelOptions
-from trainer_ext.model.plan import plan_model
+from trainer_ext.model.planning.plan import plan_model
 
 pytestmark = pytest.mark.parity
 

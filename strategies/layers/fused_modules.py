@@ -1,0 +1,138 @@
+"""Puts torch's fused kernels in place of norms and activations that models write out in several operations."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from strategies import compat
+from strategies.layers.linear import SplitLayer
+from strategies.ops.products import LayerState
+from strategies.trials.harness import is_close
+
+
+class _RMSNormOnCPU(torch.autograd.Function):
+    """There torch has no kernel, and its formula keeps two copies of the input and takes twice the passes."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.epsilon = epsilon
+        ctx.save_for_backward(inputs, weight, scale := _inverse_rms(inputs, epsilon))
+        return (inputs * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        inputs, weight, scale = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative
+            scale = _inverse_rms(inputs, ctx.epsilon)
+        scaled = grad * scale
+        terms = scaled * inputs
+        along = (terms * weight).mean(-1, keepdim=True) * scale.square()
+        return (scaled * weight).addcmul_(inputs, along, value=-1), terms.sum_to_size(weight.shape), None
+
+
+def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
+    return (inputs.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+
+
+_rms_norm_on_cpu = compat.eager_apply(_RMSNormOnCPU)
+
+
+class FusedRMSNorm(SplitLayer):
+    offset = 0.0
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        module: Any = self.module
+        weight = module._parameters["weight"]
+        is_wide = inputs.dtype.itemsize > 2
+        # Models differ in the dtype that they return for a mix, and 16 bits would lose a weight beside its offset.
+        if inputs.dtype != weight.dtype or (self.offset and not is_wide) or not compat.is_plain_tensor(inputs):
+            return type(module).forward(module, inputs)
+        epsilon = getattr(module, "variance_epsilon", None) or module.eps
+        weight = weight + self.offset if self.offset else weight
+        if is_wide and inputs.is_cpu and weight.ndim == 1 and not torch.compiler.is_compiling():
+            return _rms_norm_on_cpu(inputs, weight, epsilon)
+        if is_wide:
+            return F.rms_norm(inputs, weight.shape, weight, epsilon)
+        is_compiling = torch.compiler.is_compiling()
+        with torch.autocast(inputs.device.type, enabled=False) if is_compiling else compat.without_autocast():
+            return F.rms_norm(inputs, weight.shape, weight, epsilon)
+
+
+class FusedOffsetRMSNorm(FusedRMSNorm):
+    offset = 1.0
+
+
+class FusedTanhGELU(SplitLayer):
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return F.gelu(inputs, approximate="tanh")
+
+
+_CANDIDATES: dict[str, tuple[type[SplitLayer], ...]] = {
+    "RMSNorm": (FusedRMSNorm, FusedOffsetRMSNorm),
+    "GELU": (FusedTanhGELU,),
+}
+
+
+def use_fused_modules(model: nn.Module, state: LayerState) -> None:
+    """A name only suggests a kernel. A trial decides, once for each kind of module."""
+    chosen: dict[Any, type[SplitLayer] | None] = {}
+    for module in model.modules():
+        candidates = [each for word, some in _CANDIDATES.items() if word in type(module).__name__ for each in some]
+        # A class of the user's may do more than any trial shows.
+        if not candidates or "forward" in vars(module) or not type(module).__module__.startswith("transformers."):
+            continue
+        if (kind := kind_of(module)) not in chosen:
+            chosen[kind] = next((each for each in candidates if _computes_alike(module, each, state)), None)
+        if (fused := chosen[kind]) is not None:
+            module.forward = fused(module, state)  # type: ignore[assignment]
+
+
+def is_plain_rms_norm(module: nn.Module) -> bool:
+    is_named = "RMSNorm" in type(module).__name__ and type(module).__module__.startswith(("transformers.", "torch."))
+    return is_named and _computes_alike(module, FusedRMSNorm, None)
+
+
+def kind_of(module: nn.Module) -> tuple[Any, ...]:
+    """Equal for modules that differ only in their weights' values and their place in the model."""
+    return tuple(
+        (
+            type(each),
+            *((name, value) for name, value in vars(each).items() if _is_setting(name, value)),
+            *(parameter.shape for parameter in each.parameters(recurse=False)),
+        )
+        for each in module.modules()
+    )
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    return isinstance(value, int | float | str | None) and name not in ("layer_idx", "training")
+
+
+@torch.no_grad()
+def _computes_alike(module: nn.Module, candidate: Callable[..., Any], state: LayerState | None) -> bool:
+    parameters = dict(module.named_parameters())
+    forward = type(module).forward
+    if len(inspect.signature(forward).parameters) != 2 or parameters.keys() - {"weight"} or list(module.buffers()):
+        return False
+    generator = torch.Generator().manual_seed(0)
+    stand_in = copy.copy(module)
+    stand_in._parameters = {
+        name: nn.Parameter(torch.randn(each.shape, generator=generator, device="cpu"))
+        for name, each in parameters.items()
+    }
+    width = parameters["weight"].shape[-1] if parameters else 64
+    try:
+        # Small inputs show the epsilon, and large ones a clamp.
+        return all(
+            is_close(candidate(stand_in, state)(inputs), forward(stand_in, inputs), 1e-5)
+            for inputs in (
+                size * torch.randn(2, 3, width, generator=generator, device="cpu") for size in (1e-3, 1, 1e3)
+            )
+        )
+    except (AttributeError, KeyError, RuntimeError, TypeError):  # it isn't built as the kernel assumes
+        return False

@@ -1,0 +1,78 @@
+"""The hooks on a model's layers, and the order in which they run, whichever was registered first."""
+
+import enum
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+
+class Party(enum.Enum):
+    """Who has a hook on a layer."""
+
+    TOKEN_MAP = enum.auto()
+    SHARDING_ORDER = enum.auto()
+    FSDP2 = enum.auto()
+    CONTEXT = enum.auto()
+    SEQUENCE = enum.auto()
+    WITHIN_LAYER = enum.auto()
+    USER = enum.auto()  # and any library that we don't list
+    OFFLOAD = enum.auto()
+    WEIGHT_GUARD = enum.auto()
+
+
+BEFORE_LAYER = (
+    Party.TOKEN_MAP,  # drops the padding, before anybody divides the tokens among ranks
+    Party.SHARDING_ORDER,  # catches up with the collectives of layers that this rank skipped
+    Party.FSDP2,  # gathers the weights
+    Party.CONTEXT,  # keeps this rank's run of each row
+    Party.USER,
+    Party.SEQUENCE,  # keeps this rank's share of that run
+    Party.WITHIN_LAYER,  # tensor and context parallelism's work on the layer's own arguments and dropout
+    Party.WEIGHT_GUARD,  # pauses, for the layer's own code
+)
+AFTER_LAYER = (
+    Party.WEIGHT_GUARD,
+    Party.USER,
+    Party.WITHIN_LAYER,
+    Party.FSDP2,  # must see the real output, to hook its backward. Those below may return a lazy stand-in
+    Party.SEQUENCE,
+    Party.CONTEXT,
+    Party.TOKEN_MAP,
+    Party.OFFLOAD,
+)
+
+
+_places: weakref.WeakKeyDictionary[nn.Module, dict[int, int]] = weakref.WeakKeyDictionary()  # in those, by hook id
+
+
+def before_layer(layer: nn.Module, party: Party, hook: Callable[..., Any], **settings: bool) -> RemovableHandle:
+    """`settings` are those of `register_forward_pre_hook`."""
+    handle = layer.register_forward_pre_hook(hook, **settings)
+    _put_in_order(layer, layer._forward_pre_hooks, BEFORE_LAYER, handle.id, party)
+    return handle
+
+
+def after_layer(layer: nn.Module, party: Party, hook: Callable[..., Any], **settings: bool) -> RemovableHandle:
+    """`settings` are those of `register_forward_hook`."""
+    handle = layer.register_forward_hook(hook, **settings)
+    _put_in_order(layer, layer._forward_hooks, AFTER_LAYER, handle.id, party)
+    return handle
+
+
+def _put_in_order(layer: nn.Module, hooks: dict[int, Any], order: tuple[Party, ...], new: int, party: Party) -> None:
+    """The hooks of one party keep their order."""
+    places = _places.setdefault(layer, {})
+    for key in places.keys() - layer._forward_pre_hooks.keys() - layer._forward_hooks.keys():
+        del places[key]  # of hooks that were removed
+    places[new] = order.index(party)
+    if len(hooks) == 1:
+        return
+    for key in hooks.keys() - places.keys():
+        is_fsdp = str(getattr(hooks[key], "__module__", "")).startswith("torch.distributed.fsdp")
+        places[key] = order.index(Party.FSDP2 if is_fsdp else Party.USER)
+    # Inserted anew, since torch 2.11's compiler takes the order of insertion for the order of the calls.
+    for key in sorted(hooks, key=places.__getitem__):
+        hooks[key] = hooks.pop(key)

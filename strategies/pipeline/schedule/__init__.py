@@ -1,0 +1,1 @@
+"""Pipeline schedules as data: the built-in ones, their transfers, their proof and their timing."""

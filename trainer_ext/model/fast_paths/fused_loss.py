@@ -1,0 +1,100 @@
+"""Routes a causal language model's own loss through the head that builds no full logits."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from strategies.ops.logits import LazyLogits
+from strategies.strategy import SplitModel
+from strategies.tensors.host_copy import HostCopy
+
+
+class FusedLoss:
+    def __init__(self, split: SplitModel) -> None:
+        self.head = split.head
+        self.model = split.structure.model
+        self.core = split.structure.core
+        self._labels: HostCopy | None = None
+        self._is_shifted = False
+
+    @property
+    def is_upstreams(self) -> bool:
+        """Whether the model's loss is transformers' next-token cross-entropy."""
+        return (
+            hasattr(type(self.core), "loss_function")
+            and "_loss_function" not in vars(self.core)
+            and LOSS_MAPPING.get(getattr(self.core, "loss_type", ""), ForCausalLMLoss) is ForCausalLMLoss
+        )
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        if not self.is_upstreams:
+            yield
+            return
+        self.core.loss_function = self._loss
+        try:
+            with self.model.register_forward_pre_hook(self._note_labels, with_kwargs=True):
+                yield
+        finally:
+            self._labels = None
+            self._set_lazy(False)
+            del self.core._loss_function
+
+    @contextlib.contextmanager
+    def without_logits(self) -> Iterator[None]:
+        """For an evaluation that wants the loss alone."""
+        if self.head is None:
+            yield
+            return
+        self.head.is_for_loss_only = True
+        try:
+            with self.active():
+                yield
+        finally:
+            self.head.is_for_loss_only = False
+
+    def targets(self, ignore_index: int = -100) -> Tensor | None:
+        """The label that each position of the running forward predicts, on the CPU."""
+        if self._labels is None:
+            return None
+        labels = self._labels.get()
+        return labels if self._is_shifted else F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+
+    def _note_labels(self, _: Any, __: Any, kwargs: dict[str, Any]) -> None:
+        self._copy_labels(kwargs.get("labels"), kwargs.get("shift_labels"))
+        self._set_lazy(self._labels is not None)
+
+    def _copy_labels(self, labels: Any, shift_labels: Tensor | None) -> None:
+        self._is_shifted = shift_labels is not None
+        given = labels if shift_labels is None else shift_labels
+        is_per_token = isinstance(labels, Tensor) and labels.ndim == 2
+        self._labels = HostCopy(given) if is_per_token else None
+
+    def _set_lazy(self, is_lazy: bool) -> None:
+        """A loss that reads the logits would pay for the head twice, which only a split vocabulary repays."""
+        if self.head is not None:
+            self.head.is_lazy = is_lazy and (not self.head.was_read or self.head.state.group.size > 1)
+
+    def _loss(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        self._set_lazy(False)
+        if self._labels is None or not self._labels.is_of(labels if shift_labels is None else shift_labels):
+            self._copy_labels(labels, shift_labels)  # the model changed them on the way
+        targets = self.targets(ignore_index)
+        self._labels = None
+        if self.head is None or targets is None or not isinstance(logits, LazyLogits) or logits.spec.result is not None:
+            return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+        total, count = self.head.summed_loss(logits, targets, ignore_index)
+        return total / (max(count, 1) if num_items_in_batch is None else num_items_in_batch)

@@ -1,0 +1,160 @@
+"""Decides which work a training step may leave out, from the model and from what the user's code can see."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel, TrainingArguments
+
+from strategies import compat
+from strategies.layers.rotary import FusedRotary
+from strategies.modules.stack import ModelStructure, has_users_hooks
+from strategies.offload.activations import ActivationOffload
+from strategies.ops.attention import has_varlen_attention
+from strategies.ops.cross_entropy import has_fused_loss
+from strategies.ops.matmul import has_wide_products
+from strategies.refusal import Refusal
+from strategies.strategy import SplitModel
+from trainer_ext.config.options import ParallelOptions
+from trainer_ext.model.fast_paths.fused_loss import FusedLoss
+from trainer_ext.model.fast_paths.liger import make_room_for_liger
+from trainer_ext.model.fast_paths.token_mapper import TokenMapper
+from trainer_ext.model.fast_paths.token_trial import TokenVerdict, try_token_map
+from trainer_ext.model.quantization import quantized_layers
+
+_INSIST = "skip_padding=True turns it on"
+_PLAIN_TRAINS = (nn.Module.train, PreTrainedModel.train)  # they only set flags
+
+
+def autocast_dtype(args: TrainingArguments) -> torch.dtype | None:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
+
+
+def judge_tokens(structure: ModelStructure, skip_padding: bool | None, args: TrainingArguments) -> TokenVerdict:
+    """Before the model is split."""
+    verdict = try_token_map(structure, args.device if args.use_liger_kernel else torch.device("cpu"))
+    if any(packing.threshold for packing in quantized_layers(structure.model).values()):
+        reason = "its 8-bit layers look for outliers among all tokens"
+        verdict = TokenVerdict(verdict.attention, verdict.layers or reason, verdict.loss or reason)
+    if skip_padding and verdict.layers:
+        raise Refusal(
+            f"skip_padding=True cannot keep the result of {type(structure.core).__name__}: {verdict.layers}. "
+            "Leave it out."
+        )
+    return verdict
+
+
+@contextlib.contextmanager
+def _without_needless_train(model: nn.Module) -> Iterator[None]:
+    """`Trainer` calls `model.train()` for each micro-batch. Reading the flags costs far less than setting them."""
+    if "train" in vars(model):
+        yield
+        return
+
+    def train(mode: bool = True) -> nn.Module:
+        return model if mode is True and _is_all_training(model) else type(model).train(model, mode)
+
+    vars(model)["train"] = train
+    try:
+        yield
+    finally:
+        del vars(model)["train"]
+
+
+def _is_all_training(model: nn.Module) -> bool:
+    """And whether `train` would do nothing but say so again."""
+    modules: list[nn.Module | None] = [model]
+    for module in modules:  # the list grows on the way
+        if module is None:
+            continue
+        has_own_train = type(module).train not in _PLAIN_TRAINS or ("train" in vars(module) and module is not model)
+        if has_own_train or not module.training:
+            return False
+        modules += module._modules.values()
+    return True
+
+
+class FastPaths:
+    def __init__(
+        self,
+        split: SplitModel,
+        verdict: TokenVerdict,
+        options: ParallelOptions,
+        is_sharded: bool,
+        args: TrainingArguments,
+    ) -> None:
+        self.split = split
+        self.verdict = verdict
+        self.skip_padding = options.skip_padding
+        self.is_sharded = is_sharded
+        self.loss = FusedLoss(split)
+        self.rotary = FusedRotary([] if args.torch_compile or args.use_liger_kernel else split.structure.layers)
+        self.mapper = TokenMapper(split.structure, split.state.tokens, insists=bool(self.skip_padding))
+        offloads = "activations" in options.offloaded
+        self.offload = ActivationOffload(split.structure, split.placements.topology.device) if offloads else None
+        self._in_layers = [module for layer in split.structure.layers for module in layer.modules()]
+        self._maps_tokens = self._skips = self._casts_anew = False
+        self.begin_training = make_room_for_liger(split, args) if args.use_liger_kernel else lambda: None
+        dtype = autocast_dtype(args) or next(split.structure.model.parameters()).dtype
+        for passes in (has_wide_products, has_fused_loss, has_varlen_attention):  # not in the middle of a step
+            passes(split.placements.topology.device, dtype)
+
+    def why_padding_stays(self, has_own_loss: bool) -> str | None:
+        core = self.split.structure.core
+        if self.skip_padding is not None:
+            return None if self.skip_padding else "skip_padding is False"
+        if self.verdict.loss:
+            return self.verdict.loss
+        forward = getattr(core, "_original_forward", core.forward)  # below accelerate's autocast
+        if has_own_loss or not self.loss.is_upstreams or not forward.__module__.startswith("transformers."):
+            return f"your loss may read padded positions; {_INSIST}"
+        if self.split.dropouts.are_on:
+            return f"dropout would get other masks; {_INSIST}"
+        if has_users_hooks(self._in_layers):
+            return f"a hook in the layers would see other shapes; {_INSIST}"
+        return None
+
+    def begin_step(self, has_own_loss: bool, may_change_weights: bool) -> None:
+        """`may_change_weights`: the user's code runs in the middle of the step, and could write to `.data`."""
+        split = self.split
+        gradients = self.split.state.gradients
+        casts = self.split.state.casts
+        split.dropouts.refresh()
+        self._skips = self.why_padding_stays(has_own_loss) is None
+        config = split.structure.config
+        self._maps_tokens = (
+            not self.verdict.attention
+            and config._attn_implementation == "sdpa"
+            and (self._skips or not split.dropouts.are_in_attention)
+        )
+        # A user's loss may ask autograd for a weight's gradient, and a hook expects to see it.
+        may_stay_out = gradients.may_defer or (gradients.is_fused and not has_own_loss)
+        weights = [placement.tensor for placement in split.placements.parameters]
+        gradients.stays_out_of_graphs = may_stay_out and not compat.any_has_gradient_hooks(weights)
+        # A kept copy would undo sharding's saving.
+        casts.keeps_inputs = True
+        casts.keeps_weights = not self.is_sharded
+        self._casts_anew = may_change_weights
+
+    def finish_step(self) -> None:
+        state = self.split.state
+        state.gradients.stays_out_of_graphs = state.casts.keeps_inputs = state.casts.keeps_weights = False
+        state.casts.clear()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Around forward and backward."""
+        structure = self.split.structure
+        casts = self.split.state.casts
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_without_needless_train(structure.model))
+            stack.enter_context(self.loss.active())
+            stack.enter_context(self.rotary.active())
+            if self._maps_tokens:
+                stack.enter_context(self.mapper.active(self.loss.targets if self._skips else None))
+            if self.offload is not None:
+                stack.enter_context(self.offload.active())
+            for module in {structure.model, structure.base} if self._casts_anew else ():
+                stack.enter_context(module.register_forward_pre_hook(lambda *_: casts.clear()))
+            yield

@@ -1,0 +1,1 @@
+"""Refuses what would take one rank's part of a model for all of it."""

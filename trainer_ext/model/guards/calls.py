@@ -1,0 +1,174 @@
+"""Watches the calls of a split model: readies its weights, and refuses what would come out wrong."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
+
+from strategies.modules.stack import has_users_hooks
+from strategies.refusal import Refusal
+from strategies.strategy import Chunk
+from trainer_ext.model.fast_paths.compiling import CompiledForward
+from trainer_ext.model.guards.weight_guard import WeightGuard
+from trainer_ext.model.own_code import holders_of_own_code
+from trainer_ext.model.parallel_model import ParallelModel
+from trainer_ext.runtime.logs import logger
+
+
+class ModelCalls:
+    def __init__(self, parallel: ParallelModel) -> None:
+        self.parallel = parallel
+        self.layout = parallel.topology.layout
+        self.is_managed = False  # the trainer is running the model; otherwise a user called it directly
+        self._partial_outputs = parallel.plan.partial_outputs
+        self._depth = 0
+        self._guard: WeightGuard | None = None
+        self._guards: dict[Chunk, WeightGuard] = {}
+        self._own_code: set[nn.Module] | None = None  # the modules in which the guard stays on
+        self._layer_hooks: list[RemovableHandle] = []
+        self._num_pauses = 0
+        self._guards_model_only = False  # the code around the model's call is upstream's
+        if not self.layout.splits_model:
+            return
+        model = parallel.model
+        layers = set(parallel.split.structure.layers)
+        self._around_layers = {model, *(m for m in model.modules() if not layers.isdisjoint(m.modules()))}
+        for module in dict.fromkeys([model, *(m for m in model.modules() if isinstance(m, PreTrainedModel))]):
+            module.register_forward_pre_hook(self._enter, with_kwargs=True)
+            module.register_forward_hook(self._leave, always_call=True)
+
+    def run(self, chunk: Chunk, function: Callable[[], Any], *, is_guarded: bool) -> Any:
+        """Run `function`, which calls the model, with the weights of one chunk."""
+        parallel = self.parallel
+        parallel.gather_root_weights(chunk)
+
+        def guarded() -> Any:
+            if self.layout.splits_model and (self._find_own_code() or is_guarded):
+                kept = self._guards if outer_guard is None else {}  # a guard is not reentrant
+                self._guard = kept[chunk] = kept.get(chunk) or WeightGuard(parallel, chunk)
+            with self._guard or contextlib.nullcontext(), contextlib.nullcontext() if is_guarded else self.unguarded():
+                return function()
+
+        outer = (self._depth, self._num_pauses, self._guards_model_only)
+        outer_guard = self._guard
+        self._depth = 0
+        self._num_pauses = 0
+        self._guards_model_only = not is_guarded
+        self._guard = None
+        try:
+            with self.managed(), contextlib.ExitStack() as contexts:
+                for context in parallel.split.call_contexts:
+                    contexts.enter_context(context())
+                contexts.enter_context(chunk.without_foreign_weights())
+                return guarded()
+        finally:
+            self._depth, self._num_pauses, self._guards_model_only = outer
+            self._guard = outer_guard
+
+    @contextlib.contextmanager
+    def holding_no_weights(self, is_guarded: bool) -> Iterator[None]:
+        """For a user's code that runs on all stages at once, where each must refuse what another would."""
+        outer = self._num_pauses, self._guard
+        self._num_pauses, self._guard = 0, WeightGuard(self.parallel, None) if is_guarded else None
+        try:
+            with self._guard or contextlib.nullcontext():
+                yield
+        finally:
+            self._num_pauses, self._guard = outer
+
+    def forget_own_code(self) -> None:
+        """The user may have set a hook or a forward since we last looked."""
+        self._own_code = None
+
+    def warn_of_hooks(self) -> None:
+        """A hook may only be watching, so it is not refused. One that feeds the loss would get a part."""
+        for stack in self.parallel.plan.structure.stacks if self.parallel.plan.model_parallel else ():
+            for name, module in stack.named_modules():
+                if has_users_hooks([module]):
+                    logger.warning_once(  # type: ignore[attr-defined]
+                        f"The forward hook on layer {name} sees this rank's stage, heads or tokens only. If your loss "
+                        "uses what it captures, use sharding in place of tensor, context and pipeline parallelism."
+                    )
+                    return
+
+    @contextlib.contextmanager
+    def managed(self) -> Iterator[None]:
+        before = self.is_managed
+        self.is_managed = True
+        try:
+            yield
+        finally:
+            self.is_managed = before
+
+    @contextlib.contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """For our own work in the middle of a user's step."""
+        self._pause()
+        try:
+            yield
+        finally:
+            self._resume()
+
+    def _find_own_code(self) -> set[nn.Module]:
+        """The guard costs time in every torch call, so it pauses in transformers' own models, and in layers whose
+        weights are whole as they run."""
+        if self._own_code is not None:
+            return self._own_code
+        placements = self.parallel.placements
+        self._own_code = holders_of_own_code(self.parallel.model)
+        while self._layer_hooks:
+            self._layer_hooks.pop().remove()
+        for layer in self.parallel.split.structure.layers if self._own_code else ():
+            is_compiled = isinstance(vars(layer).get("forward"), CompiledForward)  # a guard would break its graph
+            if layer not in self._own_code or is_compiled or not any(p.splits for p in placements.within(layer)):
+                self._layer_hooks += [
+                    layer.register_forward_pre_hook(self._pause),
+                    layer.register_forward_hook(self._resume, prepend=True, always_call=True),
+                ]
+        return self._own_code
+
+    def _pause(self, *_: Any) -> None:
+        self._num_pauses += 1
+        if self._num_pauses == 1 and self._guard is not None:
+            self._guard.pause()
+
+    def _resume(self, *_: Any) -> None:
+        self._num_pauses -= 1
+        if self._num_pauses == 0 and self._guard is not None:
+            self._guard.resume()
+
+    def _enter(self, module: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
+        self._depth += 1
+        if module not in (self._own_code or ()):
+            self._pause()
+        elif self._guards_model_only and self._depth == 1:
+            self._resume()
+        if module in self._around_layers:  # a tower is whole
+            self._refuse_partial_outputs(getattr(module, "config", None), kwargs)
+        if self.is_managed or self._depth > 1:
+            return
+        if self.layout.pipeline > 1:
+            raise Refusal(
+                "This rank holds one stage of the model, which cannot run by itself. Call trainer.generate, "
+                "trainer.predict or trainer.evaluate on all ranks."
+            )
+        self.parallel.gather_root_weights(self.parallel.chunks[0])
+
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        self._depth -= 1
+        if module not in (self._own_code or ()):
+            self._resume()
+        elif self._guards_model_only and self._depth == 0:
+            self._pause()
+        if not self.is_managed and self._depth == 0:
+            self.parallel.release()
+
+    def _refuse_partial_outputs(self, config: Any, kwargs: dict[str, Any]) -> None:
+        for name, instead in self._partial_outputs.items():
+            if getattr(config, name, False) if kwargs.get(name) is None else kwargs[name]:
+                who = "The call of the model" if self._depth == 1 else "The model's own forward"
+                who = "The model's configuration" if getattr(config, name, False) else who
+                raise Refusal(f"{who} sets {name}=True, and a rank would see only its own part. Use {instead}.")

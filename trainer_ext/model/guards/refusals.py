@@ -1,0 +1,103 @@
+"""What the trainer patches on a user's model, beside the strategies' layers. docs/architecture.md lists every patch."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from strategies import compat
+from strategies.parameters.placements import Placements, named_slots
+from strategies.refusal import Refusal
+
+_MERGES = ("merge_and_unload", "merge_adapter", "unload", "add_weighted_adapter")
+
+
+class Gathered(dict[str, Tensor]):
+    """Full tensors, which `save_pretrained` may write even though the model is split."""
+
+
+def drop_hub_kernels(model: nn.Module) -> None:
+    """On every layout, so that all compute alike. Each switch between training and evaluation would put kernels
+    for full weights over the split layers, and a kernel may read weights that sharding has not gathered."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.use_kernels = False
+
+
+def mark_as_split(model: nn.Module, placements: Placements) -> None:
+    """Mend or refuse what assumes that this rank has the full model."""
+    for module in model.modules():
+        own = vars(module)
+        held = placements.within(module)
+        if module is model or isinstance(module, PreTrainedModel):
+            own["_is_split"] = True
+        if hasattr(type(module), "save_pretrained"):
+            shapes = {name: placements[slot].shape for name, slot in named_slots(module)}
+            own["save_pretrained"] = functools.partial(_save_if_full, module, shapes)
+        if isinstance(module, PreTrainedModel):
+            own["resize_token_embeddings"] = _refuse_resize
+            if any(parameter.is_meta for parameter in module.parameters()):
+                _pin_device(module, placements.topology.device)
+        if hasattr(type(module), "inject_adapter"):  # a peft method, to which its PeftModel hands these calls
+            own.update({name: functools.partial(_refuse_merge, name) for name in _MERGES if hasattr(module, name)})
+        is_cut = any(p.splits for p in held)
+        is_absent = not all(placements.is_held(p) for p in held if p.is_parameter)
+        # A DTensor says that it is a part. peft asks a module on another stage for its keys.
+        if is_cut or (is_absent and "_is_split" in own):
+            own["state_dict"] = _refuse_state_dict
+        if is_cut or is_absent or module is model or any(p.sharded_over for p in held):
+            own["__deepcopy__"] = own["__reduce_ex__"] = _refuse_copy
+
+
+def is_split(model: nn.Module) -> bool:
+    return any("_is_split" in vars(module) for module in model.modules())
+
+
+def _pin_device(model: nn.Module, device: torch.device) -> None:
+    """`model.device` is that of the first parameter, which on a later stage is a meta tensor."""
+    cls = type(model)
+    # Under the same names, by which transformers looks a model's class up.
+    body = {"device": device, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    model.__class__ = type(cls.__name__, (cls,), body)
+
+
+def _save_if_full(model: Any, shapes: dict[str, torch.Size], *args: Any, **kwargs: Any) -> None:
+    state = kwargs.get("state_dict")
+    is_full = bool(state) and all(
+        compat.is_plain_tensor(tensor) and not tensor.is_meta and tensor.shape == shapes.get(name)
+        for name, tensor in kwargs["state_dict"].items()
+    )
+    if not (is_full or isinstance(state, Gathered)):
+        raise Refusal(
+            "This rank holds a part of the model, so save_pretrained would write a broken one. Call "
+            "trainer.save_model(folder) on all ranks."
+        )
+    type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _refuse_state_dict(*_: Any, **__: Any) -> Any:
+    raise Refusal(
+        "This rank holds a part of the model, so its state dict would pass parts off as whole tensors. Call "
+        "trainer.accelerator.get_state_dict(model) or trainer.save_model(folder) on all ranks."
+    )
+
+
+def _refuse_copy(*_: Any) -> Any:
+    raise Refusal(
+        "This rank holds a part of the model, which cannot be copied or pickled. Copy the model before you build the "
+        "trainer, and bring the copy up to date on all ranks with "
+        "copy.load_state_dict(trainer.accelerator.get_state_dict(model))."
+    )
+
+
+def _refuse_merge(name: str, *_: Any, **__: Any) -> Any:
+    raise Refusal(
+        f"This rank holds a part of the model, and {name} needs all of it. Call trainer.save_model(folder) on all "
+        f"ranks, load the base model anew, and call peft.PeftModel.from_pretrained(base, folder).{name}(...)."
+    )
+
+
+def _refuse_resize(*_: Any, **__: Any) -> Any:
+    raise Refusal("The model is split already. Call resize_token_embeddings before you build the trainer.")

@@ -1,0 +1,1 @@
+"""Chooses the strategies for a transformers model and a layout, and refuses what cannot work."""

@@ -1,0 +1,1 @@
+"""The small model and the tiny input that trials run on."""

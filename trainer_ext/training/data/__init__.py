@@ -1,0 +1,1 @@
+"""Deals the batches that one process would see to the replicas."""

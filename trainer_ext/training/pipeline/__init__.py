@@ -1,0 +1,1 @@
+"""Runs the trainer's steps, evaluation and generation through a pipeline's stages."""

@@ -1,0 +1,184 @@
+"""Lets all stages run the same code at the same time, without gradients: a call of the model passes through the chunks
+in turn, and every stage gets its result. One stage works at a time, but the code may do anything with that result."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from strategies import compat
+from strategies.compat import tree_flatten, tree_map_only, tree_unflatten
+from strategies.mesh.topology import Topology
+from strategies.pipeline.executor import Executor, Outgoing
+from strategies.pipeline.record import LossPattern, MicroBatchRecord, ModelCall
+from strategies.pipeline.schedule.jobs import Job
+from strategies.pipeline.schedule.program import forward_beat
+from strategies.refusal import Refusal
+from trainer_ext.model.guards.calls import ModelCalls
+from trainer_ext.runtime.rng import RngState
+from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, is_in_chunk
+from trainer_ext.training.pipeline.stage_cache import StageCache
+
+
+class ForwardWork:
+    """An executor's worker for a pipeline without backward."""
+
+    def __init__(
+        self, forward: Callable[[Job, MicroBatchRecord | None, dict[Any, Tensor]], tuple[MicroBatchRecord, Outgoing]]
+    ) -> None:
+        self._forward = forward
+
+    def forward(self, job: Job, record: Any, received: dict[Any, Tensor]) -> tuple[Any, Outgoing]:
+        return self._forward(job, record, received)
+
+    def backward(self, job: Job, outputs: list[Tensor], gradients: list[Tensor]) -> None:
+        raise TypeError(f"{job} is in a schedule of forwards")
+
+    def backward_weight(self, job: Job) -> None:
+        raise TypeError(f"{job} is in a schedule of forwards")
+
+
+class AllStagesForward:
+    """Of one model that a pipeline cuts."""
+
+    def __init__(self, calls: ModelCalls) -> None:
+        self.calls = calls
+        self.parallel = calls.parallel
+        self.topology = calls.parallel.topology
+        self.pipeline = calls.parallel.pipeline
+        self.habits = LossPattern()
+        self.seeds: Callable[[], object] = lambda: None  # of a call's dropout
+        # Told of a call's arguments before it runs, and given a generation to run.
+        self.on_call: Callable[[tuple[Any, ...], dict[str, Any]], None] | None = None
+        self.on_generate: Callable[[Callable[[], Any]], Any] | None = None
+        self.is_active = self._is_in_unit = False
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        if self.is_active:
+            yield
+            return
+        anatomy = self.pipeline.survey.anatomy
+        outside_layers = anatomy.units.keys() - anatomy.output_lengths.keys()
+        with compat.calls_through(anatomy.hosts, self._call), compat.calls_through(outside_layers, self._call_unit):
+            self.is_active = True
+            try:
+                yield
+            finally:
+                self.is_active = False
+
+    def stay_active(self) -> None:
+        self._activity = self.active()
+        self._activity.__enter__()
+
+    def gather_root_weights(self) -> None:
+        for chunk in self.parallel.chunks.values():
+            self.parallel.gather_root_weights(chunk)
+
+    @contextlib.contextmanager
+    def _managed(self) -> Iterator[None]:
+        # Weights that were first gathered in inference mode could never be trained.
+        released = contextlib.nullcontext() if self.calls.is_managed else self.parallel.released_after()
+        with self.calls.unguarded(), torch.inference_mode(False), torch.no_grad(), released:
+            yield
+
+    def _call(self, host: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_in_chunk():
+            return run(*args, **kwargs)
+        if self.on_call is not None:
+            self.on_call(args, kwargs)
+        cache = StageCache(kwargs, self.pipeline.windows)
+        seed = self.seeds()
+        with self._managed():
+            while True:
+                record, result = self._pass_through(host, args, kwargs, cache, seed)
+                # What the modules returned is of no use to the other stages.
+                record.rng_state = None
+                record.calls = [ModelCall(0, None, token_shape=c.token_shape) for c in record.calls]
+                record, result = from_stage(
+                    self.topology, self.parallel.last_stage, (record, cache.removed_from(result))
+                )
+                if record.refusal:
+                    raise Refusal(record.refusal)
+                if not record.is_spoiled:
+                    cache.mirror(record.notes, record.calls[0].token_shape, self.topology)
+                    return cache.restored_to(result)
+                before = self.habits
+                self.habits = self.habits | LossPattern(readers=record.lessons.readers)
+                if cache.is_given or self.habits == before:
+                    raise Refusal(
+                        "This call needs a result from inside another pipeline stage, and cannot be run again, as it "
+                        "has filled its cache. Pass use_cache=False."
+                    )
+
+    def _pass_through(
+        self, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cache: StageCache, seed: object
+    ) -> tuple[MicroBatchRecord, Any]:
+        """The record and the result, on the last stage."""
+        topology = self.topology
+        stage_of = self.pipeline.stage_of
+        runner = ChunkRunner([self.calls], self.habits, is_guarded=False, sends_more=True)
+        last = (MicroBatchRecord(), None)
+
+        def forward(
+            job: Job, record: MicroBatchRecord | None, received: dict[Any, Tensor]
+        ) -> tuple[MicroBatchRecord, Outgoing]:
+            nonlocal last
+            record = record or MicroBatchRecord(RngState.capture(topology.device))
+            # A model may add to a mapping that it is given.
+            own_args, own_kwargs = tree_map_only(Tensor, lambda tensor: tensor, (args, kwargs))
+            with cache.seen_by(job.chunk, record.notes):
+                call = functools.partial(host, *own_args, **own_kwargs)
+                passage, result = runner.run(job.chunk, call, record, received, lambda _: seed)
+            last = record, result
+            return record, passage.outgoing
+
+        executor = Executor(stage_of, topology, ForwardWork(forward), has_backward=False)
+        executor.run(
+            job
+            for beat in range(len(stage_of))
+            for job in forward_beat(stage_of, topology.pipeline.rank, beat, range(1))
+        )
+        return last
+
+    def _call_unit(self, unit: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Outside the model's forward, as `generate` calls a vision tower. The first stage that holds it runs it."""
+        owners = [window.chunk for window in self.pipeline.windows if unit in window.own]
+        if is_in_chunk() or self._is_in_unit or not owners or next(unit.parameters(), None) is None:
+            return run(*args, **kwargs)
+        self._is_in_unit = True
+        result = None
+        try:
+            with self._managed(), torch.random.fork_rng([self.topology.device] * (self.topology.device.type != "cpu")):
+                if (chunk := self.parallel.chunks.get(owners[0])) is not None:
+                    result = self.calls.run(chunk, functools.partial(run, *args, **kwargs), is_guarded=False)
+                return from_stage(self.topology, self.pipeline.stage_of[owners[0]], result)
+        finally:
+            self._is_in_unit = False
+
+
+def from_stage(topology: Topology, stage: int, value: Any) -> Any:
+    """That stage's `value`. The structure goes over the CPU group, and the tensors between the devices."""
+    is_source = topology.pipeline.rank == stage
+    layout = topology.layout
+    leaves, structure = tree_flatten(value if is_source else None)
+    shapes = [_Shape(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    source = layout.rank_at(layout.model_axes, pipeline=stage)
+    shapes, structure = tree_flatten(topology.cpu_model.broadcast_object(tree_unflatten(shapes, structure), source))
+    for index, leaf in enumerate(shapes):
+        if isinstance(leaf, _Shape):
+            own = leaves[index].to(topology.device) if is_source else leaf.empty(topology.device)
+            shapes[index] = topology.pipeline.broadcast(own.contiguous(), stage)
+    return tree_unflatten(shapes, structure)
+
+
+class _Shape:
+    def __init__(self, shape: torch.Size, dtype: torch.dtype) -> None:
+        self.shape = shape
+        self.dtype = dtype
+
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=device)

@@ -1,0 +1,182 @@
+"""Runs a function that calls the model, such as the trainer's step, as one chunk of a pipeline sees it."""
+
+import copy
+import functools
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from strategies.compat import tree_flatten, tree_leaves, tree_unflatten
+from strategies.pipeline.chunk_pass import Arguments, ChunkPass, Key
+from strategies.pipeline.record import LossPattern, MicroBatchRecord, ModelCall
+from strategies.pipeline.remote_tensor import RemoteReads, remote_tensors_in
+from strategies.refusal import PipelineRefusal, Refusal
+from strategies.tensors.host_copy import known_values, note_values
+from trainer_ext.model.guards.calls import ModelCalls
+from trainer_ext.runtime.rng import RngScope, RngState
+
+_PLAIN = (Tensor, bool, int, float, str, type(None))
+
+
+@dataclass
+class Rehearsal:
+    """What a loss whose calls depend on each other did when all stages ran it together."""
+
+    rng_state: RngState | None = None  # at its start
+    arguments: list[Arguments] = field(default_factory=list)  # of each call
+    generations: list[tuple[Any, RngState]] = field(default_factory=list)  # each result, and the state after it
+
+
+class ChunkRunner:
+    """A `Refusal` is noted in the record and not raised, so that the other stages hear of it and don't wait."""
+
+    def __init__(
+        self, models: Sequence[ModelCalls], habits: LossPattern, is_guarded: bool, sends_more: bool = False
+    ) -> None:
+        """The first of `models` is the one whose weights `is_guarded` is about."""
+        self.models = models
+        self.habits = habits
+        self.is_guarded = is_guarded
+        self.sends_more = sends_more
+        self.parallel = models[0].parallel
+        self.device = models[0].parallel.topology.device
+
+    def run(
+        self,
+        chunk: int,
+        function: Callable[[], Any],
+        record: MicroBatchRecord,
+        received: dict[Key, Tensor],
+        seeds: Callable[[int], object],
+        rehearsal: Rehearsal | None = None,
+    ) -> tuple[ChunkPass, Any]:
+        """`seeds` gives, for the number of a call, what seeds the RNG from its first layer on."""
+        windows = [calls.parallel.pipeline.windows[chunk] for calls in self.models]
+        listener = _Listener(self, chunk, seeds, rehearsal)
+        passage = ChunkPass(windows, self.habits, record, received, listener, self.sends_more)
+        if record.is_given_up:
+            return passage, None
+        for calls in self.models:
+            is_guarded = self.is_guarded and (calls is self.models[0] or calls.layout.tensor > 1)
+            function = functools.partial(calls.run, calls.parallel.chunks[chunk], function, is_guarded=is_guarded)
+        rng = RngScope(self.device)
+        result = None
+        rng.state = record.rng_state
+        try:
+            with rng.active():
+                result = passage.run(function)
+            if passage.missed_weights:
+                raise PipelineRefusal(
+                    f"This batch or this loss needs {passage.missed_weights[0]} on a pipeline stage that doesn't hold "
+                    "it."
+                )
+        except Refusal as refusal:
+            advice = f" Or use {self.parallel.plan.instead()}." * isinstance(refusal, PipelineRefusal)
+            record.refusal = record.refusal or f"{refusal}{advice}"
+            record.is_given_up = True
+        if record.is_given_up:
+            passage.outgoing.clear()
+        return passage, result
+
+
+class _Listener:
+    """Gives the user's code one stream of random numbers on all chunks, and each chunk's layers one of their own."""
+
+    def __init__(
+        self, runner: ChunkRunner, chunk: int, seeds: Callable[[int], object], rehearsal: Rehearsal | None
+    ) -> None:
+        self.runner = runner
+        self.chunk = chunk
+        self.seeds = seeds
+        self.rehearsal = rehearsal
+        self.num_generated = 0
+        self._is_in_layers = False
+
+    def begin_call(self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, Any]:
+        self._is_in_layers = False
+        arguments = (args, kwargs)
+        if number == 0:  # nothing has differed between the chunks yet
+            return arguments, (None, None)
+        if self.rehearsal is not None and number < len(self.rehearsal.arguments):
+            arguments = _as_rehearsed(arguments, self.rehearsal.arguments[number])
+        form, values = _fingerprint(arguments)
+        return arguments, (form, [*values, *(_switches(each.parallel.model) for each in self.runner.models)])
+
+    def enter_stack(self, number: int, call: ModelCall, hidden: Tensor) -> None:
+        device = self.runner.device
+        self.runner.models[call.model].parallel.split.state.tokens.enter(hidden.shape[:-1])
+        call.token_shape = tuple(hidden.shape[:-1])
+        if not self._is_in_layers:
+            self._is_in_layers = True
+            call.rng_state = call.rng_state or RngState.capture(device)
+            RngState.seeded(device, self.seeds(number), self.chunk).restore(device)
+
+    def end_call(self, number: int, call: ModelCall) -> None:
+        habits = self.runner.habits
+        if call.rng_state is not None and (number + 1 < habits.num_calls or habits.is_chained):
+            call.rng_state.restore(self.runner.device)
+
+
+def is_in_chunk() -> bool:
+    return RemoteReads.current is not None
+
+
+def is_in_last_chunk() -> bool:
+    return isinstance(passage := RemoteReads.current, ChunkPass) and passage.chunk == passage.last_chunk
+
+
+def rehearsed_generation() -> Any:
+    """Stands for `generate` in a chunk, which cannot wait for the others token by token."""
+    passage = RemoteReads.current
+    assert isinstance(passage, ChunkPass) and isinstance(passage.listener, _Listener)
+    listener = passage.listener
+    listener.num_generated += 1
+    if listener.rehearsal is None or listener.num_generated > len(listener.rehearsal.generations):
+        passage.give_up(LossPattern(num_generations=listener.num_generated, is_chained=True))
+    result, rng_state = listener.rehearsal.generations[listener.num_generated - 1]
+    rng_state.restore(listener.runner.device)
+    return fresh_copy(result)
+
+
+def fresh_copy(inputs: Any) -> Any:
+    """A loss may pop labels or mask tokens in place, and the next chunk must start from the same batch."""
+    copied = copy.deepcopy(inputs)
+    for name, value in inputs.items() if isinstance(inputs, Mapping) else ():
+        if isinstance(value, Tensor) and (on_host := known_values(value)) is not None:
+            note_values(copied[name], on_host)
+    return copied
+
+
+def _as_rehearsed(arguments: Arguments, rehearsed: Arguments) -> Arguments:
+    """A tensor with a gradient stays, since the rehearsed one has none."""
+    own, structure = tree_flatten(arguments)
+    others, other_structure = tree_flatten(rehearsed)
+    if structure != other_structure:
+        return arguments
+    pairs = zip(own, others, strict=True)
+    return tree_unflatten([a if getattr(a, "requires_grad", False) else b for a, b in pairs], structure)
+
+
+def _switches(model: nn.Module) -> tuple[bool, set[str]]:
+    """What a loss may set between calls, as it may choose an adapter by an earlier result."""
+    adapted = (each for each in model.modules() if "base_layer" in each._modules)
+    return model.training, {repr((each.disable_adapters, each.active_adapters)) for each in adapted}
+
+
+def _fingerprint(arguments: Arguments) -> tuple[Any, Any]:
+    """Of their form, and of their values. Before the last chunk, earlier calls have returned zeros, so arguments that
+    depend on those differ between the chunks."""
+    leaves = tree_leaves(arguments)
+    if remote_tensors_in(leaves) or not all(isinstance(leaf, _PLAIN) for leaf in leaves):
+        raise PipelineRefusal(
+            "A call of the model after the first takes a cache, or embeddings that the loss made itself, and a stage "
+            "has only its own part of those. Pass token ids."
+        )
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    form = [(tuple(each.shape), each.dtype, each.requires_grad) for each in tensors], torch.is_grad_enabled()
+    sums = (zlib.crc32(each.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data) for each in tensors)
+    return (form, list(arguments[1])), [*sums, *(repr(leaf) for leaf in leaves if not isinstance(leaf, Tensor))]

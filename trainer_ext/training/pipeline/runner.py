@@ -1,0 +1,133 @@
+"""The trainer's way into a pipeline: a step's micro-batches, an evaluation batch, or code for all stages at once."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+from transformers import Trainer
+
+from strategies.pipeline.executor import Executor
+from strategies.pipeline.record import LossPattern
+from trainer_ext.model.guards.calls import ModelCalls
+from trainer_ext.training.accelerator import ReplicaAccelerator
+from trainer_ext.training.data.dataloader import ReplicaLoader
+from trainer_ext.training.pipeline.all_stages import AllStagesForward, from_stage
+from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, fresh_copy, is_in_last_chunk
+from trainer_ext.training.pipeline.evaluation import Batch, ReadingAhead, Stream
+from trainer_ext.training.pipeline.training import Findings, TrainingWork, in_lockstep, rehearse
+from trainer_ext.training.trl_rules import TrlRules
+
+Logs = list[dict[str, float]]
+
+
+class Pipeline:
+    def __init__(
+        self, trainer: Trainer, accelerator: ReplicaAccelerator, calls: ModelCalls, frozen: list[AllStagesForward]
+    ) -> None:
+        """`frozen` are the other models that are cut into the same chunks, and more may join it."""
+        self.trainer = trainer
+        self.state = accelerator.step_state
+        self.rng = accelerator.rng_tracker.replica
+        self.parallel = calls.parallel
+        self.topology = calls.parallel.topology
+        self.frozen = frozen
+        self.lockstep = AllStagesForward(calls)
+        self.trl = TrlRules(trainer)
+        self._held_logs: Logs | None = None  # what a loss logs inside a chunk
+        self.last_executor: Executor | None = None
+        self._stream: Stream | None = None
+        self.forget_habits()
+
+    def forget_habits(self) -> None:
+        """The loss may have changed."""
+        self._training = LossPattern(shortcuts=self.parallel.pipeline.survey.habits.shortcuts)
+        self._evaluation: dict[Any, LossPattern] = {}
+
+    def train(self, step: Callable[[int], Tensor], count: int, is_guarded: bool) -> tuple[Findings, Logs]:
+        """Forward and backward of `count` micro-batches."""
+        habits = self._training
+        rehearsals = []
+        for index in range(count) if habits.is_chained else ():
+            with self._holding_logs(), self.trl.metrics_restored(), self.together(index, is_guarded):
+                rehearsals.append(rehearse(self._models, habits, functools.partial(step, index)))
+        work = TrainingWork(self._runner(habits, is_guarded), step, self.rng, self._key, rehearsals)
+        strategy = self.parallel.pipeline
+        self.last_executor = Executor(strategy.stage_of, self.topology, work)
+        with self._holding_logs() as logs:
+            self.last_executor.run(strategy.program(count, habits.shortcuts)[self.topology.pipeline.rank])
+        return work.findings, logs
+
+    def learn(self, findings: Findings) -> None:
+        """Collective. Raises what a chunk refused."""
+        self._training = findings.settle(self._training, self.topology, self.parallel.plan.instead())
+
+    def predict(self, kind: Any, step: Callable[[Any], Any], inputs: Any, is_guarded: bool) -> Any:
+        """Every stage gets `step(inputs)`. Steps of one `kind` call the model alike. Collective."""
+        stream = self._stream
+        if stream is None or not stream.batches or stream.batches[0].inputs is not inputs or stream.is_served:
+            stream = Stream([Batch(inputs, self.state.batch)])
+
+        def run(batch: Batch) -> Any:
+            with self.state.restored(), self._holding_logs() as logs:
+                self.state.batch = batch.info
+                return step(fresh_copy(batch.inputs)), logs
+
+        while not (habits := self._evaluation.setdefault(kind, LossPattern())).is_chained:
+            restore_metrics = self.trl.saved_metrics()
+            result, findings = stream.run_due(self._runner(habits, is_guarded), run, self.rng, self._key)
+            if not self.topology.cpu_world.any([findings.has_news])[0]:
+                result, logs = from_stage(self.topology, self.parallel.last_stage, result)
+                if len(stream.batches) == 1:
+                    self._share_rng_state()
+                for entry in logs:
+                    self.trainer.log(entry)
+                return result
+            stream.restart(self.rng)
+            restore_metrics()
+            self._evaluation[kind] = findings.settle(habits, self.topology, self.parallel.plan.instead())
+            self._share_rng_state()
+        with self.together(0, is_guarded):
+            return step(inputs)
+
+    def holds(self, entry: dict[str, float]) -> bool:
+        """Whether a loss logs this inside the pipeline. What its last chunk logs reaches all ranks later."""
+        if self._held_logs is not None and is_in_last_chunk():
+            self._held_logs.append(entry)
+        return self._held_logs is not None
+
+    def reading_ahead(self, loader: ReplicaLoader) -> Any:
+        return ReadingAhead(loader, len(self.parallel.split.chunks), functools.partial(setattr, self, "_stream"))
+
+    @contextlib.contextmanager
+    def together(self, micro_batch: int, is_guarded: bool = False) -> Iterator[None]:
+        """Inside, all stages run the same code, and each gets what a model returns, without a gradient."""
+        with self.rng.active(), in_lockstep(self._models, self._key, micro_batch, is_guarded):
+            yield
+
+    @property
+    def _models(self) -> list[AllStagesForward]:
+        return [self.lockstep, *self.frozen]
+
+    @property
+    def _key(self) -> object:
+        return self.trainer.args.seed, self.trainer.state.global_step, self.topology.batch.rank
+
+    def _runner(self, habits: LossPattern, is_guarded: bool) -> ChunkRunner:
+        return ChunkRunner([each.calls for each in self._models], habits, is_guarded)
+
+    def _share_rng_state(self) -> None:
+        """Only the first chunk's stage has followed it through the batches."""
+        layout = self.topology.layout
+        first = layout.rank_at(layout.model_axes, pipeline=self.parallel.split.chunks[0].stage)
+        self.rng.state = self.topology.cpu_model.broadcast_object(self.rng.state, first)
+
+    @contextlib.contextmanager
+    def _holding_logs(self) -> Iterator[Logs]:
+        before = self._held_logs
+        self._held_logs = []
+        try:
+            yield self._held_logs
+        finally:
+            self._held_logs = before

@@ -1,0 +1,186 @@
+"""Training under a pipeline: the trainer's own step function, seen through each chunk's window.
+
+What a loss needs is learned as it runs. A step in which a chunk lacked something is completed with zeros, so that no
+rank is left waiting, and is then dropped and run again.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from strategies.compat import tree_map_only
+from strategies.mesh.topology import Topology
+from strategies.ops.weight_gradients import Deferred
+from strategies.pipeline.chunk_pass import Leave
+from strategies.pipeline.executor import Outgoing
+from strategies.pipeline.record import LossPattern, MicroBatchRecord
+from strategies.pipeline.schedule.jobs import Job
+from strategies.refusal import Refusal, refuse
+from trainer_ext.runtime.rng import RngScope, RngState
+from trainer_ext.training.pipeline.all_stages import AllStagesForward
+from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, Rehearsal, fresh_copy
+
+
+class Findings:
+    """What the micro-batches that have passed the last chunk showed."""
+
+    def __init__(self) -> None:
+        self.lessons = LossPattern()
+        self.is_spoiled = False
+        self.refusal: str | None = None
+
+    def add(self, record: MicroBatchRecord) -> None:
+        self.lessons |= record.lessons
+        self.is_spoiled |= record.is_spoiled
+        self.refusal = self.refusal or record.refusal
+
+    @property
+    def has_news(self) -> bool:
+        return self.is_spoiled or self.refusal is not None or self.lessons != LossPattern()
+
+    def settle(self, habits: LossPattern, topology: Topology, instead: str) -> LossPattern:
+        """What all ranks know now. Collective."""
+        everyones = topology.cpu_world.all_gather_object(self)
+        refuse(each.refusal for each in everyones if each.refusal)
+        learned = functools.reduce(LossPattern.__or__, (each.lessons for each in everyones), habits)
+        if learned == habits and any(each.is_spoiled for each in everyones):
+            raise Refusal(
+                "A later call of the model depends on an earlier one by more than the values of its arguments: by a "
+                f"gradient, a branch, or state that the loss keeps. A pipeline cannot follow that. Use {instead}."
+            )
+        return learned
+
+
+class _Roots(torch.autograd.Function):
+    """One number from which backward reaches all of a chunk's outputs. Data parallelism hangs its hooks on it."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *outputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return outputs[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.gradients
+        ctx.gradients = None
+        return None, *gradients
+
+
+class TrainingWork:
+    """The executor's worker for one step. `step(micro_batch)` runs `training_step` and returns the loss that it asked
+    to run backward from. `key` must differ by step and by replica."""
+
+    def __init__(
+        self,
+        runner: ChunkRunner,
+        step: Callable[[int], Tensor],
+        rng: RngScope,
+        key: object,
+        rehearsals: Sequence[Rehearsal] = (),
+    ) -> None:
+        self.runner = runner
+        self.parallel = runner.parallel
+        self.step = step
+        self.rng = rng
+        self.key = key
+        self.rehearsals = rehearsals
+        self.findings = Findings()
+        self._ends: dict[tuple[int, int], tuple[Tensor | None, list[Tensor]]] = {}  # the loss, or where a chunk stopped
+        self._deferred: dict[tuple[int, int], Deferred] = {}
+
+    def forward(self, job: Job, record: Any, received: dict[Any, Tensor]) -> tuple[Any, Outgoing]:
+        _, micro_batch, chunk = job
+        rehearsal = self.rehearsals[micro_batch] if self.rehearsals else None
+        record = record or MicroBatchRecord(rehearsal.rng_state if rehearsal else self.rng.state)
+        has_turn = not record.is_given_up
+        step = functools.partial(self.step, micro_batch)
+        passage, loss = self.runner.run(chunk, step, record, received, lambda n: (self.key, micro_batch, n), rehearsal)
+        if chunk == min(self.parallel.chunks) and record.calls:
+            self.rng.state = record.calls[-1].rng_state or self.rng.state
+        if chunk == passage.last_chunk:
+            self.findings.add(record)
+        if has_turn and not record.refusal:
+            self._ends[micro_batch, chunk] = (None, passage.layer_outputs) if record.is_given_up else (loss, [])
+        return record, passage.outgoing
+
+    def backward(self, job: Job, outputs: list[Tensor], gradients: list[Tensor]) -> None:
+        if (end := self._ends.pop((job.micro_batch, job.chunk), None)) is None:
+            return
+        root, unfinished = end
+        chunk = self.parallel.chunks[job.chunk]
+        if unfinished:  # another replica may have gone on, and its backward needs this rank
+            outputs = unfinished
+            gradients = [each.new_zeros(each.shape) for each in unfinished]
+        if outputs:
+            root = _Roots.apply(gradients, *outputs)
+        elif root is None or not root.requires_grad:  # this batch met frozen weights alone; another's may not have
+            if not any(placement.tensor.requires_grad for placement in chunk.placements):
+                return
+            root = torch.zeros((), device=self.parallel.topology.device, requires_grad=True)
+        deferred: Deferred | None = None
+        if job.kind == "backward_input":
+            self._deferred[job.micro_batch, job.chunk] = deferred = []
+        self.parallel.backward(chunk, root, deferred=deferred)
+
+    def backward_weight(self, job: Job) -> None:
+        if (deferred := self._deferred.pop((job.micro_batch, job.chunk), None)) is not None:
+            self.parallel.backward_weights(self.parallel.chunks[job.chunk], deferred)
+
+
+@contextlib.contextmanager
+def in_lockstep(
+    models: Sequence[AllStagesForward], key: object, micro_batch: int, is_guarded: bool = False
+) -> Iterator[None]:
+    """For a user's code that may call any of `models`. A call's dropout is the one that it would get in a chunk."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as contexts:
+        for each in models:
+            each.seeds = lambda: (key, micro_batch, next(numbers))
+            contexts.enter_context(each.active())
+            contexts.enter_context(each.calls.managed())
+        contexts.enter_context(models[0].calls.holding_no_weights(is_guarded))
+        yield
+
+
+def rehearse(models: Sequence[AllStagesForward], habits: LossPattern, function: Callable[[], Any]) -> Rehearsal:
+    """Inside `in_lockstep`: runs a loss up to its last call, for the true arguments of all its calls."""
+    device = models[0].topology.device
+    is_generating = False
+    rehearsal = Rehearsal(RngState.capture(device))
+
+    def leave_if_complete() -> None:
+        if len(rehearsal.arguments) >= habits.num_calls and len(rehearsal.generations) >= habits.num_generations:
+            raise Leave
+
+    def on_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not is_generating:
+            rehearsal.arguments.append(tree_map_only(Tensor, lambda each: each.detach().clone(), (args, kwargs)))
+            leave_if_complete()
+
+    def on_generate(generate: Callable[[], Any]) -> Any:
+        nonlocal is_generating
+        is_generating = True
+        result = None
+        try:
+            result = generate()
+        finally:
+            is_generating = False
+        rehearsal.generations.append((fresh_copy(result), RngState.capture(device)))
+        leave_if_complete()
+        return result
+
+    try:
+        for each in models:
+            each.on_call = on_call
+            each.on_generate = on_generate
+        with contextlib.suppress(Leave):
+            function()
+    finally:
+        for each in models:
+            each.on_call = each.on_generate = None
+    return rehearsal
