@@ -29,7 +29,7 @@ CLEAN = {
     "a.csv": (CSV, ROWS),
     "a.jsonl": (JSONL, ROWS),
     "a.json": (json.dumps(ROWS, indent=2, ensure_ascii=False), ROWS),
-    "a.txt": ("Café “thé”\nNA\n  007\n", [{"text": "Café “thé”"}, {"text": "NA"}, {"text": "  007"}]),
+    "a.txt": ("Le café, le “thé”\nNA\n  007\n", [{"text": "Le café, le “thé”"}, {"text": "NA"}, {"text": "  007"}]),
 }
 SAVED = {
     "utf-8": str.encode,
@@ -98,25 +98,39 @@ def test_named_columns_and_encoding(read):
 
 
 @pytest.mark.parametrize(
-    "text", ["é", "£5 ", "¿Qué tal? ¡Muy bien!", "It\u2019s", "Ça a été déjà créé", "“CAFÉ” et thé", "ação, pão"]
+    ("text", "encoding"),
+    [
+        ("¿Qué tal? ¡Muy bien!", "cp1252"),
+        ("Ça a été déjà créé", "cp1252"),
+        ("ação, pão", "cp1252"),
+        ("It\u2019s", "cp1252"),
+        ("Było gorąco", "cp1250"),
+        ("Dışarıda yağmur yağıyor.", "cp1254"),  # noqa: RUF001
+        ("Привет, как дела?", "cp1251"),
+        ("こんにちは世界", "shift_jis"),
+        ("你好世界", "gbk"),
+    ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_short_files_are_not_taken_for_another_encoding(read, text, encoding):
-    for start in ("", "x", "plain\n" * 9000):
-        assert read("a.txt", f"{start}{text}\n".encode(encoding))[-1]["text"].endswith(text.strip())
+def test_a_short_file_in_a_code_page(read, text, encoding):
+    assert read("a.txt", f"{text}\n".encode(encoding)) == [{"text": text}]
+
+
+@pytest.mark.parametrize("start", ["", "plain\n" * 50_000, "a\x1b[31mb\n", '<meta charset="windows-1251">\n'], ids=len)
+def test_utf8_is_read_wherever_its_first_accent_comes(read, start):
+    assert read("a.txt", f"{start}é\n")[-1] == {"text": "é"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
-def test_a_character_may_lie_across_the_end_of_the_sample(read, encoding):
+def test_a_character_may_lie_across_the_end_of_what_chardet_reads(read, encoding):
     for shift in range(4):
-        text = "x" * shift + "ab 😀😀😀😀 " * 3000
+        text = "x" * shift + "ab 😀😀😀😀 " * 11_000
         assert read("a.txt", text.encode(encoding)) == [{"text": text.strip()}]
 
 
 def test_a_guess_at_the_encoding_is_noted(read):
     tally = Tally()
-    read("a.txt", "café\n".encode("cp1252"), tally)
-    assert list(tally.counts) == ["file read as Windows-1252; --encoding overrides that"]
+    read("a.txt", "Привет\n".encode("cp1251"), tally)
+    assert list(tally.counts) == ["file read as cp1251; --encoding overrides that"]
 
 
 def awkward_texts(generator, count, alphabet):
@@ -126,7 +140,7 @@ def awkward_texts(generator, count, alphabet):
 @pytest.mark.parametrize("seed", range(20))
 def test_any_json_layout_gives_its_rows(read, monkeypatch, seed):
     generator = random.Random(seed)
-    monkeypatch.setattr(decoding, "_PIECE_CHARACTERS", generator.randint(5, 90))
+    monkeypatch.setattr(decoding, "_CHUNK_CHARACTERS", generator.randint(5, 90))
     texts = awkward_texts(generator, 30, [*'{}[]",\\ \n😀', "NaN", '}, {"', "},{"])
     records = [
         {"score": float("nan"), "more": [{"a": 1}, {"b": -float("inf")}], "text": f"{text}}},{{"} for text in texts
@@ -219,7 +233,8 @@ def test_skipped_rows_are_counted(read, tmp_path):
         ("a.csv", "body,kind\nhello,text\nbye,image\n", "line 1: a row needs .* Found: 'body', 'kind'"),
         ("a.csv", "text,Text\na,b\n", "line 1: the columns .* have the same name"),
         ("a.csv", "text\n", "no rows to train on"),
-        ("a.csv", b"PK\x03\x04....", "an archive, a workbook"),
+        ("a.csv", b"PK\x03\x04....", "application/zip, not plain text"),
+        ("a.txt", "{\\rtf1\\ansi Hello}", "rich text"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: this row is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"prompt": "b"}\n', "line 2: a row needs .* Found: 'prompt'"),
         ("a.jsonl", '{"text": ["a"]}', "line 1: 'text' holds a list"),
@@ -227,14 +242,12 @@ def test_skipped_rows_are_counted(read, tmp_path):
         ("a.jsonl", '{"messages": [{"role": "asistant", "content": ""}]}', "message 1: the role 'asistant'"),
         ("a.json", '[\n{"text": "a"},\n', "its array is not opened and closed once"),
         ("a.json", '["a"]', "line 1: a row must be an object"),
-        ("a.txt", "ok\nПривет\n".encode("cp1251"), "line 2: the text is neither UTF-8 nor Windows-1252"),  # noqa: RUF001
-        ("a.txt", "こんにちは世界\n".encode("shift_jis"), "--encoding"),
-        ("a.txt", "你好世界\n".encode("gbk"), "line 1: .*--encoding"),
-        ("a.txt", "Było gorąco\n".encode("cp1250"), "line 1: the text is neither"),
-        ("a.jsonl", '{"prompt": "Привет, как дела?", "completion": "Всё хорошо."}'.encode("cp1251"), "--encoding"),
-        ("a.txt", "le café\n".encode("cp1252") + "le thé\n".encode(), "line 2: the file mixes UTF-8"),
-        ("a.txt", "il est déjà allé".encode()[:-1], "line 1: the file mixes UTF-8"),
-        ("a.txt", "thé\n".encode() * 9000 + b"\xe9\n", "line 9001: the byte 0xe9 is not valid utf_8"),
+        ("a.txt", "le café\n".encode("cp1252") + "le thé\n".encode(), "line 1: the byte 0xe9 is not valid utf-8"),
+        ("a.txt", "il est déjà allé".encode()[:-1], "line 1: the byte 0xc3 is not valid utf-8"),
+        ("a.txt", "thé\n".encode() * 9000 + b"\xe9\n", "line 9001: the byte 0xe9 is not valid utf-8"),
+        ("a.txt", "你好世界\n".encode() * 3 + b"a\xff\n", "line 4: the byte 0xff is not valid utf-8"),
+        ("a.txt", b"caf\xe9\n" + b"plain\n" * 50_000 + "thé\n".encode(), "line 1: the byte 0xe9"),
+        ("a.txt", b"plain\n" * 50_000 + b"caf\xe9\n", "line 50001: the byte 0xe9 .*--encoding cp1252"),
         ("a.parquet", "text\na\n", "not a whole Parquet file"),
         ("a.xlsx", "", "must end in one of .txt"),
     ],
@@ -254,21 +267,25 @@ def test_a_row_over_the_limit_is_refused_before_its_end(read, name, start):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json"])
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(decoding, "_PIECE_CHARACTERS", 5003)  # so that a one-line array comes in pieces
+    monkeypatch.setattr(decoding, "_CHUNK_CHARACTERS", 5003)  # so that a one-line array comes in chunks
     text = "wörd 😀 " * 60 + "end"
     row = json.dumps({"text": text, "done": True, "score": 1.25})
-    content = {
-        "a.txt": f"{text}\n" * 3000,
-        "a.csv": "text\n" + f"{text}\n" * 3000,
-        "a.jsonl": f"{row}\n" * 3000,
-        "a.json": f"[{','.join([row] * 3000)}]",
-    }[name]
-    (tmp_path / name).write_text(content, encoding="utf-8")
-    tracemalloc.start()
-    try:
-        rows = file_rows(str(tmp_path / name), ReadingSettings(), Tally())
-        assert sum(row == {"text": text} for _, row in rows) == 3000
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < (tmp_path / name).stat().st_size / 5
+
+    def peak_memory(count):
+        content = {
+            "a.txt": f"{text}\n" * count,
+            "a.csv": "text\n" + f"{text}\n" * count,
+            "a.jsonl": f"{row}\n" * count,
+            "a.json": f"[{','.join([row] * count)}]",
+        }[name]
+        (tmp_path / name).write_text(content, encoding="utf-8")
+        tracemalloc.start()
+        try:
+            rows = file_rows(str(tmp_path / name), ReadingSettings(), Tally())
+            assert sum(row == {"text": text} for _, row in rows) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    decoding.chardet.detect(b"caf\xe9")  # loads its tables
+    assert peak_memory(4000) < 1.1 * peak_memory(400)  # both are over what chardet reads

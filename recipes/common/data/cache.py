@@ -5,13 +5,14 @@ beside it, which says that the table is whole. Locks only save work: without the
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import filelock
 
 
 def cached_table(folder: Path, write: Callable[[Path], dict]) -> tuple[Path, dict]:
@@ -54,5 +55,6 @@ def _whole_table(folder: Path) -> tuple[Path, dict] | None:
 def _locked(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # Lustre without `flock` refuses, as does NFS without its lock daemon
-            fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
+            # A soft lock would outlive a writer that was killed on another node.
+            stack.enter_context(filelock.FileLock(path, fallback_to_soft=False))
         yield

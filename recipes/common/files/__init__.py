@@ -21,7 +21,7 @@ _FORMATS = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 @dataclass
 class ReadingSettings(Columns):
-    encoding: str | None = field(default=None, metadata={"help": "needed if it is not UTF-8, UTF-16 or Windows-1252"})
+    encoding: str | None = field(default=None, metadata={"help": "of the file, such as cp1252; by default, detected"})
     sample_by: str = field(
         default="line",
         metadata={"help": "what makes one row of a .txt file", "choices": ["line", "paragraph", "document"]},
@@ -57,8 +57,7 @@ def _records(path: Path, settings: ReadingSettings, tally: Tally) -> Iterator[Pl
         return
     file = TextFile(path, settings.encoding)
     if file.is_guess:
-        name = "Windows-1252" if file.encoding == "cp1252" else file.encoding
-        tally.add(f"file read as {name}; --encoding overrides that", str(path))
+        tally.add(f"file read as {file.encoding}; --encoding overrides that", str(path))
     if suffix == ".txt":
         yield from _text_records(file, settings.sample_by)
     elif suffix in (".csv", ".tsv"):
@@ -77,6 +76,8 @@ def _text_records(file: TextFile, sample_by: str) -> Iterator[Placed]:
             row.append((line, text))
             if (size := size + len(text) + 1) > 2 * MAX_ROW_CHARACTERS:
                 raise too_long(file.place(row[0][0]))
+        if row and row[0][1].startswith("{\\rtf1") and row[0][0] == 1:
+            raise Mistake(f"{file.path}: this is rich text (RTF). Save it as plain text.")
         if row:
             yield file.place(row[0][0]), {"text": "\n".join(text for _, text in row).rstrip()}
 

@@ -44,7 +44,7 @@ def json_records(file: TextFile) -> Iterator[Placed]:
     parser = ijson.basic_parse_coro(events, multiple_values=True)
     row: list[str] = []
     first_line = size = depth = num_open_arrays = 0
-    for line, part in ((line, part) for line, piece in file.pieces() for part in _MAY_END_A_ROW.split(piece)):
+    for line, part in ((line, part) for line, chunk in file.chunks() for part in _MAY_END_A_ROW.split(chunk)):
         if not row:
             gap = part[: len(part) - len(part.lstrip(_BETWEEN_ROWS))]
             num_open_arrays += gap.count("[") - gap.count("]")
