@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGES = ("strategies", "trainer_ext", "recipes")
 TESTS = ["tests/gpu", "-m", "not wide and not cuda", "--ignore=tests/gpu/test_report.py"]  # those of `make test`
 
-# By "file:function", with the reason.
+# Lines that the pretend GPU cannot run, by "file:function" and with the reason. Today there are none.
 CANNOT_RUN = {}
 
 # Conditions, as `ast.unparse` writes them.

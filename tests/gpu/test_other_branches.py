@@ -16,6 +16,7 @@ from ranks import GPU, run_ranks
 
 from recipes.common.report import peak_flops
 from strategies.ops.attention import attend
+from strategies.tensors.host_copy import HostCopy
 from strategies.tensors.token_map import find_documents
 from strategies.trials.kernels import kernel_trial
 from trainer_ext import AutoParallelArguments
@@ -53,6 +54,16 @@ def test_heads_are_widened_for_the_attention_kernel(width):
         assert (got - want).norm() < 1e-2 * want.norm()
 
     run_ranks(1, compare, device=GPU)
+
+
+@pytest.mark.parity
+def test_a_host_copy_waits_for_its_own_event_alone():
+    def read():
+        labels = torch.arange(3, device="cuda")
+        torch.cuda.set_sync_debug_mode("error")  # which allows a wait for an event, and none for a stream
+        return HostCopy(labels).get().tolist()
+
+    assert run_ranks(1, read, device=GPU) == [[0, 1, 2]]
 
 
 def test_a_gpu_of_unknown_speed_has_no_peak():

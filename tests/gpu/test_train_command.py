@@ -51,7 +51,9 @@ def test_a_recipe_calls_each_fast_kernel(tmp_path):
 @pytest.mark.wide
 def test_pretrained_smollm2_learns_real_text(tmp_path):
     """It downloads 270 MB. `-s` shows the losses."""
-    flags = ["--max_steps=10", "--gradient_accumulation_steps=1", "--max_eval_rows=8"]
+    # Long enough to pack two passages in a row. A row of one has no mask, and goes to torch's plain causal attention.
+    flags = ["--max_length=512", "--gradient_accumulation_steps=1", "--max_eval_rows=8"]
+    flags += ["--max_steps=4", "--warmup_steps=0", "--logging_steps=1"]
     logs, calls = train("HuggingFaceTB/SmolLM2-135M", tmp_path, *flags)
     print(logs, calls)
     before, after = logs["eval_loss"]
