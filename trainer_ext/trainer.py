@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
-from strategies.layers.linear import drop_local_layers
 from strategies.mesh.topology import Topology
-from strategies.parameters.placements import named_slots
+from strategies.modules.outline import outline_of
 from strategies.pipeline.schedule.timeline import Timeline
 from strategies.refusal import Refusal
 from trainer_ext.checkpoints.trainer_mixin import Checkpointing
@@ -78,7 +77,7 @@ class AutoParallelTrainer(Checkpointing):
         self._wrap(
             get_train_dataloader=self._wrap_loader,
             get_batch_samples=self._fetch,
-            training_step=lambda *a, **k: self._frozen.run(self.model, self._get_steps().train, *a, **k),
+            training_step=lambda *a, **k: self._frozen.run(self.model, self._current_steps().train, *a, **k),
             prediction_step=lambda *a, **k: self._frozen.run(self.model, self._get_steps().predict, *a, **k),
         )
         topology = self.accelerator.topology
@@ -133,6 +132,7 @@ class AutoParallelTrainer(Checkpointing):
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         if not self.is_in_train:
             self._notice_changed_model()
+        self._current_steps()
         accelerator = self.accelerator
         parallel = self._get_parallel()
         if self.args.ddp_broadcast_buffers is not False:
@@ -206,6 +206,7 @@ class AutoParallelTrainer(Checkpointing):
             return super()._get_num_items_in_batch(batch_samples, device)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._current_steps()
         self._callback_sync.expects_report = (
             self.control.should_log and self.state.global_step > self._globalstep_last_logged
         )
@@ -224,7 +225,6 @@ class AutoParallelTrainer(Checkpointing):
                 raise Refusal(
                     "This model was split by another trainer. Go on with that one, or save the model and load it anew."
                 )
-            drop_local_layers(model)
             overrides = UserOverrides.of(self, self.compute_loss_func)
             problems = overrides.problems(topology.layout)
             plan = plan_model(
@@ -237,8 +237,17 @@ class AutoParallelTrainer(Checkpointing):
             self._steps = steps = Steps(self, self.accelerator, parallel, overrides, self._frozen.cut)
             lockstep = steps.pipeline.lockstep if steps.pipeline else None
             self._generation = Generation(steps.calls, self.args, self._watched, lockstep)
-            self._fingerprint = _fingerprint(model)
+            self._outline = outline_of(model)
         return self._steps
+
+    def _current_steps(self) -> Steps:
+        """A callback may have pruned, added or replaced weights. A model that is not split is then taken on anew."""
+        steps = self._get_steps()
+        if not steps.topology.layout.splits_model and outline_of(self.model) != self._outline:
+            steps.close()
+            self._steps = None
+            self._get_steps().go_on_from(steps)
+        return self._get_steps()
 
     def _get_parallel(self) -> ParallelModel:
         return self._get_steps().parallel
@@ -324,7 +333,7 @@ class AutoParallelTrainer(Checkpointing):
             steps.pipeline.forget_habits()
         steps.abandon()
         steps.parallel.release()
-        if _fingerprint(self.model) == self._fingerprint:
+        if outline_of(self.model) == self._outline:
             return
         if steps.topology.layout.splits_model:
             raise Refusal(
@@ -335,11 +344,3 @@ class AutoParallelTrainer(Checkpointing):
     def _wrap_loader(self, get_train_dataloader: Callable[[], Any]) -> ReplicaLoader:
         with contextlib.nullcontext() if self._trl.is_online else self._get_steps().as_one_process():
             return self.accelerator.prepare_data_loader(get_train_dataloader())
-
-
-def _fingerprint(model: nn.Module) -> list[tuple[str, int, torch.Size]]:
-    return [
-        (name, id(slot.get()), slot.get().shape)
-        for name, slot in named_slots(model)
-        if slot.name in slot.module._parameters
-    ]

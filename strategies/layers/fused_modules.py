@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from strategies import compat
 from strategies.layers.linear import SplitLayer
+from strategies.modules.patches import Patches
 from strategies.ops.products import LayerState
-from strategies.trials.harness import is_close
+from strategies.trials.harness import is_close, run_trial
 
 
 class _RMSNormOnCPU(torch.autograd.Function):
@@ -78,7 +79,7 @@ _CANDIDATES: dict[str, tuple[type[SplitLayer], ...]] = {
 }
 
 
-def use_fused_modules(model: nn.Module, state: LayerState) -> None:
+def use_fused_modules(model: nn.Module, state: LayerState, patches: Patches) -> None:
     """A name only suggests a kernel. A trial decides, once for each kind of module."""
     chosen: dict[Any, type[SplitLayer] | None] = {}
     for module in model.modules():
@@ -89,7 +90,7 @@ def use_fused_modules(model: nn.Module, state: LayerState) -> None:
         if (kind := kind_of(module)) not in chosen:
             chosen[kind] = next((each for each in candidates if _computes_alike(module, each, state)), None)
         if (fused := chosen[kind]) is not None:
-            module.forward = fused(module, state)  # type: ignore[assignment]
+            patches.set(module, "forward", fused(module, state), "torch has a fused kernel")
 
 
 def is_plain_rms_norm(module: nn.Module) -> bool:
@@ -113,26 +114,29 @@ def _is_setting(name: str, value: Any) -> bool:
     return isinstance(value, int | float | str | None) and name not in ("layer_idx", "training")
 
 
-@torch.no_grad()
 def _computes_alike(module: nn.Module, candidate: Callable[..., Any], state: LayerState | None) -> bool:
     parameters = dict(module.named_parameters())
-    forward = type(module).forward
-    if len(inspect.signature(forward).parameters) != 2 or parameters.keys() - {"weight"} or list(module.buffers()):
+    takes_one_tensor = len(inspect.signature(type(module).forward).parameters) == 2
+    if not takes_one_tensor or parameters.keys() - {"weight"} or list(module.buffers()):
         return False
-    generator = torch.Generator().manual_seed(0)
-    stand_in = copy.copy(module)
-    stand_in._parameters = {
-        name: nn.Parameter(torch.randn(each.shape, generator=generator, device="cpu"))
-        for name, each in parameters.items()
-    }
-    width = parameters["weight"].shape[-1] if parameters else 64
-    try:
+    is_norm = candidate is not FusedTanhGELU
+    has_epsilon = hasattr(module, "variance_epsilon") or hasattr(module, "eps")
+    if is_norm and not (has_epsilon and "weight" in parameters and parameters["weight"].ndim == 1):
+        return False
+
+    def trial() -> bool:
+        twin = copy.copy(module)
+        twin._parameters = {
+            name: nn.Parameter(torch.randn(each.shape, device="cpu")) for name, each in parameters.items()
+        }
+        width = parameters["weight"].shape[-1] if parameters else 64
         # Small inputs show the epsilon, and large ones a clamp.
+        inputs = [size * torch.randn(2, 3, width, device="cpu") for size in (1e-3, 1, 1e3)]
+        wanted = [type(module).forward(twin, each) for each in inputs]
+        fused = candidate(twin, state)
         return all(
-            is_close(candidate(stand_in, state)(inputs), forward(stand_in, inputs), 1e-5)
-            for inputs in (
-                size * torch.randn(2, 3, width, generator=generator, device="cpu") for size in (1e-3, 1, 1e3)
-            )
+            isinstance(want, Tensor) and is_close(fused(each), want, 1e-5)
+            for each, want in zip(inputs, wanted, strict=True)
         )
-    except (AttributeError, KeyError, RuntimeError, TypeError):  # it isn't built as the kernel assumes
-        return False
+
+    return bool(run_trial(trial, has_gradients=False))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from strategies import compat
 from strategies.layers.linear import SplitLayer, is_plain_linear, linear_shape, parameters_of
 from strategies.mesh.layout import split_evenly
+from strategies.modules.patches import Patches
 from strategies.ops.casts import compute_dtype
 from strategies.ops.cross_entropy import SummedCrossEntropy, VocabularyShard
 from strategies.ops.functions import JoinAlong
@@ -82,9 +83,10 @@ class Head(SplitLayer):
         return spec.share.add_up(total) if spec.share else total, len(labels)
 
 
-def local_head(head: nn.Module | None, state: LayerState) -> Head | None:
+def local_head(head: nn.Module | None, state: LayerState, patches: Patches) -> Head | None:
     """Without tensor parallelism, the head is taken over for the sake of its loss alone."""
     if not isinstance(head, nn.Linear) or not is_plain_linear(head):
         return None
-    head.forward = layer = Head(head, state, linear_shape(head)[0])  # type: ignore[assignment]
+    layer = Head(head, state, linear_shape(head)[0])
+    patches.set(head, "forward", layer, "the loss builds no full logits")
     return layer

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from strategies import compat, registry
 from strategies.mesh.collectives import Group
+from strategies.modules.patches import Patches
 from strategies.modules.stack import has_users_hooks
 from strategies.ops.casts import compute_dtype
 from strategies.ops.functions import LookUp
@@ -54,7 +55,6 @@ class SplitLayer:
     def __init__(self, module: nn.Module, state: LayerState) -> None:
         self.module = module
         self.state = state
-        self.context = state  # the name by which released plug-ins know it
 
 
 class Siblings:
@@ -146,11 +146,13 @@ class LocalEmbedding(SplitLayer):
         return F.embedding(ids, weight, padding_id)  # type: ignore[arg-type]
 
 
-def use_local_layers(model: nn.Module, state: LayerState, siblings: Iterable[list[nn.Module]] = ()) -> None:
+def use_local_layers(
+    model: nn.Module, state: LayerState, patches: Patches, siblings: Iterable[list[nn.Module]] = ()
+) -> None:
     """Let unsplit linear layers and embeddings add their gradients in place, or defer them, like the split ones."""
     for name, is_plain in (("local", is_plain_linear), ("local_embedding", is_plain_embedding)):
         for module in filter(is_plain, model.modules()):
-            module.forward = registry.lookup("layer", name)(module, state)
+            patches.set(module, "forward", registry.lookup("layer", name)(module, state), "gradients add up in place")
     for modules in siblings:
         layers = [layer for layer in map(split_layer_of, modules) if type(layer) is LocalLinear]
         shared = Siblings(Products(state, modules, Group())) if len(layers) == len(modules) else None
@@ -163,10 +165,3 @@ def split_layer_of(module: nn.Module) -> SplitLayer | None:
     forward = vars(module).get("forward")
     layer = getattr(forward, "__self__", forward)
     return layer if isinstance(layer, SplitLayer) else None
-
-
-def drop_local_layers(model: nn.Module) -> None:
-    """Undo `use_local_layers` and the like, on a model that was never split."""
-    for module in model.modules():
-        if split_layer_of(module):
-            del module.forward

@@ -1,7 +1,6 @@
 """Rotary embeddings in three kernels each way, where models write five for forward and autograd makes eight of them."""
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from strategies import compat
-from strategies.trials.harness import is_close
+from strategies.modules.patches import Patches
+from strategies.trials.harness import calls_foreign_code, is_close, run_trial
 
 _NAME = "apply_rotary_pos_emb"  # in each of transformers' modeling files
 _HALVES = (torch.bfloat16, torch.float16)
@@ -72,15 +72,21 @@ class _Rotary:
         )
 
 
-@torch.no_grad()
 def _computes_alike(own: Callable[..., Any], heads: torch.dtype, table: torch.dtype) -> bool:
-    random = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
-    inputs = [random(2, count, 5, 272).to(heads) for count in (4, 3)] + [random(2, 5, 272).to(table) for _ in range(2)]
-    try:
-        pairs = list(zip(_rotate(*inputs), own(*inputs), strict=True))
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # it takes or returns something else
-        return False
-    return all(got.dtype == want.dtype and is_close(got, want, 2 * torch.finfo(got.dtype).eps) for got, want in pairs)
+    @calls_foreign_code
+    def own_results(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+        query, key = own(*inputs)  # it may take or return something else
+        return query, key
+
+    def trial() -> bool:
+        query, key = (torch.randn(2, num_heads, 5, 272, device="cpu").to(heads) for num_heads in (4, 3))
+        cos, sin = torch.randn(2, 2, 5, 272, device="cpu").to(table)
+        pairs = zip(_rotate(query, key, cos, sin), own_results(query, key, cos, sin), strict=True)
+        return all(
+            got.dtype == want.dtype and is_close(got, want, 2 * torch.finfo(got.dtype).eps) for got, want in pairs
+        )
+
+    return bool(run_trial(trial, has_gradients=False))
 
 
 class FusedRotary:
@@ -97,9 +103,8 @@ class FusedRotary:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Around backward too, where a layer may be recomputed."""
-        with contextlib.ExitStack() as restore:
+        with Patches() as patches:
             for file, fused in self._fused.items():
                 if getattr(file, _NAME) is fused.own:
-                    restore.callback(setattr, file, _NAME, fused.own)
-                    setattr(file, _NAME, fused)
+                    patches.set(file, _NAME, fused, "rotary embeddings take fewer kernels")
             yield

@@ -1,52 +1,114 @@
 """Every change that we make to an object of the user's goes through here, so that it can be listed and undone."""
 
+import contextlib
 from collections import Counter
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
 
 from torch.utils.hooks import RemovableHandle
 
 _UNSET: Any = object()
 
 
-class _Patch(NamedTuple):
+@dataclass(slots=True)
+class _Patch:
     target: Any
     name: str
     value: Any
     before: Any  # `_UNSET` where the instance had no such attribute
     why: str
+    rewrap: Callable[[Any], None] | None = None
 
 
 class Patches:
     """Attributes and hooks that we have set. As a context manager, it undoes them on the way out."""
 
     def __init__(self) -> None:
-        self._patches: list[_Patch] = []
+        self._attributes: list[_Patch] = []  # those that are in place
+        self._lifted: list[_Patch] | None = None
+        self._classes: list[_Patch] = []
         self._hooks: list[tuple[RemovableHandle, str]] = []
 
-    def set(self, target: Any, name: str, value: Any, why: str) -> None:
-        """On the instance, past any `__setattr__`: a module would register the value, and a config would save it."""
-        before = type(target) if name == "__class__" else vars(target).get(name, _UNSET)
-        self._patches.append(_Patch(target, name, value, before, why))
-        _write(target, name, value)
+    def set(self, target: Any, name: str, value: Any, why: str, rewrap: Callable[[Any], None] | None = None) -> None:
+        """On the instance, past any `__setattr__`: a module would register the value, and a config would save it.
+
+        `rewrap` is for a value that calls the one below it. It is told if that changes while the patch is lifted.
+        """
+        if name == "__class__":
+            self._classes.append(_Patch(target, name, value, type(target), why))
+            target.__class__ = value
+        else:
+            self._attributes.append(_Patch(target, name, value, vars(target).get(name, _UNSET), why, rewrap))
+            vars(target)[name] = value
 
     def keep(self, hook: RemovableHandle, why: str) -> None:
         """Takes what `register_forward_hook` and its kin return."""
         self._hooks.append((hook, why))
 
+    @contextlib.contextmanager
+    def recording(self, targets: Iterable[Any], why: str) -> Iterator[None]:
+        """For the attributes that another library sets at our request."""
+        before = [(target, dict(vars(target))) for target in targets]
+        yield
+        for target, old in before:
+            changed = {name: value for name, value in vars(target).items() if old.get(name, _UNSET) is not value}
+            self._attributes += [_Patch(target, name, changed[name], old.get(name, _UNSET), why) for name in changed]
+
     def undo(self) -> None:
         """Last first. Whatever the user has set over a patch stays."""
+        self.lift()
+        self._lifted = None
         while self._hooks:
             self._hooks.pop()[0].remove()
-        while self._patches:
-            target, name, value, before, _ = self._patches.pop()
-            if (type(target) if name == "__class__" else vars(target).get(name, _UNSET)) is value:
-                _write(target, name, before)
+        while self._classes:
+            patch = self._classes.pop()
+            if type(patch.target) is patch.value:
+                patch.target.__class__ = patch.before
+
+    def lift(self, skipped: Iterable[_Patch] = ()) -> None:
+        """Takes the attributes off, until `applied` puts them on again."""
+        lifted = []
+        while self._attributes:
+            patch = self._attributes.pop()
+            attributes = vars(patch.target)
+            if attributes.get(patch.name, _UNSET) is not patch.value:
+                continue  # the user has set another, and may have wrapped ours in it
+            lifted.append(patch)
+            if patch.before is _UNSET:
+                del attributes[patch.name]
+            else:
+                attributes[patch.name] = patch.before
+        self._lifted = [*skipped, *reversed(lifted)]
+
+    @contextlib.contextmanager
+    def applied(self, except_on: Container[Any] = ()) -> Iterator[None]:
+        """Inside, lifted attributes are back, unless the user has set their own meanwhile. It runs in every step."""
+        if self._lifted is None:
+            yield
+            return
+        skipped = []
+        for patch in self._lifted:
+            attributes = vars(patch.target)
+            present = attributes.get(patch.name, _UNSET)
+            if patch.rewrap is not None and present is not patch.before:
+                patch.before = present
+                patch.rewrap(None if present is _UNSET else present)
+            if present is patch.before and (patch.rewrap is not None or patch.target not in except_on):
+                attributes[patch.name] = patch.value
+                self._attributes.append(patch)
+            else:
+                skipped.append(patch)
+        self._lifted = None
+        try:
+            yield
+        finally:
+            self.lift(skipped)
 
     def table(self) -> str:
         """What was set on which kind of object, over whose code, and why."""
-        rows = Counter(
-            (type(each.target).__name__, each.name, _origin(each.before), each.why) for each in self._patches
-        )
+        patches = [*self._attributes, *(self._lifted or ()), *self._classes]
+        rows = Counter((type(each.target).__name__, each.name, _origin(each.before), each.why) for each in patches)
         rows.update(("", "a hook", "", why) for _, why in self._hooks)
         lines = [("count", "object", "attribute", "over", "why"), *((str(count), *row) for row, count in rows.items())]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -57,15 +119,6 @@ class Patches:
 
     def __exit__(self, *_: object) -> None:
         self.undo()
-
-
-def _write(target: Any, name: str, value: Any) -> None:
-    if name == "__class__":
-        target.__class__ = value
-    elif value is _UNSET:
-        del vars(target)[name]
-    else:
-        vars(target)[name] = value
 
 
 def _origin(value: Any) -> str:

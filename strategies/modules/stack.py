@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from strategies.refusal import Refusal
+
 _LIBRARIES = {"strategies", "trainer_ext", "torch", "transformers", "peft", "accelerate"}
 _TOWERS = ("image", "audio")
 
@@ -104,6 +106,8 @@ def _is_users(hook: Any) -> bool:
 
 def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """The hidden state among the arguments of a layer or an attention module."""
+    if not args and "hidden_states" not in kwargs:
+        raise Refusal("its layers take their hidden state neither first nor as `hidden_states`")
     return args[0] if args else kwargs["hidden_states"]
 
 

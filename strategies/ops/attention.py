@@ -14,9 +14,11 @@ from strategies import compat
 from strategies.ops.casts import compute_dtype
 from strategies.ops.tiled_attention import attend_to_runs
 from strategies.tensors.token_map import Documents, Runs, find_documents
+from strategies.trials.harness import calls_foreign_code
 from strategies.trials.kernels import kernel_trial
 
 _MAX_FLASH_WIDTH = 256
+calls_foreign_code(compat.varlen_attention)
 
 
 def attend(

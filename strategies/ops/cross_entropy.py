@@ -5,6 +5,7 @@ own columns, and the group exchanges two numbers a token. A single chunk is kept
 multiplied on into dX and dW at once, and backward only scales those.
 """
 
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from strategies.ops.logits import Transform
 from strategies.ops.matmul import add_matmul, has_wide_products, matmul, wide_matmul
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
+from strategies.refusal import Refusal
 from strategies.trials.kernels import kernel_trial
 
 CHUNK_ELEMENTS = 2**26  # of fp32 logits
@@ -72,6 +74,8 @@ class VocabularyShard:
 
 @kernel_trial("the fused cross-entropy", tolerance=5e-3)
 def has_fused_loss(random: Callable[..., Tensor]) -> list[tuple[Tensor, Tensor]]:
+    if importlib.util.find_spec("triton") is None:
+        raise Refusal("Triton is not installed")
     logits = 3 * random(4, 8208)
     state = LayerState(WeightGradients(is_fused=False))
     targets = torch.tensor([0, 5, 8192, 8207], device=logits.device)

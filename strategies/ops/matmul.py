@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from strategies.trials.harness import calls_foreign_code
 from strategies.trials.kernels import kernel_trial
 
 
@@ -31,6 +32,7 @@ def wide_matmul(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @kernel_trial("16-bit products that add up in fp32", tolerance=1e-4)
+@calls_foreign_code
 def has_wide_products(random: Callable[..., Tensor]) -> list[tuple[Tensor, Tensor]]:
     left = random(40, 24).T
     right = random(40, 56)

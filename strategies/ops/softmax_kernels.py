@@ -12,6 +12,7 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from strategies.ops.logits import Transform
+from strategies.trials.harness import calls_foreign_code
 
 _LAUNCH = {"BLOCK": 8192, "num_warps": 16}
 
@@ -55,6 +56,7 @@ def _width(logits: Tensor) -> int:
     return logits.stride(0) if len(logits) > 1 else logits.shape[1]  # a lone row may have any stride
 
 
+@calls_foreign_code
 def log_sum_exp(logits: Tensor, transform: Transform) -> Tensor:
     results = logits.new_empty(len(logits), 1, dtype=torch.float32)
     sizes = _width(logits), logits.shape[1]
@@ -63,6 +65,7 @@ def log_sum_exp(logits: Tensor, transform: Transform) -> Tensor:
     return results
 
 
+@calls_foreign_code
 def to_gradient_(logits: Tensor, normalizers: Tensor, targets: Tensor, transform: Transform, scale: float) -> Tensor:
     """`targets` are columns, and may lie outside these."""
     width = _width(logits)

@@ -7,14 +7,17 @@ import io
 import peft
 import pytest
 import torch
-from parity import PP2, STAGE3, TP2, Script, assert_matches_reference, saved_weights, tiny_model
+import transformers
+from parity import PP2, STAGE3, TP2, Script, assert_matches_reference, saved_weights, text_rows, tiny_model
 from ranks import run_ranks
+from torch.nn.utils import prune
 
 from trainer_ext import Refusal
 
 pytestmark = pytest.mark.parity
 
 ONE_STEP = {"max_steps": 1}
+COMPILED = {"torch_compile": True, "torch_compile_backend": "eager"}
 
 
 def test_every_rank_gets_the_whole_state_dict_and_can_fill_a_copy():
@@ -69,3 +72,39 @@ def test_a_part_is_never_handed_out_as_the_model(tmp_path):
                     model.state_dict()
 
     run_ranks(2, attempts)
+
+
+@pytest.mark.parametrize("settings", [{}, {"recompute": "selective"}, COMPILED], ids=["plain", "recompute", "compile"])
+def test_a_model_that_is_not_split_is_ordinary_outside_the_steps(settings, tmp_path):
+    def attributes(model):
+        return [
+            {name: id(value) for name, value in vars(module).items() if callable(value)} for module in model.modules()
+        ]
+
+    def train():
+        model, seen = tiny_model(num_hidden_layers=1), []
+        layer = model.model.layers[0]
+        layer.forward = functools.partial(type(layer).forward, layer)  # the user's own
+        before = attributes(model)
+
+        class Looks(transformers.TrainerCallback):
+            def on_substep_end(self, *_, **__):
+                seen.append(attributes(model))
+
+        for layout in (settings, {}):
+            script = Script(lambda: model, text_rows(lengths=(6, 7)), ONE_STEP, extras={"callbacks": [Looks]})
+            trainer = script.trainer(layout, tmp_path)
+            trainer.train()
+            assert "forward" in trainer._get_parallel().split.patches.table()
+        assert seen and all(each == before for each in [*seen, attributes(model)])
+
+    run_ranks(1, train)
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_step_end"])
+def test_a_callback_may_prune(event):
+    def prune_more(self, args, state, control, model, **_):
+        prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.2)
+
+    pruning = type("Pruning", (transformers.TrainerCallback,), {event: prune_more})
+    assert_matches_reference(Script(extras={"callbacks": [pruning]}), {})

@@ -9,6 +9,7 @@ from parity import assert_matches_reference, family, on_ranks, tiny_model
 
 from strategies.layers.fused_modules import FusedRMSNorm, use_fused_modules
 from strategies.layers.rotary import FusedRotary
+from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure
 from trainer_ext.model.fast_paths.linear_trial import try_linear_layers
 
@@ -26,7 +27,7 @@ ONE_LAYER = family("llama", num_hidden_layers=1)
     ],
 )
 def test_fused_kernels_are_used_where_they_compute_alike(name, fused):
-    use_fused_modules(model := tiny_model(name), None)
+    use_fused_modules(model := tiny_model(name), None, Patches())
     assert {type(vars(each)["forward"]).__name__ for each in model.modules() if "forward" in vars(each)} == fused
 
 

@@ -42,6 +42,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     dtype = autocast_dtype(args) if plan.data_parallel.is_sharded else None
     linears = try_linear_layers(structure)
     placements = Placements(model, topology)
+    patches = Patches()
     if topology.layout.splits_model:
         pack_weights(model, placements)
     elif not getattr(model, "hf_device_map", None):
@@ -52,14 +53,14 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
 
     state = LayerState(WeightGradients(options.fused_grad_accumulation), uses_operators=bool(options.recompute))
     chunks = [Chunk(range(len(structure.layers)), list(placements))]
-    split = SplitModel(structure, placements, state, chunks, Dropouts(structure.layers or [model]), Patches())
+    split = SplitModel(structure, placements, state, chunks, Dropouts(structure.layers or [model]), patches)
     for strategy in plan.model_parallel:
         strategy.apply(split)
 
-    use_packed_layers(model, state)
-    split.head = split.head or local_head(structure.embedding_and_head[1], state)
+    use_packed_layers(model, state, patches)
+    split.head = split.head or local_head(structure.embedding_and_head[1], state, patches)
     if state.gradients.is_fused or state.gradients.may_defer:
-        use_local_layers(model, state, () if args.torch_compile else linears.siblings)
+        use_local_layers(model, state, patches, () if args.torch_compile else linears.siblings)
     if dtype:  # our layers cast back for a call outside autocast
         split.autocast = Autocast(dtype, set(filter(split_layer_of, linears.always_cast)))
     if options.recompute:
@@ -67,7 +68,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     if args.torch_compile:
         compile_layers(split, args)
     elif not args.use_liger_kernel:
-        use_fused_modules(model, state)
+        use_fused_modules(model, state, patches)
 
     unread.allocate()
     _move_to_device(split, plan.data_parallel.is_sharded)
@@ -77,7 +78,9 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
         strategy.finish(split)
 
     if topology.layout.splits_model:
-        refusals.mark_as_split(model, placements)
+        refusals.mark_as_split(model, placements, patches)
+    else:  # it is an ordinary model, except during our steps
+        patches.lift()
     return ParallelModel(plan, split, FastPaths(split, verdict, options, plan.data_parallel.is_sharded, args))
 
 

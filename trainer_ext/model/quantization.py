@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from strategies.layers.dora import Dora, magnitudes_of, other_variants
 from strategies.layers.linear import PackedLinear, split_layer_of
+from strategies.modules.patches import Patches
 from strategies.ops.products import LayerState
 from strategies.ops.quantized import Packing, is_bitsandbytes_weight, packing_of, planned_packing, set_packing
 from strategies.parameters.placements import Placements, Slot
@@ -56,20 +57,20 @@ def pack_weights(model: nn.Module, placements: Placements) -> None:
             packed = nn.Parameter(packing.pack(weight.data, _state_of(module, packing)), requires_grad=False)
         module._parameters["weight"] = packed
         placement.shape = packed.shape
-        vars(module).update(dict.fromkeys(vars(module).keys() & _STATES))
+        vars(module).update(dict.fromkeys(vars(module).keys() & _STATES))  # no patch, which would keep them alive
         set_packing(module, packing)
 
 
-def use_packed_layers(model: nn.Module, state: LayerState) -> None:
+def use_packed_layers(model: nn.Module, state: LayerState, patches: Patches) -> None:
     """For those that tensor parallelism has left."""
     for module in model.modules():
         if packing_of(module) and not split_layer_of(module):
-            module.forward = PackedLinear(module, state)
+            patches.set(module, "forward", PackedLinear(module, state), "its weight is packed bytes")
     for module in model.modules():
         for magnitude in magnitudes_of(module) if "base_layer" in module._modules else ():
             base: Any = module.base_layer
             if packing_of(base) and not split_layer_of(magnitude):
-                magnitude.forward = Dora(magnitude, state, base.forward)
+                patches.set(magnitude, "forward", Dora(magnitude, state, base.forward), "its base is packed bytes")
 
 
 def place_whole_weights(model: nn.Module, device: torch.device) -> None:
@@ -103,16 +104,17 @@ def unquantized_stand_ins(model: nn.Module) -> Iterator[None]:
     size = max((packing.shape[0] * packing.shape[1] for packing in layers.values()), default=0)
     device = next(iter(weights.values())).device if layers else None
     noise = torch.empty(size, device="cpu").uniform_(-0.03, 0.03, generator=torch.Generator().manual_seed(0)).to(device)
+    patches = Patches()
     try:
         for module, packing in layers.items():
             rows, columns = packing.shape
             module._parameters["weight"] = nn.Parameter(noise[: rows * columns].view(rows, columns), False)
-            module.forward = functools.partial(_multiply, module)
+            patches.set(module, "forward", functools.partial(_multiply, module), "a trial")
         yield
     finally:
+        patches.undo()
         for module, weight in weights.items():
             module._parameters["weight"] = weight
-            vars(module).pop("forward", None)
 
 
 def without_quantization_state(layers: Iterable[nn.Module]) -> dict[int, None]:

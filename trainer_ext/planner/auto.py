@@ -11,7 +11,6 @@ from torch import nn, optim
 from transformers import Trainer
 
 from strategies.costs import Device
-from strategies.layers.linear import drop_local_layers
 from strategies.mesh.collectives import Group
 from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal, refuse
@@ -55,7 +54,6 @@ def choose_layout(trainer: Trainer, inputs: Mapping[str, Any], styles: Mapping[s
         model = trainer.call_model_init()
     if model is None:
         raise Refusal("auto_parallel=True plans for a model. Pass `model` or `model_init` to the trainer.")
-    drop_local_layers(model)
     device = calibrate(args.device, AUTOCAST.get(args.mixed_precision))
 
     outcome: tuple[dict[str, Any], str] | str | None = None

@@ -24,6 +24,7 @@ from strategies.mesh.collectives import Group, Pending
 from strategies.mesh.layout import Layout
 from strategies.mesh.topology import Topology
 from strategies.modules.dropouts import Dropouts
+from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure, hidden_input, hidden_output, with_hidden_input
 from strategies.ops.products import LayerState
 from strategies.ops.quantized import set_packing
@@ -243,8 +244,8 @@ def trace_layer(
         splitter = LayerSplitter(state, placements, OwnDropout(group, _CPU, Dropouts([])))
         for each in plans.items():
             splitter.split(*each)
-    use_packed_layers(model, LayerState(gradients))
-    use_local_layers(layer, LayerState(gradients))
+    use_packed_layers(model, LayerState(gradients), Patches())
+    use_local_layers(layer, LayerState(gradients), Patches())
     apart = trace_dispatch(layer, state, group, lambda size: trace.dispatches.append(size)) if dispatches else set()
     weights = Weights.of(
         (each for each in layer.parameters() if each not in apart), is_cast=setting.autocast is not None

@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from strategies.layers.linear import drop_local_layers
 from strategies.mesh.layout import Layout
 from strategies.mesh.topology import Topology
 from strategies.modules.experts import find_experts
@@ -62,7 +61,6 @@ class FrozenModels:
         )
         if not (may_split and isinstance(core, PreTrainedModel) and is_apart):
             return False
-        drop_local_layers(model)
         if is_called_unevenly and options.sharding == "stage3":
             options = dataclasses.replace(options, sharding="stage2")
         if is_called_unevenly or not find_experts(model):

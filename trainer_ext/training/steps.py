@@ -138,7 +138,7 @@ class Steps:
         is_loss_only = self.topology.context.size > 1 and kwargs.get("prediction_loss_only", args and args[0]) is True
         is_lazy = is_loss_only and not (self.overrides.has_own_loss or self._is_open)
         loss = self.parallel.fast_paths.loss.without_logits() if is_lazy else contextlib.nullcontext()
-        with self.state.restored(), self.as_one_process(), self.parallel.fast_paths.rotary.active(), loss:
+        with self.state.restored(), self.as_one_process(), self.parallel.fast_paths.in_any_step(), loss:
             self.state.is_collecting = False
             if self.pipeline is None:
                 with self.accelerator.rng_tracker.replica.active():
@@ -165,11 +165,24 @@ class Steps:
             args.gradient_accumulation_steps = steps
             self._is_as_one = was_inside
 
-    def abandon(self) -> None:
-        """Drop a step that a callback or an error broke off."""
+    def close(self) -> None:
+        """Completes the gradients of the micro-batches so far. Any that follow add to them."""
         if self._is_open:
             self._is_open = False
             self.parallel.finish_step(())
+
+    def go_on_from(self, earlier: "Steps") -> None:
+        """Takes over the step that is under way."""
+        self.batch_infos = earlier.batch_infos
+        self.epoch_share = earlier.epoch_share
+        self._queue = earlier._queue
+        self._losses = earlier._losses
+        self._num_started = earlier._num_started
+
+    def abandon(self) -> None:
+        """Drop a step that a callback or an error broke off."""
+        if self._is_open:
+            self.close()
             self.parallel.model.zero_grad()
         self.batch_infos = []
         self._queue = []

@@ -21,9 +21,11 @@ def compile_layers(split: SplitModel, args: TrainingArguments) -> None:
     for module in split.structure.model.modules():
         forward: Any = vars(module).get("forward")
         if isinstance(forward, SplitLayer) or type(forward).__module__.startswith("strategies."):
-            module.forward = forward.__call__  # the compiler ties a graph to a callable object, and to a method's code
+            # The compiler ties a graph to a callable object, but only to a method's code, which all layers share.
+            split.patches.set(module, "forward", forward.__call__, "alike layers share a graph")
     for module in split.structure.layers or [split.structure.model]:
-        module.forward = CompiledForward(module, split, settings)  # type: ignore[assignment]
+        compiled = CompiledForward(module, split, settings)
+        split.patches.set(module, "forward", compiled, "torch_compile", rewrap=compiled.wrap)
 
 
 class CompiledForward(SplitLayer):
@@ -35,6 +37,9 @@ class CompiledForward(SplitLayer):
         self.settings = settings
         self.__signature__ = inspect.signature(module.forward)  # Trainer chooses a batch's columns by it
         self._compiled: Any = None
+
+    def wrap(self, own_forward: Any) -> None:
+        self.own_forward = own_forward
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compiled": None}

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
+from strategies.modules.patches import Patches
 from strategies.ops.logits import LazyLogits
 from strategies.strategy import SplitModel
 from strategies.tensors.host_copy import HostCopy
@@ -35,14 +36,16 @@ class FusedLoss:
         if not self.is_upstreams:
             yield
             return
-        self.core.loss_function = self._loss
         try:
-            with self.model.register_forward_pre_hook(self._note_labels, with_kwargs=True):
+            with Patches() as patches:
+                patches.set(self.core, "_loss_function", self._loss, "the fused loss")
+                patches.keep(
+                    self.model.register_forward_pre_hook(self._note_labels, with_kwargs=True), "the fused loss"
+                )
                 yield
         finally:
             self._labels = None
             self._set_lazy(False)
-            del self.core._loss_function
 
     @contextlib.contextmanager
     def without_logits(self) -> Iterator[None]:

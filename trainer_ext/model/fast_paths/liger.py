@@ -20,6 +20,7 @@ def make_room_for_liger(split: SplitModel, args: TrainingArguments) -> Callable[
 
     def restore() -> None:
         for module, forward in needed.items():
-            vars(module)["forward"] = forward
+            if vars(module).get("forward") is not forward:
+                split.patches.set(module, "forward", forward, "Liger's would take a part for the whole")
 
     return restore

@@ -13,6 +13,7 @@ from strategies.layers.fused_modules import kind_of
 from strategies.layers.linear import is_plain_linear
 from strategies.modules.stack import ModelStructure
 from strategies.ops.products import is_transposed
+from strategies.trials.harness import Failure, run_trial
 from trainer_ext.model.own_code import holders_of_own_code
 from trainer_ext.model.trials.light_copy import light_copy
 from trainer_ext.model.trials.tiny_forward import portable_attention, tiny_forward
@@ -28,11 +29,12 @@ class LinearVerdict:
 
 
 def try_linear_layers(structure: ModelStructure) -> LinearVerdict:
-    try:
-        with torch.random.fork_rng([]), torch.no_grad():
-            always_cast, siblings = _try(light_copy(structure.core, torch.device("cpu")))
-    except Exception:  # the model's own code may raise anything
+    if not structure.layers:
         return LinearVerdict()
+    found = run_trial(lambda: _try(light_copy(structure.core, torch.device("cpu"))), has_gradients=False)
+    if isinstance(found, Failure):
+        return LinearVerdict()
+    always_cast, siblings = found
     verdict = LinearVerdict()
     own_code = holders_of_own_code(structure.model)
     for layer, groups in zip(structure.layers, siblings, strict=True):

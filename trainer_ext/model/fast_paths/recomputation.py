@@ -26,9 +26,9 @@ def recompute_selectively(split: SplitModel) -> None:
     # Routers normalise their top-k weights in place, and experts add their biases so.
     experts = find_experts(split.structure.core).values()
     copied = ["topk"] * bool(experts) + ["_grouped_mm"] * any(getattr(each, "has_bias", False) for each in experts)
-    split.structure.core.activation_checkpointing_enable(
-        activation_checkpointing_kwargs={"use_reentrant": False, "context_fn": functools.partial(_contexts, copied)}
-    )
+    settings = {"use_reentrant": False, "context_fn": functools.partial(_contexts, copied)}
+    with split.patches.recording(split.structure.core.modules(), "selective recomputation"):
+        split.structure.core.activation_checkpointing_enable(activation_checkpointing_kwargs=settings)
 
 
 def _policy(_: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

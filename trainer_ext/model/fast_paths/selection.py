@@ -1,6 +1,7 @@
 """Decides which work a training step may leave out, from the model and from what the user's code can see."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +10,8 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from strategies import compat
 from strategies.layers.rotary import FusedRotary
+from strategies.modules.outline import all_modules
+from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure, has_users_hooks
 from strategies.offload.activations import ActivationOffload
 from strategies.ops.attention import has_varlen_attention
@@ -45,33 +48,17 @@ def judge_tokens(structure: ModelStructure, skip_padding: bool | None, args: Tra
     return verdict
 
 
-@contextlib.contextmanager
-def _without_needless_train(model: nn.Module) -> Iterator[None]:
+def _train_if_need_be(model: nn.Module, mode: bool = True) -> nn.Module:
     """`Trainer` calls `model.train()` for each micro-batch. Reading the flags costs far less than setting them."""
-    if "train" in vars(model):
-        yield
-        return
-
-    def train(mode: bool = True) -> nn.Module:
-        return model if mode is True and _is_all_training(model) else type(model).train(model, mode)
-
-    vars(model)["train"] = train
-    try:
-        yield
-    finally:
-        del vars(model)["train"]
+    return model if mode is True and _is_all_training(model) else type(model).train(model, mode)
 
 
 def _is_all_training(model: nn.Module) -> bool:
     """And whether `train` would do nothing but say so again."""
-    modules: list[nn.Module | None] = [model]
-    for module in modules:  # the list grows on the way
-        if module is None:
-            continue
+    for module in all_modules(model):
         has_own_train = type(module).train not in _PLAIN_TRAINS or ("train" in vars(module) and module is not model)
         if has_own_train or not module.training:
             return False
-        modules += module._modules.values()
     return True
 
 
@@ -143,18 +130,25 @@ class FastPaths:
         state.casts.clear()
 
     @contextlib.contextmanager
+    def in_any_step(self) -> Iterator[None]:
+        """Our layers and fused kernels, which serve evaluation too."""
+        with self.split.patches.applied(), self.rotary.active():
+            yield
+
+    @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Around forward and backward."""
+        """Around a training step's forward and backward."""
         structure = self.split.structure
         casts = self.split.state.casts
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(_without_needless_train(structure.model))
+        with self.in_any_step(), Patches() as patches, contextlib.ExitStack() as stack:
+            if "train" not in vars(structure.model):
+                train = functools.partial(_train_if_need_be, structure.model)
+                patches.set(structure.model, "train", train, "it is in training mode already")
             stack.enter_context(self.loss.active())
-            stack.enter_context(self.rotary.active())
             if self._maps_tokens:
                 stack.enter_context(self.mapper.active(self.loss.targets if self._skips else None))
             if self.offload is not None:
                 stack.enter_context(self.offload.active())
             for module in {structure.model, structure.base} if self._casts_anew else ():
-                stack.enter_context(module.register_forward_pre_hook(lambda *_: casts.clear()))
+                patches.keep(module.register_forward_pre_hook(lambda *_: casts.clear()), "weights are cast anew")
             yield

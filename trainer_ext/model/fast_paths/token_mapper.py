@@ -19,9 +19,12 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from strategies.compat import tree_map_only
+from strategies.modules.layer_hooks import Party, after_layer, before_layer
+from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure, hidden_input, hidden_output, with_hidden_input, with_hidden_output
 from strategies.ops.attention import attend, has_varlen_attention
 from strategies.ops.casts import compute_dtype
+from strategies.refusal import Refusal
 from strategies.tensors.host_copy import known_values, note_values, read_on_host
 from strategies.tensors.lazy_rows import LazyRows, TokenShard
 from strategies.tensors.token_map import Documents, TokenMap, find_documents
@@ -114,20 +117,20 @@ class TokenMapper:
         """With `get_targets`, padding is skipped. It gives the label of each position, on the CPU, if there are any."""
         config = self.structure.config
         layers = self._layers
-        before = config._attn_implementation
         self._get_targets = get_targets
-        with contextlib.ExitStack() as hooks:
-            hooks.enter_context(_following_padding())
-            hooks.enter_context(self.structure.base.register_forward_pre_hook(self._before_model, with_kwargs=True))
-            for layer in layers:  # outside the hooks of sequence parallelism
-                hooks.enter_context(layer.register_forward_pre_hook(self._before_layer, with_kwargs=True, prepend=True))
-            hooks.enter_context(layers[-1].register_forward_hook(self._after_layers))
-            config._attn_implementation_internal = NAME
+        why = "masks are described, and padding is skipped"
+        with Patches() as patches:
+            prepare = functools.partial(_prepare_and_note_padding, masking_utils._preprocess_mask_arguments)
+            patches.set(masking_utils, "_preprocess_mask_arguments", prepare, "the host knows the mask's values")
+            patches.keep(self.structure.base.register_forward_pre_hook(self._before_model, with_kwargs=True), why)
+            for layer in layers:
+                patches.keep(before_layer(layer, Party.TOKEN_MAP, self._before_layer, with_kwargs=True), why)
+            patches.keep(after_layer(layers[-1], Party.TOKEN_MAP, self._after_layers), why)
+            patches.set(config, "_attn_implementation_internal", NAME, why)
             _mappers[id(config)] = self
             try:
                 yield
             finally:
-                config._attn_implementation_internal = before
                 _mappers.pop(id(config))
 
     def make_mask(self, request: dict[str, Any], otherwise: Callable[..., Any]) -> Any:
@@ -212,24 +215,15 @@ def _has_kernel(request: dict[str, Any]) -> bool:
     return has_varlen_attention(device, compute_dtype(torch.empty(0, dtype=request["dtype"], device=device)))
 
 
-@contextlib.contextmanager
-def _following_padding() -> Iterator[None]:
+def _prepare_and_note_padding(
+    prepare: Callable[..., Any], config: Any, inputs_embeds: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+) -> Any:
     """transformers casts a padding mask to bool before we see it. Where the host knows the one, it knows the other."""
-    prepare = masking_utils._preprocess_mask_arguments
-
-    def noting(config: Any, inputs_embeds: Tensor, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
-        results = prepare(config, inputs_embeds, attention_mask, *args, **kwargs)
-        padding = results[1]
-        on_host = known_values(attention_mask) if isinstance(attention_mask, Tensor) else None
-        if on_host is not None and isinstance(padding, Tensor):
-            note_values(padding, on_host.to(padding.dtype))
-        return results
-
-    masking_utils._preprocess_mask_arguments = noting  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        masking_utils._preprocess_mask_arguments = prepare
+    results = prepare(config, inputs_embeds, attention_mask, *args, **kwargs)
+    is_given = isinstance(attention_mask, Tensor) and isinstance(results[1], Tensor)
+    if is_given and (on_host := known_values(attention_mask)) is not None:
+        note_values(results[1], on_host.to(results[1].dtype))
+    return results
 
 
 def _read_rule(function: Callable[..., Any]) -> dict[str, Any] | None:
@@ -266,7 +260,7 @@ def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, att
     if not isinstance(mask, _LayerMask):
         return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **kwargs)
     if kwargs.get("position_bias") is not None or kwargs.get("softcap") is not None:
-        raise NotImplementedError("its attention changes the scores")
+        raise Refusal("its attention changes the scores")
     return attend(query, key, value, mask.documents, kwargs.get("scaling"), kwargs.get("dropout", 0.0)), None
 
 

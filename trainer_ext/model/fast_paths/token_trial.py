@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from strategies.modules.stack import ModelStructure, hidden_input, with_hidden_input
 from strategies.refusal import Refusal
 from strategies.tensors.token_map import TokenMap
-from strategies.trials.harness import is_close
+from strategies.trials.harness import Failure, calls_foreign_code, is_close, run_trial
 from trainer_ext.model.fast_paths.token_mapper import TokenMapper
 from trainer_ext.model.trials.light_copy import light_copy
 
@@ -31,18 +31,16 @@ class TokenVerdict:
 
 
 def try_token_map(structure: ModelStructure, device: torch.device) -> TokenVerdict:
-    reasons: dict[str, str | None] = dict.fromkeys(("attention", "layers", "loss"))
-    passed = 0
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-        try:
-            trial = _Trial(structure, device)
-            for check in (trial.check_attention, trial.check_layers, trial.check_loss):
-                check()
-                passed += 1
-        except Exception as error:  # the model's own code may raise anything
-            reason = str(error) if isinstance(error, Refusal) else f"a trial raised {type(error).__name__}"
-            reasons |= dict.fromkeys(list(reasons)[passed:], reason)
-    return TokenVerdict(**reasons)
+    unproved = ["attention", "layers", "loss"]
+
+    def check_in_turn() -> None:
+        trial = _Trial(structure, device)
+        for check in (trial.check_attention, trial.check_layers, trial.check_loss):
+            check()
+            unproved.pop(0)
+
+    failure = run_trial(check_in_turn, device)
+    return TokenVerdict(**dict.fromkeys(unproved, failure.reason if isinstance(failure, Failure) else None))
 
 
 class _Trial:
@@ -80,9 +78,10 @@ class _Trial:
             raise Refusal("its outputs or its cache need full rows")
         _require_alike(got, want, "its layers mix tokens outside attention")
 
-    @torch.enable_grad()
     def check_loss(self) -> None:
         core = self.structure.core
+        if self.structure.embedding_and_head[1] is None:
+            raise Refusal("its loss is not a language model's")
         inputs = self.padded | {"labels": self.labels, "use_cache": False}
         want = core(**inputs).loss
         with self.mapper.active(lambda: self.targets):
@@ -102,7 +101,12 @@ class _Trial:
         with self.structure.layers[0].register_forward_pre_hook(cut, with_kwargs=True, prepend=True):
             hidden = self.structure.base(**inputs, use_cache=False)[0]
         hidden = hidden if is_read is None else hidden[is_read]
-        return [hidden, *torch.autograd.grad(hidden.sin().sum(), leaves)]
+        return [hidden, *_gradients(hidden, leaves)]
+
+
+@calls_foreign_code
+def _gradients(hidden: Tensor, leaves: list[Tensor]) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(hidden.sin().sum(), leaves)
 
 
 def _require_alike(got: list[Tensor], want: list[Tensor], otherwise: str) -> None:

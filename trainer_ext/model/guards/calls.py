@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
+from strategies.modules.layer_hooks import Party, after_layer, before_layer
+from strategies.modules.patches import Patches
 from strategies.modules.stack import has_users_hooks
 from strategies.refusal import Refusal
 from strategies.strategy import Chunk
@@ -28,7 +29,7 @@ class ModelCalls:
         self._guard: WeightGuard | None = None
         self._guards: dict[Chunk, WeightGuard] = {}
         self._own_code: set[nn.Module] | None = None  # the modules in which the guard stays on
-        self._layer_hooks: list[RemovableHandle] = []
+        self._layer_hooks = Patches()
         self._num_pauses = 0
         self._guards_model_only = False  # the code around the model's call is upstream's
         if not self.layout.splits_model:
@@ -37,8 +38,9 @@ class ModelCalls:
         layers = set(parallel.split.structure.layers)
         self._around_layers = {model, *(m for m in model.modules() if not layers.isdisjoint(m.modules()))}
         for module in dict.fromkeys([model, *(m for m in model.modules() if isinstance(m, PreTrainedModel))]):
-            module.register_forward_pre_hook(self._enter, with_kwargs=True)
-            module.register_forward_hook(self._leave, always_call=True)
+            why = "a direct call gathers weights, or is refused"
+            parallel.split.patches.keep(module.register_forward_pre_hook(self._enter, with_kwargs=True), why)
+            parallel.split.patches.keep(module.register_forward_hook(self._leave, always_call=True), why)
 
     def run(self, chunk: Chunk, function: Callable[[], Any], *, is_guarded: bool) -> Any:
         """Run `function`, which calls the model, with the weights of one chunk."""
@@ -72,7 +74,8 @@ class ModelCalls:
     def holding_no_weights(self, is_guarded: bool) -> Iterator[None]:
         """For a user's code that runs on all stages at once, where each must refuse what another would."""
         outer = self._num_pauses, self._guard
-        self._num_pauses, self._guard = 0, WeightGuard(self.parallel, None) if is_guarded else None
+        self._num_pauses = 0
+        self._guard = WeightGuard(self.parallel, None) if is_guarded else None
         try:
             with self._guard or contextlib.nullcontext():
                 yield
@@ -119,15 +122,13 @@ class ModelCalls:
             return self._own_code
         placements = self.parallel.placements
         self._own_code = holders_of_own_code(self.parallel.model)
-        while self._layer_hooks:
-            self._layer_hooks.pop().remove()
+        self._layer_hooks.undo()
         for layer in self.parallel.split.structure.layers if self._own_code else ():
             is_compiled = isinstance(vars(layer).get("forward"), CompiledForward)  # a guard would break its graph
             if layer not in self._own_code or is_compiled or not any(p.splits for p in placements.within(layer)):
-                self._layer_hooks += [
-                    layer.register_forward_pre_hook(self._pause),
-                    layer.register_forward_hook(self._resume, prepend=True, always_call=True),
-                ]
+                why = "the weight guard pauses"
+                self._layer_hooks.keep(before_layer(layer, Party.WEIGHT_GUARD, self._pause), why)
+                self._layer_hooks.keep(after_layer(layer, Party.WEIGHT_GUARD, self._resume, always_call=True), why)
         return self._own_code
 
     def _pause(self, *_: Any) -> None:

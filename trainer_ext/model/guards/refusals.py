@@ -1,4 +1,4 @@
-"""What the trainer patches on a user's model, beside the strategies' layers. docs/architecture.md lists every patch."""
+"""Makes a split model refuse the calls that need all of it: saving, copying, merging adapters and resizing."""
 
 import functools
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from strategies import compat
+from strategies.modules.patches import Patches
 from strategies.parameters.placements import Placements, named_slots
 from strategies.refusal import Refusal
 
@@ -26,41 +27,51 @@ def drop_hub_kernels(model: nn.Module) -> None:
             module.use_kernels = False
 
 
-def mark_as_split(model: nn.Module, placements: Placements) -> None:
+def mark_as_split(model: nn.Module, placements: Placements, patches: Patches) -> None:
     """Mend or refuse what assumes that this rank has the full model."""
     for module in model.modules():
-        own = vars(module)
-        held = placements.within(module)
-        if module is model or isinstance(module, PreTrainedModel):
-            own["_is_split"] = True
-        if hasattr(type(module), "save_pretrained"):
-            shapes = {name: placements[slot].shape for name, slot in named_slots(module)}
-            own["save_pretrained"] = functools.partial(_save_if_full, module, shapes)
-        if isinstance(module, PreTrainedModel):
-            own["resize_token_embeddings"] = _refuse_resize
-            if any(parameter.is_meta for parameter in module.parameters()):
-                _pin_device(module, placements.topology.device)
-        if hasattr(type(module), "inject_adapter"):  # a peft method, to which its PeftModel hands these calls
-            own.update({name: functools.partial(_refuse_merge, name) for name in _MERGES if hasattr(module, name)})
-        is_cut = any(p.splits for p in held)
-        is_absent = not all(placements.is_held(p) for p in held if p.is_parameter)
-        # A DTensor says that it is a part. peft asks a module on another stage for its keys.
-        if is_cut or (is_absent and "_is_split" in own):
-            own["state_dict"] = _refuse_state_dict
-        if is_cut or is_absent or module is model or any(p.sharded_over for p in held):
-            own["__deepcopy__"] = own["__reduce_ex__"] = _refuse_copy
+        for name, value in _guards_of(module, placements, is_root=module is model).items():
+            patches.set(module, name, value, "a part must not pass for the model")
+        if isinstance(module, PreTrainedModel) and any(parameter.is_meta for parameter in module.parameters()):
+            cls = _with_fixed_device(type(module), placements.topology.device)
+            patches.set(module, "__class__", cls, "its first parameter is on another stage")
+
+
+def _guards_of(module: nn.Module, placements: Placements, is_root: bool) -> dict[str, Any]:
+    """By the attribute that each takes the place of."""
+    guards: dict[str, Any] = {}
+    is_model = is_root or isinstance(module, PreTrainedModel)
+    if is_model:
+        guards["_is_split"] = True
+    if hasattr(type(module), "save_pretrained"):
+        shapes = {name: placements[slot].shape for name, slot in named_slots(module)}
+        guards["save_pretrained"] = functools.partial(_save_if_full, module, shapes)
+    if isinstance(module, PreTrainedModel):
+        guards["resize_token_embeddings"] = _refuse_resize
+    if hasattr(type(module), "inject_adapter"):  # a peft method, to which its PeftModel hands these calls
+        guards |= {name: functools.partial(_refuse_merge, name) for name in _MERGES if hasattr(module, name)}
+
+    inside = placements.within(module)
+    is_cut = any(each.splits for each in inside)
+    is_sharded = any(each.sharded_over for each in inside)
+    is_on_other_stage = not all(placements.is_held(each) for each in inside if each.is_parameter)
+    # A sharded weight is a DTensor, which says that it is a part. peft asks a module on another stage for its keys.
+    if is_cut or (is_on_other_stage and is_model):
+        guards["state_dict"] = _refuse_state_dict
+    if is_cut or is_sharded or is_on_other_stage or is_root:
+        guards["__deepcopy__"] = guards["__reduce_ex__"] = _refuse_copy
+    return guards
 
 
 def is_split(model: nn.Module) -> bool:
     return any("_is_split" in vars(module) for module in model.modules())
 
 
-def _pin_device(model: nn.Module, device: torch.device) -> None:
+def _with_fixed_device(cls: type, device: torch.device) -> type:
     """`model.device` is that of the first parameter, which on a later stage is a meta tensor."""
-    cls = type(model)
     # Under the same names, by which transformers looks a model's class up.
     body = {"device": device, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    model.__class__ = type(cls.__name__, (cls,), body)
+    return type(cls.__name__, (cls,), body)
 
 
 def _save_if_full(model: Any, shapes: dict[str, torch.Size], *args: Any, **kwargs: Any) -> None:

@@ -12,22 +12,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from strategies import compat
-from strategies.compat import tree_leaves
 from strategies.layers.linear import SplitLayer
 from strategies.parameters.placements import Placement
 from strategies.pipeline.remote_tensor import RemoteTensor, is_blind
 from strategies.refusal import Refusal
 from strategies.strategy import Chunk
+from strategies.tensors.stand_in import AUTOGRAD, MEMORY, arguments_read, reads_no_values
 from trainer_ext.model.parallel_model import ParallelModel
 
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}  # the properties that give values
 _SIZES = {"shape", "size", "numel", "nelement", "__len__"}
-_METADATA = {
-    *("dim", "ndimension", "stride", "storage_offset", "element_size", "data_ptr", "get_device", "requires_grad_"),
-    *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "has_names", "__hash__", "__dir__"),
-    *_SIZES,
-}
-_TAKES_A_MODEL = {"to", "type_as"}  # of a dtype and a device, as their second argument
+_ALSO_HARMLESS = (MEMORY | AUTOGRAD) - {"untyped_storage"} | {"new_tensor"}
 _KNOWS_THE_SPLIT = ("strategies.", "trainer_ext.", "transformers.", "torch.distributed.")
 
 
@@ -78,7 +73,7 @@ class WeightGuard(TorchFunctionMode):
             if placement is not None and placement.splits and self._is_misread(placement, args[0], name):
                 args = (torch.empty(placement.shape, device="meta"), *args[1:])
         elif not _is_metadata(func, name):
-            for leaf in tree_leaves(args[:1] if name in _TAKES_A_MODEL else (args, kwargs)):
+            for leaf in arguments_read(name, args, kwargs or {}):
                 if (placement := self._find(leaf)) is not None and self._is_misread(placement, leaf, name):
                     raise Refusal(
                         f"{_describe(_callers())} reads {placement.name} directly, and on this layout a rank doesn't "
@@ -122,7 +117,7 @@ class WeightGuard(TorchFunctionMode):
 def _is_metadata(func: Any, name: str) -> bool:
     if getattr(func, "__name__", "") in ("__get__", "__set__"):
         return name not in _VIEWS
-    return name in _METADATA or (name.startswith("is_") and name != "is_nonzero")
+    return reads_no_values(name, _ALSO_HARMLESS)
 
 
 def _home(frame: FrameType) -> str:

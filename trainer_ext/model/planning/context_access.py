@@ -15,6 +15,7 @@ from strategies.context.access import AttentionOverride, Kernel
 from strategies.context.attention import POSITIONS
 from strategies.context.masks import DeferredMask
 from strategies.modules.overlay import Overlay
+from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure
 from strategies.tensors.host_copy import read_on_host
 from trainer_ext.model.fast_paths import token_mapper
@@ -45,12 +46,13 @@ class TransformersAccess:
         if own not in _DENSE:
             yield
             return
-        config._attn_implementation_internal = _NAME
         _deferring[id(config)] = (own, tile_elements)
         try:
-            yield
+            with Patches() as patches:
+                patches.set(config, "_attn_implementation_internal", _NAME, "masks are built a tile at a time")
+                yield
         finally:
-            config._attn_implementation_internal = _deferring.pop(id(config))[0]
+            del _deferring[id(config)]
 
     def output_of_whole_rows(self, host: nn.Module, kwargs: dict[str, Any]) -> str | None:
         for name in token_mapper.PER_TOKEN_OUTPUTS:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from strategies import compat
 from strategies.layers.linear import use_local_layers
 from strategies.mesh.topology import Topology
+from strategies.modules.patches import Patches
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import Deferred, WeightGradients
 from strategies.parameters.placements import Slot, local_part
@@ -31,7 +32,7 @@ def check_gradient_path(plan: ParallelPlan, topology: Topology, compiles: bool) 
             if topology.layout.expert > 1:
                 wrap, _ = plan.data_parallel.policy_for_experts(topology, of_experts := topology.of_experts())
                 is_right &= _Trial(wrap, of_experts, reduction, dtype, compiles).is_right()
-    except Exception as error:
+    except Exception as error:  # a private part of torch may have changed in any way; the refusal quotes it
         is_right = False
         failure = error
     if topology.cpu_world.any([not is_right])[0]:
@@ -55,7 +56,7 @@ class _Trial:
             parameter.detach().copy_((torch.arange(parameter.numel()).view_as(parameter) + offset) % 3 - 1)
         self.reference = copy.deepcopy(model)
         self.gradients = WeightGradients(is_fused=True)
-        use_local_layers(model, LayerState(self.gradients))
+        use_local_layers(model, LayerState(self.gradients), Patches())
         self.gradients.stays_out_of_graphs = compiles
         if compiles:  # a graph that returns no gradient must still set off the weight's hooks
             model[2].forward = torch.compile(model[2].forward, backend="aot_eager")

@@ -11,6 +11,7 @@ from strategies.layers.fused_modules import kind_of
 from strategies.modules.dropouts import Dropouts
 from strategies.modules.stack import ModelStructure, hidden_input
 from strategies.ops.products import is_transposed
+from strategies.trials.harness import calls_foreign_code
 from trainer_ext.model.quantization import quantized_layers, without_quantization_state
 
 
@@ -32,9 +33,10 @@ def light_copy(core: nn.Module, device: torch.device) -> nn.Module:
     for module in core.modules():
         for name in ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"):
             memo[id(getattr(module, name))] = type(getattr(module, name))()
-    light: Any = copy.deepcopy(core, memo)
+    light: Any = _deepcopy(core, memo)
     vars(light).pop("forward", None)
-    light.config._experts_implementation_internal = "eager"
+    if hasattr(light, "config"):
+        light.config._experts_implementation_internal = "eager"
     for module, name in Dropouts([light]).rates:
         setattr(module, name, 0.0)
     seen = set()
@@ -56,6 +58,11 @@ def light_copy(core: nn.Module, device: torch.device) -> nn.Module:
         if (isinstance(module, nn.Linear) and not is_models_own) or is_transposed(module):
             module.forward = _sparse_product(module.nf if is_transposed(module) else module.out_features, noise)
     return light
+
+
+@calls_foreign_code
+def _deepcopy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    return copy.deepcopy(model, memo)  # a module may hold what cannot be copied
 
 
 class _Relay:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure
 from strategies.refusal import Refusal
 from trainer_ext.model.quantization import unquantized_stand_ins
@@ -35,14 +36,11 @@ def _cast_where_mixed(model: nn.Module) -> torch.autocast:
 def portable_attention(model: nn.Module) -> Iterator[None]:
     """The trial run is on the CPU, where flash attention is not."""
     configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
-    chosen = [config._attn_implementation for config in configs]
-    try:
-        for config, name in zip(configs, chosen, strict=True):
-            config._attn_implementation_internal = name if name == "sdpa" else "eager"
+    with Patches() as patches:
+        for config in configs:
+            if config._attn_implementation != "sdpa":
+                patches.set(config, "_attn_implementation_internal", "eager", "a trial")
         yield
-    finally:
-        for config, name in zip(configs, chosen, strict=True):
-            config._attn_implementation_internal = name
 
 
 def spectrogram_shape(config: Any) -> tuple[int, int]:
