@@ -235,8 +235,8 @@ class AutoParallelTrainer(Checkpointing):
             self._num_multiplied_parameters = model.num_parameters(exclude_embeddings=True) if counts else 0
             parallel = parallelize(plan, self.args, topology)
             self._steps = steps = Steps(self, self.accelerator, parallel, overrides, self._frozen.cut)
-            lockstep = steps.pipeline.lockstep if steps.pipeline else None
-            self._generation = Generation(steps.calls, self.args, self._watched, lockstep)
+            all_stages = steps.pipeline.all_stages if steps.pipeline else None
+            self._generation = Generation(steps.calls, self.args, self._watched, all_stages)
             self._outline = outline_of(model)
         return self._steps
 
@@ -330,7 +330,7 @@ class AutoParallelTrainer(Checkpointing):
         steps.overrides = UserOverrides.of(self, self.compute_loss_func)
         steps.calls.forget_own_code()
         if steps.pipeline is not None:
-            steps.pipeline.forget_habits()
+            steps.pipeline.forget_loss_pattern()
         steps.abandon()
         steps.parallel.release()
         if outline_of(self.model) == self._outline:

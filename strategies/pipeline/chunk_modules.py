@@ -19,10 +19,10 @@ class PipelineModules:
     the layers and all other modules with weights, or with dropout, and each call of one runs on one chunk. A
     *halved* layer is cut after its attention: its own code runs on every chunk, and its modules are units."""
 
-    hosts: list[nn.Module]
+    parents: list[nn.Module]
     units: dict[nn.Module, str]
     stacks: list[list[nn.Module]]  # in the order in which they run
-    halved: set[nn.Module]
+    cut_layers: set[nn.Module]
     root_slots: dict[Slot, str]  # of the parameters outside the whole layers
     output_lengths: dict[nn.Module, int | None]  # of the tuple that a layer returns; None for a bare tensor
     collected: Callable[[], Mapping[str, list[Any]]]  # the lists to which hooks add the running model's outputs
@@ -34,7 +34,7 @@ class PipelineModules:
 
 @dataclass
 class ChunkModules:
-    anatomy: PipelineModules
+    pipeline_modules: PipelineModules
     chunk: int
     last_chunk: int
     layers: list[nn.Module]  # that begin in it
@@ -44,11 +44,11 @@ class ChunkModules:
     own: set[nn.Module] = field(init=False)  # the units that it can run
 
     def __post_init__(self) -> None:
-        self._foreign = [slot for slot in self.anatomy.root_slots if slot not in self.slots]
+        self._foreign = [slot for slot in self.pipeline_modules.root_slots if slot not in self.slots]
         self._stand_ins: dict[tuple[Slot, torch.dtype], RemoteTensor] = {}
-        holders = {slot.module for slot in self._foreign} | set(self.anatomy.layers)
-        self.own = {unit for unit in self.anatomy.units if holders.isdisjoint(unit.modules())}
-        self.own |= set(self.layers) - self.anatomy.halved
+        holders = {slot.module for slot in self._foreign} | set(self.pipeline_modules.layers)
+        self.own = {unit for unit in self.pipeline_modules.units if holders.isdisjoint(unit.modules())}
+        self.own |= set(self.layers) - self.pipeline_modules.cut_layers
 
     @property
     def is_last(self) -> bool:
@@ -61,7 +61,7 @@ class ChunkModules:
         for slot, tensor in zip(self._foreign, originals, strict=True):
             if (key := (slot, tensor.dtype)) not in self._stand_ins:
                 self._stand_ins[key] = RemoteTensor.of(
-                    self.anatomy.root_slots[slot], tensor.shape, tensor.dtype, self.device
+                    self.pipeline_modules.root_slots[slot], tensor.shape, tensor.dtype, self.device
                 )
                 self._stand_ins[key].is_weight = True
             slot.set(self._stand_ins[key])

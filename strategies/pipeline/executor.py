@@ -12,7 +12,7 @@ from torch import Tensor
 from strategies.mesh.collectives import Pending
 from strategies.mesh.topology import Topology
 from strategies.pipeline.p2p import P2PCommunicator
-from strategies.pipeline.schedule.jobs import COMPUTE_KINDS, Job, Shortcut, counterpart
+from strategies.pipeline.schedule.jobs import COMPUTE_KINDS, Job, SkipTransfer, counterpart
 from strategies.pipeline.schedule.timeline import TimedJob
 
 Outgoing = Mapping[Any, tuple[Tensor, int]]  # tensors by name, each with the chunk that is to get it
@@ -81,7 +81,7 @@ class Executor:
         self._leaving_gradients: dict[tuple[int, int, int], list[Tensor]] = defaultdict(list)  # also by their target
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
 
-    def run(self, jobs: Iterable[Job | Shortcut]) -> None:
+    def run(self, jobs: Iterable[Job | SkipTransfer]) -> None:
         self._origin = self._mark()
         self._marks = list[tuple[Any, Any, Any]]()
         for job in jobs:
@@ -153,27 +153,27 @@ class Executor:
     def _backward_weight(self, job: Job, key: tuple[int, int]) -> None:
         self.worker.backward_weight(job)
 
-    def _send_forward(self, job: Job | Shortcut, key: tuple[int, int]) -> None:
+    def _send_forward(self, job: Job | SkipTransfer, key: tuple[int, int]) -> None:
         visit = self._visits[key] if self.has_backward else self._visits.pop(key)
         peer = counterpart(job).chunk
-        if not isinstance(job, Shortcut):
+        if not isinstance(job, SkipTransfer):
             self.p2p.send_header(visit.header, self.rank_of[peer])
         self.p2p.send([tensor for tensor, target in visit.outputs.values() if target == peer], self.rank_of[peer])
 
-    def _recv_forward(self, job: Job | Shortcut, key: tuple[int, int]) -> None:
+    def _recv_forward(self, job: Job | SkipTransfer, key: tuple[int, int]) -> None:
         visit = self._visits[key]
         peer = counterpart(job).chunk
-        if not isinstance(job, Shortcut):
+        if not isinstance(job, SkipTransfer):
             visit.record, visit.manifest = self.p2p.recv_header(self.rank_of[peer])
         for name, item in visit.manifest.items():
             if (item.source, item.target) == (peer, job.chunk):
                 visit.inputs[name] = self.p2p.recv(item.shape, item.dtype, self.rank_of[peer])
 
-    def _send_backward(self, job: Job | Shortcut, key: tuple[int, int]) -> None:
+    def _send_backward(self, job: Job | SkipTransfer, key: tuple[int, int]) -> None:
         peer = counterpart(job).chunk
         self.p2p.send(self._leaving_gradients.pop((*key, peer), []), self.rank_of[peer])
 
-    def _recv_backward(self, job: Job | Shortcut, key: tuple[int, int]) -> None:
+    def _recv_backward(self, job: Job | SkipTransfer, key: tuple[int, int]) -> None:
         visit = self._visits[key]
         peer = counterpart(job).chunk
         for name, (tensor, target) in visit.outputs.items():

@@ -30,49 +30,57 @@ Collected = Callable[[], Mapping[str, list[Any]]]
 class ProbeResult:
     """Places are counted in layers. A layer's second half, such as its MLP, begins at its place plus 0.5."""
 
-    anatomy: PipelineModules
+    pipeline_modules: PipelineModules
     positions: dict[Slot, set[float]]  # where each root weight was used
     unused_positions: dict[Slot, set[float]]  # where the others are taken to be
     first_halves: dict[int, list[nn.Module]] = field(default_factory=dict)  # of the layers that have two
-    habits: LossPattern = field(default_factory=LossPattern)
+    loss_pattern: LossPattern = field(default_factory=LossPattern)
 
-    def halve(self, model: nn.Module, places: Collection[int]) -> None:
-        old = self.anatomy
+    def cut_within(self, model: nn.Module, places: Collection[int]) -> None:
+        old = self.pipeline_modules
         stacks: list[Any] = [model.get_submodule(old.units[stack[0]].rpartition(".")[0]) for stack in old.stacks]
         lengths = dict(enumerate(map(old.output_lengths.get, old.layers)))
-        self.anatomy = anatomy_of(model, stacks, lengths, old.collected, {old.layers[place] for place in places})
+        self.pipeline_modules = find_pipeline_modules(
+            model, stacks, lengths, old.collected, {old.layers[place] for place in places}
+        )
         for place in places:
             self.positions |= {slot: {place + 0.5} for _, slot in named_slots(old.layers[place])}
             self.positions |= {slot: {place} for each in self.first_halves[place] for _, slot in named_slots(each)}
 
-    def windows(self, edges: Sequence[float], device: torch.device, holds_unused: bool = True) -> list[ChunkModules]:
+    def chunk_modules(
+        self, edges: Sequence[float], device: torch.device, holds_unused: bool = True
+    ) -> list[ChunkModules]:
         """`edges` are the places at which the chunks begin."""
-        layers = self.anatomy.layers
-        windows = []
+        layers = self.pipeline_modules.layers
+        chunk_modules = []
         positions = (self.unused_positions if holds_unused else {}) | self.positions
         for chunk, (start, stop) in enumerate(zip(edges, [*edges[1:], math.inf], strict=True)):
             slots = {slot for slot, places in positions.items() if any(start <= place < stop for place in places)}
             own = [layer for place, layer in enumerate(layers) if start <= place < stop]
-            windows.append(ChunkModules(self.anatomy, chunk, len(edges) - 1, own, slots, self.habits.readers, device))
-        return windows
+            chunk_modules.append(
+                ChunkModules(
+                    self.pipeline_modules, chunk, len(edges) - 1, own, slots, self.loss_pattern.readers, device
+                )
+            )
+        return chunk_modules
 
 
-def anatomy_of(
+def find_pipeline_modules(
     model: nn.Module,
     stacks: Sequence[nn.ModuleList],
     lengths: Mapping[int, int | None],
     collected: Collected,
-    halved: Collection[nn.Module] = (),
+    cut_layers: Collection[nn.Module] = (),
 ) -> PipelineModules:
     """`lengths` are those of the layers' outputs, by their place in `stacks`. A missing one is like the first."""
     layers = [layer for stack in stacks for layer in stack]
-    inside = {module for layer in layers if layer not in halved for module in layer.modules()}
+    inside = {module for layer in layers if layer not in cut_layers for module in layer.modules()}
     outside = {module: name for name, module in model.named_modules() if module not in inside}
-    hosts = [module for module in outside if any(each in stacks for each in module.modules())]
+    parents = [module for module in outside if any(each in stacks for each in module.modules())]
     units = {
         module: name
         for module, name in outside.items()
-        if module not in hosts and (isinstance(module, nn.Dropout) or next(module.parameters(), None) is not None)
+        if module not in parents and (isinstance(module, nn.Dropout) or next(module.parameters(), None) is not None)
     }
     names = {module: name for name, module in model.named_modules()}
     units |= {layer: names[layer] for layer in layers}
@@ -83,17 +91,17 @@ def anatomy_of(
     }
     output_lengths = {layer: lengths.get(index, lengths[min(lengths)]) for index, layer in enumerate(layers)}
     return PipelineModules(
-        hosts, units, [list(stack) for stack in stacks], set(halved), slots, output_lengths, collected
+        parents, units, [list(stack) for stack in stacks], set(cut_layers), slots, output_lengths, collected
     )
 
 
-def survey(
+def probe_model(
     structure: ModelStructure, forward: Callable[[], Any], collected: Collected
 ) -> tuple[ProbeResult, list[Tensor]]:
     """`forward` runs the full model on a tiny input. Also returns its outputs."""
     model = structure.model
     stack_of = {layer: stack for stack in structure.stacks for layer in stack}
-    units = anatomy_of(model, structure.stacks, {0: None}, collected).units
+    units = find_pipeline_modules(model, structure.stacks, {0: None}, collected).units
     calls: list[tuple[nn.Module, int | None]] = []
 
     def note(unit: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -120,16 +128,22 @@ def survey(
     order = [place_of[unit] for unit, _ in calls if unit in place_of]
     if not order or order != sorted(set(order)):
         raise Refusal("its layers don't each run once, in order")
-    anatomy = anatomy_of(model, stacks, {place_of[unit]: n for unit, n in calls if unit in place_of}, collected)
+    pipeline_modules = find_pipeline_modules(
+        model, stacks, {place_of[unit]: n for unit, n in calls if unit in place_of}, collected
+    )
     positions: dict[Slot, set[float]] = defaultdict(set)
     place = 0
     for unit, _ in calls:
         place = place_of.get(unit, place - 1) + 1
         for _, slot in () if unit in place_of else named_slots(unit):
             positions[slot].add(len(place_of) if place > order[-1] else place)
-    inner = (layer for stack in anatomy.stacks for layer in stack[1:-1])  # the others may pick or restore tokens
+    inner = (
+        layer for stack in pipeline_modules.stacks for layer in stack[1:-1]
+    )  # the others may pick or restore tokens
     halves = {place_of[layer]: half for layer in inner if (half := _first_half(layer, called_parts[layer]))}
-    return ProbeResult(anatomy, dict(positions), _unused_positions(structure, anatomy), halves), outputs
+    return ProbeResult(
+        pipeline_modules, dict(positions), _unused_positions(structure, pipeline_modules), halves
+    ), outputs
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
@@ -149,44 +163,49 @@ def _first_half(layer: nn.Module, called: list[nn.Module]) -> list[nn.Module]:
     return called[: costly[0] + 1] if len(costly) > 1 else []
 
 
-def _unused_positions(structure: ModelStructure, anatomy: PipelineModules) -> dict[Slot, set[float]]:
+def _unused_positions(structure: ModelStructure, pipeline_modules: PipelineModules) -> dict[Slot, set[float]]:
     """What a multimodal model doesn't use for text, such as its towers, runs before the layers. Anything else may be
     needed at either end."""
     is_multimodal = bool(getattr(structure.config, "sub_configs", None)) and structure.base is not structure.core
     for_media = set(structure.base.modules()) if is_multimodal else set()
-    return {slot: {0} if slot.module in for_media else {0, len(anatomy.layers)} for slot in anatomy.root_slots}
+    return {
+        slot: {0} if slot.module in for_media else {0, len(pipeline_modules.layers)}
+        for slot in pipeline_modules.root_slots
+    }
 
 
 def try_chunks(
     model: nn.Module, found: ProbeResult, edges: Sequence[float], forward: Callable[[], Any], expected: list[Tensor]
 ) -> None:
     """Completes `found`. Raises `Refusal` with the cause, for the caller to frame."""
-    slot_of = {name: slot for slot, name in found.anatomy.root_slots.items()}
+    slot_of = {name: slot for slot, name in found.pipeline_modules.root_slots.items()}
     with _as_leaves(model) as leaves, torch.enable_grad():
         while True:
             record = MicroBatchRecord()
             result = None
             missed_weights = False
-            cargo: dict[Any, tuple[Tensor, int]] = {}
-            for window in found.windows(edges, expected[0].device, holds_unused=False):
-                received = {key: cargo.pop(key)[0] for key in list(cargo) if cargo[key][1] == window.chunk}
-                passage, result = _run_chunk(window, found.habits, record, received, forward, leaves)
-                cargo |= passage.outgoing
-                for name in passage.missed_weights:
-                    found.positions.setdefault(slot_of[name], set()).add(edges[window.chunk])
+            in_transit: dict[Any, tuple[Tensor, int]] = {}
+            for modules in found.chunk_modules(edges, expected[0].device, holds_unused=False):
+                received = {
+                    key: in_transit.pop(key)[0] for key in list(in_transit) if in_transit[key][1] == modules.chunk
+                }
+                chunk_pass, result = _run_chunk(modules, found.loss_pattern, record, received, forward, leaves)
+                in_transit |= chunk_pass.outgoing
+                for name in chunk_pass.missed_weights:
+                    found.positions.setdefault(slot_of[name], set()).add(edges[modules.chunk])
                     missed_weights = True
-                if record.is_given_up:
+                if record.is_abandoned:
                     break
-            before = found.habits
-            found.habits = found.habits | record.lessons
-            if not record.is_spoiled or (found.habits == before and not missed_weights):
+            before = found.loss_pattern
+            found.loss_pattern = found.loss_pattern | record.discovered
+            if not record.needs_rerun or (found.loss_pattern == before and not missed_weights):
                 break
     actual = _tensors(result)
-    if record.is_spoiled or len(actual) != len(expected) or not all(map(_is_close, actual, expected)):
+    if record.needs_rerun or len(actual) != len(expected) or not all(map(_is_close, actual, expected)):
         raise Refusal("its chunks, run in turn, don't give its outputs, so state crosses its layers unseen")
 
 
-class _Unheeded:
+class _NoListener:
     def begin_call(self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, Any]:
         return (args, kwargs), (None, None)
 
@@ -196,8 +215,8 @@ class _Unheeded:
 
 
 def _run_chunk(
-    window: ChunkModules,
-    habits: LossPattern,
+    modules: ChunkModules,
+    loss_pattern: LossPattern,
     record: MicroBatchRecord,
     received: dict[Any, Tensor],
     forward: Callable[[], Any],
@@ -205,15 +224,15 @@ def _run_chunk(
 ) -> tuple[ChunkPass, Any]:
     """Autograd's graph shows whether it drew on anything but its own weights and what it was sent."""
     received = {key: tensor.detach().requires_grad_(tensor.requires_grad) for key, tensor in received.items()}
-    passage = ChunkPass(
-        [window], habits, record, {key: tensor.clone() for key, tensor in received.items()}, _Unheeded()
+    chunk_pass = ChunkPass(
+        [modules], loss_pattern, record, {key: tensor.clone() for key, tensor in received.items()}, _NoListener()
     )
-    with window.without_foreign_weights():
-        result = passage.run(forward)
-    slots = [*window.slots, *(slot for layer in window.layers for _, slot in named_slots(layer))]
-    if not _leaves_behind(_tensors([result, passage.outgoing])) <= {*received.values(), *map(leaves.get, slots)}:
+    with modules.without_foreign_weights():
+        result = chunk_pass.run(forward)
+    slots = [*modules.slots, *(slot for layer in modules.layers for _, slot in named_slots(layer))]
+    if not _leaves_behind(_tensors([result, chunk_pass.outgoing])) <= {*received.values(), *map(leaves.get, slots)}:
         raise Refusal("a layer takes state that is neither among its arguments nor in a list or mapping among them")
-    return passage, result
+    return chunk_pass, result
 
 
 def _is_close(got: Tensor, want: Tensor) -> bool:

@@ -14,12 +14,12 @@ class Origin(NamedTuple):
 
     model: int  # 0 is the trained one
     module: str
-    turn: int  # of the module, within the call
+    invocation: int  # of the module, within the call
     number: int  # among the tensors that it left behind
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
+class TensorInfo:
     """Takes a tensor's place in the record."""
 
     origin: Origin
@@ -55,7 +55,7 @@ class LossPattern:
     num_generations: int = 0
     is_chained: bool = False  # a call takes what an earlier one returned
     readers: dict[Origin, frozenset[int]] = field(default_factory=dict)
-    shortcuts: frozenset[tuple[int, int]] = frozenset()  # pairs of chunks that send past those between them
+    skips: frozenset[tuple[int, int]] = frozenset()  # pairs of chunks that send past those between them
 
     def add_reader(self, origin: Origin, chunk: int) -> None:
         self.readers[origin] = self.readers.get(origin, frozenset()) | {chunk}
@@ -70,7 +70,7 @@ class LossPattern:
                 key: self.readers.get(key, none) | other.readers.get(key, none)
                 for key in {*self.readers, *other.readers}
             },
-            self.shortcuts | other.shortcuts,
+            self.skips | other.skips,
         )
 
 
@@ -78,8 +78,8 @@ class LossPattern:
 class MicroBatchRecord:
     rng_state: Any = None  # as the first chunk began
     calls: list[ModelCall] = field(default_factory=list)
-    lessons: LossPattern = field(default_factory=LossPattern)
-    is_spoiled: bool = False  # a chunk lacked something, so the micro-batch must run again with `lessons`
-    is_given_up: bool = False  # later chunks don't run it
+    discovered: LossPattern = field(default_factory=LossPattern)
+    needs_rerun: bool = False  # a chunk lacked something, so the micro-batch must run again with `discovered`
+    is_abandoned: bool = False  # later chunks don't run it
     refusal: str | None = None
     notes: dict[Any, Any] = field(default_factory=dict)  # for whoever runs the chunks

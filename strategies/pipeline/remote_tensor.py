@@ -26,12 +26,12 @@ _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "bmm"}
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
-class Use(enum.Enum):
+class ResultUse(enum.Enum):
     """What the code that is running does with its results."""
 
-    BETWEEN = enum.auto()  # it hands them on, perhaps only to modules that are skipped
-    COUNTS = enum.auto()  # they count
-    BLIND = enum.auto()  # they are dropped: the chunk is past its layers, on its way to the model's next call
+    PASSED_ON = enum.auto()  # it hands them on, perhaps only to modules that are skipped
+    NEEDED = enum.auto()  # they count
+    DISCARDED = enum.auto()  # they are dropped: the chunk is past its layers, on its way to the model's next call
 
 
 class RemoteReads:
@@ -40,7 +40,7 @@ class RemoteReads:
     current: ClassVar["RemoteReads | None"] = None
 
     def __init__(self) -> None:
-        self.use = Use.BETWEEN
+        self.use = ResultUse.PASSED_ON
         self.missed: set[Any] = set()
 
     def touch(self, origins: frozenset[Hashable]) -> None:
@@ -49,9 +49,9 @@ class RemoteReads:
     def require(self, value: Any) -> Any:
         """`value`, of which every tensor counts."""
 
-        def miss(absent: RemoteTensor) -> Tensor:
-            self.missed |= absent.origins
-            return absent.new_zeros(absent.shape)
+        def miss(remote: RemoteTensor) -> Tensor:
+            self.missed |= remote.origins
+            return remote.new_zeros(remote.shape)
 
         return compat.tree_map_only(RemoteTensor, miss, value) if remote_tensors_in(value) else value
 
@@ -76,29 +76,31 @@ class RemoteTensor(Tensor):
         with compat.without_subclass_dispatch():
             if not read or compat.is_in_backward():  # a recomputation repeats a miss that forward has noted
                 return func(*args, **kwargs)
-            if (watch := RemoteReads.current) is None:
+            if (reads := RemoteReads.current) is None:
                 raise Refusal(
                     "This tensor was made on another pipeline stage, and was not sent, since the loss did not read it. "
                     "Read it inside compute_loss; `tensor.detach()` keeps it for later."
                 )
             origins = frozenset().union(*(each.origins for each in read))
-            watch.touch(origins)
+            reads.touch(origins)
             is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-            if is_write and args and isinstance(args[0], RemoteTensor) and watch.use is not Use.COUNTS:
+            if is_write and args and isinstance(args[0], RemoteTensor) and reads.use is not ResultUse.NEEDED:
                 args[0].origins |= origins
                 return args[0]
-            result = _cheaply(func, name, args, kwargs)
-            if watch.use is Use.BLIND:  # a kernel may come next, and needs real memory
+            result = _run_cheaply(func, name, args, kwargs)
+            if reads.use is ResultUse.DISCARDED:  # a kernel may come next, and needs real memory
                 is_alone = sum(isinstance(leaf, Tensor) for leaf in compat.tree_leaves((args, kwargs))) == 1
-                stays_absent = is_alone and name not in ("contiguous", "clone") and _is_floating(result)
+                stays_remote = is_alone and name not in ("contiguous", "clone") and _is_floating(result)
             else:
-                stays_absent = watch.use is Use.BETWEEN and _is_floating(result) and not (is_write or "out" in kwargs)
-                watch.missed |= set() if stays_absent else origins
-            return compat.tree_map_only(Tensor, lambda each: _marked(each, origins), result) if stays_absent else result
+                stays_remote = (
+                    reads.use is ResultUse.PASSED_ON and _is_floating(result) and not (is_write or "out" in kwargs)
+                )
+                reads.missed |= set() if stays_remote else origins
+            return compat.tree_map_only(Tensor, lambda each: _marked(each, origins), result) if stays_remote else result
 
 
-def is_blind() -> bool:
-    return RemoteReads.current is not None and RemoteReads.current.use is Use.BLIND
+def results_are_discarded() -> bool:
+    return RemoteReads.current is not None and RemoteReads.current.use is ResultUse.DISCARDED
 
 
 def remote_tensors_in(value: Any) -> list[RemoteTensor]:
@@ -112,9 +114,9 @@ def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _marked(tensor: Tensor, origins: frozenset[Hashable]) -> RemoteTensor:
-    absent = tensor.detach().as_subclass(RemoteTensor)
-    absent.origins = origins
-    return absent
+    remote = tensor.detach().as_subclass(RemoteTensor)
+    remote.origins = origins
+    return remote
 
 
 def _reads_no_values(name: str) -> bool:
@@ -127,7 +129,7 @@ def _is_floating(result: Any) -> bool:
     return all(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in compat.tree_leaves(result))
 
 
-def _cheaply(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_cheaply(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Neither copies nor multiplies by a matrix of zeros, which may be a head."""
     if name in _CASTS and not any(args[0].stride()):
         return func(args[0].new_zeros(()), *args[1:], **kwargs).expand(args[0].shape)

@@ -17,7 +17,7 @@ from strategies.parameters.aliases import find_aliases
 from strategies.parameters.placements import Slot, named_slots
 from strategies.pipeline.balance import Segment, choose_edges
 from strategies.pipeline.chunk_modules import ChunkModules
-from strategies.pipeline.probe import Collected, ProbeResult, anatomy_of, survey, try_chunks
+from strategies.pipeline.probe import Collected, ProbeResult, find_pipeline_modules, probe_model, try_chunks
 from strategies.pipeline.schedule.jobs import Program, ScheduleError, chunk_ranks
 from strategies.pipeline.schedule.program import build_program
 from strategies.pipeline.schedule.verifier import verify_alike
@@ -59,16 +59,16 @@ class PipelineParallel(Strategy):
         self.num_chunks = degree * chunks_per_stage
         self._usual_program = build_program(schedule, degree, num_micro_batches, chunks_per_stage)
         self.stage_of = chunk_ranks(self._usual_program)
-        self.windows: list[ChunkModules] = []
+        self.chunk_modules: list[ChunkModules] = []
         self._programs: dict[tuple[int, frozenset[tuple[int, int]]], Program] = {}
         self._topology: Topology | None = None
         try:
             _refuse_what_cannot_be_cut(structure)
             with trial() as forward:
-                self.survey, outputs = survey(structure, forward, collected)
-                self._refuse_counts(len(self.survey.anatomy.layers))
+                self.probed, outputs = probe_model(structure, forward, collected)
+                self._refuse_counts(len(self.probed.pipeline_modules.layers))
                 self.edges = self._choose_edges()
-                try_chunks(self.model, self.survey, self.edges, forward, outputs)
+                try_chunks(self.model, self.probed, self.edges, forward, outputs)
         except Exception as error:  # the model's own code may raise anything
             cause = error if isinstance(error, Refusal) else f"a trial forward through its chunks failed with {error!r}"
             self.problems.append(
@@ -82,18 +82,18 @@ class PipelineParallel(Strategy):
             raise Refusal(
                 "The ranks' devices differ in memory, so they would cut the model differently. Set pipeline_layers."
             )
-        self.windows = self.survey.windows(self.edges, self._topology.device)
+        self.chunk_modules = self.probed.chunk_modules(self.edges, self._topology.device)
         split.chunks = []
-        for window, layers in zip(self.windows, self.cut(), strict=True):
-            whole = (layer for layer in window.layers if layer in window.own)
-            slots = [*window.slots, *(slot for layer in whole for _, slot in named_slots(layer))]
+        for modules, layers in zip(self.chunk_modules, self.cut(), strict=True):
+            whole = (layer for layer in modules.layers if layer in modules.own)
+            slots = [*modules.slots, *(slot for layer in whole for _, slot in named_slots(layer))]
             needed = {placements[slot] for slot in slots}
             needed |= {alias for placement in needed for alias in placement.aliases}
             own = [p for p in placements if p in needed]
-            stage = self.stage_of[window.chunk]
-            split.chunks.append(Chunk(layers, own, stage, window.without_foreign_weights))
+            stage = self.stage_of[modules.chunk]
+            split.chunks.append(Chunk(layers, own, stage, modules.without_foreign_weights))
         pairs = [(chunk.stage, following.stage) for chunk, following in itertools.pairwise(split.chunks)]
-        pairs += [(self.stage_of[source], self.stage_of[target]) for source, target in self.survey.habits.shortcuts]
+        pairs += [(self.stage_of[source], self.stage_of[target]) for source, target in self.probed.loss_pattern.skips]
         stages = [(chunk.stage, set(chunk.placements)) for chunk in split.chunks]
         for placement in placements:
             holders = sorted({stage for stage, needed in stages if placement in needed}) or [self.stage_of[0]]
@@ -108,21 +108,19 @@ class PipelineParallel(Strategy):
         )
 
     def describe(self) -> str:
-        halved = ", ".join(str(int(edge)) for edge in self.edges if edge % 1)
-        return f"{self.schedule}, with a cut within layer {halved}" if halved else self.schedule
+        cut_layers = ", ".join(str(int(edge)) for edge in self.edges if edge % 1)
+        return f"{self.schedule}, with a cut within layer {cut_layers}" if cut_layers else self.schedule
 
-    def program(self, num_micro_batches: int, shortcuts: Collection[tuple[int, int]] = ()) -> Program:
+    def program(self, num_micro_batches: int, skips: Collection[tuple[int, int]] = ()) -> Program:
         """Once the strategy is applied, the first call with these arguments is collective."""
-        if (key := (num_micro_batches, frozenset(shortcuts))) in self._programs:
+        if (key := (num_micro_batches, frozenset(skips))) in self._programs:
             return self._programs[key]
-        program = build_program(
-            self.schedule, self.degree, num_micro_batches, self.num_chunks // self.degree, shortcuts
-        )
+        program = build_program(self.schedule, self.degree, num_micro_batches, self.num_chunks // self.degree, skips)
         if (topology := self._topology) is not None:
             text = repr([[tuple(job) for job in jobs] for jobs in program])
             if len(set(topology.cpu_world.all_gather_object(zlib.crc32(text.encode())))) > 1:
                 verify_alike(topology.cpu_world.all_gather_object(program))
-            topology.pipeline.connect([(self.stage_of[a], self.stage_of[b]) for a, b in shortcuts], topology.device)
+            topology.pipeline.connect([(self.stage_of[a], self.stage_of[b]) for a, b in skips], topology.device)
         if chunk_ranks(program) != self.stage_of:
             raise ScheduleError(
                 f"{self.schedule} moves chunks to other ranks when a step has {num_micro_batches} micro-batches."
@@ -131,16 +129,16 @@ class PipelineParallel(Strategy):
 
     def cut(self) -> list[range]:
         """The layers that begin in each chunk, counted through the stacks in the order in which they run."""
-        edges = [*map(math.ceil, self.edges), len(self.survey.anatomy.layers)]
+        edges = [*map(math.ceil, self.edges), len(self.probed.pipeline_modules.layers)]
         return [range(*pair) for pair in itertools.pairwise(edges)]
 
     def transferred_to(self, structure: ModelStructure) -> Self:
         """For a model with the same names, on which no trial can run. Its stacks may be longer."""
-        old = self.survey.anatomy
+        old = self.probed.pipeline_modules
         model = structure.model
         other = copy.copy(self)
         stacks: list[Any] = [model.get_submodule(old.units[stack[0]].rpartition(".")[0]) for stack in old.stacks]
-        anatomy = anatomy_of(model, stacks, {0: None}, old.collected)
+        pipeline_modules = find_pipeline_modules(model, stacks, {0: None}, old.collected)
         starts = [[0, *itertools.accumulate(map(len, each))] for each in (old.stacks, stacks)]
         names = {module: name for name, module in self.model.named_modules()}
         name_of = {slot: name for name, slot in named_slots(self.model)}
@@ -154,13 +152,15 @@ class PipelineParallel(Strategy):
                 if slot_of[name_of[slot]].module not in in_layers
             }
 
-        in_layers = {module for layer in anatomy.layers for module in layer.modules()}
+        in_layers = {module for layer in pipeline_modules.layers for module in layer.modules()}
         halves = {
             place: [model.get_submodule(names[part]) for part in half]
-            for place, half in self.survey.first_halves.items()
+            for place, half in self.probed.first_halves.items()
             if starts[0] == starts[1]
         }
-        other.survey = ProbeResult(anatomy, moved(self.survey.positions), moved(self.survey.unused_positions), halves)
+        other.probed = ProbeResult(
+            pipeline_modules, moved(self.probed.positions), moved(self.probed.unused_positions), halves
+        )
         other.model = model
         other._programs = {}
         other.edges = other._choose_edges()
@@ -168,8 +168,8 @@ class PipelineParallel(Strategy):
 
     def _choose_edges(self) -> list[float]:
         """The place at which each chunk begins. Root weights count with the layer that follows them."""
-        found = self.survey
-        layers = self.survey.anatomy.layers
+        found = self.probed
+        layers = self.probed.pipeline_modules.layers
         if self.layer_counts is not None:
             return [0, *itertools.accumulate(self.layer_counts[:-1])]
         slots: dict[float, list[Slot]] = {len(layers): []}
@@ -186,7 +186,7 @@ class PipelineParallel(Strategy):
         for chunk, edge in enumerate(edges):  # two chunks of one stage gain nothing from a cut within a layer
             if edge % 1 and self.stage_of[chunk] == self.stage_of[chunk - 1] and edges[chunk - 1] < int(edge):
                 edges[chunk] = int(edge)
-        found.halve(self.model, [int(edge) for edge in edges if edge % 1])
+        found.cut_within(self.model, [int(edge) for edge in edges if edge % 1])
         return edges
 
     def _refuse_counts(self, num_layers: int) -> None:

@@ -152,7 +152,7 @@ def test_offloading_while_the_device_is_busy(layout):
     """Tensors of megabytes, so that a copy which nobody waited for would still be under way."""
 
     def run(trainer):
-        bucketed_step.TURN_BYTES = 2**22
+        bucketed_step.BUCKET_BYTES = 2**22
         trainer.train()
         if getattr(trainer.args, "offload", None):
             state = [tensor for each in trainer.optimizer.state.values() for tensor in each.values()]

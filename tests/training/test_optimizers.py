@@ -62,7 +62,7 @@ def assert_same_bits(script, layouts, folder, ranks=2):
     script = script.but(args=script.args | steps, micro_batches=ranks)
 
     def run(checkpoint, trainer):
-        bucketed_step.TURN_BYTES = 20_000
+        bucketed_step.BUCKET_BYTES = 20_000
         trainer.add_callback(KnownGradients(trainer))
         trainer.train(resume_from_checkpoint=checkpoint and str(folder / checkpoint))
 

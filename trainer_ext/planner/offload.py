@@ -6,7 +6,7 @@ from strategies.costs import Device
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.profile import ChunkUsage
 from trainer_ext.planner.usage import Setting, Usage, Weights
-from trainer_ext.training.optimizers.bucketed_step import TURN_BYTES
+from trainer_ext.training.optimizers.bucketed_step import BUCKET_BYTES
 
 _TURNS_AT_ONCE = 3  # one arrives, one is updated and one leaves
 
@@ -22,7 +22,7 @@ def update_buffers(shard: Weights, choice: Choice, setting: Setting) -> float:
     layout = choice.layout
     largest = setting.largest_trained
     is_whole = setting.has_8bit_state and choice.num_shards * layout.tensor * layout.expert > 1
-    turn = min(max(TURN_BYTES, largest if is_whole else largest / choice.num_shards), shard.trained)
+    turn = min(max(BUCKET_BYTES, largest if is_whole else largest / choice.num_shards), shard.trained)
     copies = setting.num_optimizer_states * ("optimizer" in choice.offload) + 2 * ("parameters" in choice.offload)
     return _TURNS_AT_ONCE * turn * copies + 4 * largest * is_whole
 

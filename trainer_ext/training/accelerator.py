@@ -13,7 +13,7 @@ from strategies.compat import tree_leaves
 from strategies.mesh.collectives import Group
 from strategies.mesh.topology import Topology
 from strategies.parameters import gradient_sync
-from strategies.pipeline.remote_tensor import is_blind
+from strategies.pipeline.remote_tensor import results_are_discarded
 from strategies.refusal import Refusal
 from trainer_ext.model.full_state import full_state_dict
 from trainer_ext.model.guards.refusals import is_split
@@ -171,7 +171,7 @@ class ReplicaAccelerator(Accelerator):
     @property
     def _replicas(self) -> Group:
         """Past its layers, a chunk of one replica may have left the loss while that of another goes on."""
-        return Group() if self.step_state.is_local or is_blind() else self.topology.batch
+        return Group() if self.step_state.is_local or results_are_discarded() else self.topology.batch
 
     @property
     def _num_real(self) -> int:

@@ -52,7 +52,7 @@ class FrozenModels:
         if (calls := vars(model).get("_frozen_calls")) is not None:
             if calls.parallel.topology.layout != layout:
                 raise Refusal(f"Another trainer split this {type(core).__name__} for its own layout. Load it anew.")
-            self._add(calls, vars(model).get("_lockstep"))
+            self._add(calls, vars(model).get("_all_stages"))
             return True
         is_apart = {*map(id, model.parameters())}.isdisjoint(map(id, trained.parameters())) and not is_split(model)
         is_alike = isinstance(ModelStructure.of(trained).core, type(core))
@@ -70,12 +70,12 @@ class FrozenModels:
             return False
         model.requires_grad_(False)
         vars(model)["_frozen_calls"] = calls = ModelCalls(parallelize(plan, self.args, self.topology))
-        lockstep = None
+        all_stages = None
         if layout.pipeline > 1:  # for good: outside the steps, all ranks call it together
-            vars(model)["_lockstep"] = lockstep = AllStagesForward(calls)
-            lockstep.stay_active()
-        Generation(calls, self.args, self.watched, lockstep)
-        self._add(calls, lockstep)
+            vars(model)["_all_stages"] = all_stages = AllStagesForward(calls)
+            all_stages.stay_active()
+        Generation(calls, self.args, self.watched, all_stages)
+        self._add(calls, all_stages)
         return True
 
     def run(self, trained: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -104,11 +104,11 @@ class FrozenModels:
         finally:
             self.release()
 
-    def _add(self, calls: ModelCalls, lockstep: AllStagesForward | None) -> None:
-        if lockstep is None:
+    def _add(self, calls: ModelCalls, all_stages: AllStagesForward | None) -> None:
+        if all_stages is None:
             self._calls += [calls] * (calls not in self._calls)
         else:
-            self.cut += [lockstep] * (lockstep not in self.cut)
+            self.cut += [all_stages] * (all_stages not in self.cut)
 
     @contextlib.contextmanager
     def _unguarded_within(self, trained: nn.Module) -> Iterator[None]:

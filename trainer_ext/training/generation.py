@@ -29,13 +29,13 @@ Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 class Generation:
     """Stands in for the model's `generate`. `watched` wraps a call that all ranks must make."""
 
-    def __init__(self, calls: ModelCalls, args: Any, watched: Wrapper, lockstep: AllStagesForward | None) -> None:
-        """`lockstep` is needed for a model that a pipeline cuts."""
+    def __init__(self, calls: ModelCalls, args: Any, watched: Wrapper, all_stages: AllStagesForward | None) -> None:
+        """`all_stages` is needed for a model that a pipeline cuts."""
         self.calls = calls
         self.parallel = calls.parallel
         self.args = args
         self.watched = watched
-        self.lockstep = lockstep
+        self.all_stages = all_stages
         self.topology = calls.parallel.topology
         core = calls.parallel.core
         self._is_gathered = False
@@ -68,10 +68,10 @@ class Generation:
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         layout = self.topology.layout
         run = functools.wraps(generate)(lambda: self._in_step_with_replicas(generate, args, kwargs))
-        if self.lockstep is not None:
+        if self.all_stages is not None:
             if is_in_chunk():
                 return rehearsed_generation()
-            run = functools.wraps(generate)(functools.partial(self._through_pipeline, self.lockstep, run))
+            run = functools.wraps(generate)(functools.partial(self._through_pipeline, self.all_stages, run))
         if self.calls.is_managed:
             return run()
         is_shared = self.parallel.plan.data_parallel.is_sharded or layout.experts_span_replicas
@@ -85,11 +85,11 @@ class Generation:
         topology.cpu_model.broadcast_object(RngState.capture(topology.device), 0).restore(topology.device)
         # Weights that were first gathered in inference mode could never be trained.
         with torch.inference_mode(False), torch.no_grad(), parallel.released_after():
-            return run() if self.lockstep else self.calls.run(parallel.chunks[0], run, is_guarded=False)
+            return run() if self.all_stages else self.calls.run(parallel.chunks[0], run, is_guarded=False)
 
     def _in_step_with_replicas(self, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.lockstep is not None:
-            num_layers = len(self.lockstep.pipeline.survey.anatomy.stacks[-1])
+        if self.all_stages is not None:
+            num_layers = len(self.all_stages.pipeline.probed.pipeline_modules.stacks[-1])
             kwargs = kwargs | ({} if can_cache(self.parallel.core, kwargs, num_layers) else {"use_cache": False})
         if self.topology.layout.experts_span_replicas:  # every forward needs the other replicas
             kwargs = kwargs | {"synced_gpus": True}
@@ -107,11 +107,11 @@ class Generation:
             size = sum(p.numel() * p.dtype.itemsize for layer in layers for p in layer.parameters())
         return getattr(self.args, "ds3_gather_for_generation", True) and 2 * size <= free_bytes(self.topology.device)
 
-    def _through_pipeline(self, lockstep: AllStagesForward, run: Callable[[], Any]) -> Any:
+    def _through_pipeline(self, all_stages: AllStagesForward, run: Callable[[], Any]) -> Any:
         """Each forward passes through all stages, and every stage gets the logits."""
-        with self.calls.unguarded(), self.calls.managed(), lockstep.active():
-            lockstep.gather_root_weights()
-            return lockstep.on_generate(run) if lockstep.on_generate else run()
+        with self.calls.unguarded(), self.calls.managed(), all_stages.active():
+            all_stages.gather_root_weights()
+            return all_stages.on_generate(run) if all_stages.on_generate else run()
 
 
 def generate_alike(steps: Steps, *args: Any, **kwargs: Any) -> Any:

@@ -275,27 +275,29 @@ class Steps:
         with self.as_one_process(), self.parallel.fast_paths.active():
             findings, logs = pipeline.train(step, len(self.batch_infos), self.overrides.has_own_loss)
         has_logs = self._is_reporter and bool(logs)
-        (has_findings, has_logs), is_spoiled = self._finish(findings.has_news, has_logs, is_spoiled=findings.is_spoiled)
+        (has_findings, has_logs), needs_rerun = self._finish(
+            findings.has_news, has_logs, needs_rerun=findings.needs_rerun
+        )
         if has_findings:
             pipeline.learn(findings)
-        if is_spoiled:
+        if needs_rerun:
             pipeline.rng.state = rng_state
             self._losses = {}
             restore_metrics()
         elif has_logs:
             for entry in self.topology.cpu_model.broadcast_object(logs, self.parallel.reporter):
                 self.trainer.log(entry)
-        return not is_spoiled
+        return not needs_rerun
 
     @property
     def _is_reporter(self) -> bool:
         return self.topology.cpu_model.rank == self.parallel.reporter
 
-    def _finish(self, *flags: bool, is_spoiled: bool = False) -> tuple[list[bool], bool]:
+    def _finish(self, *flags: bool, needs_rerun: bool = False) -> tuple[list[bool], bool]:
         self._is_open = False
         has_news = self.overrides.has_own_loss or self.state.has_late_flags or may_decide(self.trainer)
-        (*agreed, self.state.needs_agreement), is_spoiled = self.parallel.finish_step([*flags, has_news], is_spoiled)
-        return agreed, is_spoiled
+        (*agreed, self.state.needs_agreement), needs_rerun = self.parallel.finish_step([*flags, has_news], needs_rerun)
+        return agreed, needs_rerun
 
     def _step_loss(self) -> Tensor:
         """Like the upstream loop, the NaN filter leaves out single micro-batches, such as one without labels."""

@@ -24,7 +24,7 @@ class Job(NamedTuple):
         return f"{self.kind}(micro-batch {self.micro_batch}, chunk {self.chunk})"
 
 
-class Shortcut(NamedTuple):
+class SkipTransfer(NamedTuple):
     """A send or a receive between chunks that are not neighbours."""
 
     kind: str
@@ -37,18 +37,18 @@ class Shortcut(NamedTuple):
 
 
 Schedule = Sequence[Sequence[Job]]
-Program = Sequence[Sequence[Job | Shortcut]]  # a schedule with its transfers
+Program = Sequence[Sequence[Job | SkipTransfer]]  # a schedule with its transfers
 
 
 class ScheduleError(ValueError):
     """A schedule is incomplete, out of order, or would deadlock."""
 
 
-def counterpart(transfer: Job | Shortcut) -> Job | Shortcut:
+def counterpart(transfer: Job | SkipTransfer) -> Job | SkipTransfer:
     """The other end of a send or a receive."""
     kind, step = RECEIVE_OF.get(transfer.kind) or SEND_OF[transfer.kind]
-    if isinstance(transfer, Shortcut):
-        return Shortcut(kind, transfer.micro_batch, transfer.peer, transfer.chunk)
+    if isinstance(transfer, SkipTransfer):
+        return SkipTransfer(kind, transfer.micro_batch, transfer.peer, transfer.chunk)
     return Job(kind, transfer.micro_batch, transfer.chunk + step)
 
 
@@ -57,7 +57,7 @@ def chunk_ranks(schedule: Program) -> dict[int, int]:
     return {job.chunk: rank for rank, jobs in enumerate(schedule) for job in jobs}
 
 
-def deadlock(pending: Mapping[int, Job | Shortcut], waits_for: dict[int, int]) -> ScheduleError:
+def deadlock(pending: Mapping[int, Job | SkipTransfer], waits_for: dict[int, int]) -> ScheduleError:
     """Name each stuck rank's job, and the cycle that holds them."""
     path = []
     rank = min(pending)

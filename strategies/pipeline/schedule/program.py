@@ -29,10 +29,10 @@ def without_garbage_collection() -> Iterator[None]:
 
 @without_garbage_collection()
 def build_program(
-    name: str, num_stages: int, num_micro_batches: int, num_chunks: int, shortcuts: Collection[tuple[int, int]] = ()
+    name: str, num_stages: int, num_micro_batches: int, num_chunks: int, skips: Collection[tuple[int, int]] = ()
 ) -> Program:
     schedule = [list(jobs) for jobs in lookup("schedule", name)(num_stages, num_micro_batches, num_chunks)]
-    return prove(schedule, num_stages, num_micro_batches, num_chunks, shortcuts)
+    return prove(schedule, num_stages, num_micro_batches, num_chunks, skips)
 
 
 def prove(
@@ -40,21 +40,21 @@ def prove(
     num_stages: int,
     num_micro_batches: int,
     num_chunks: int,
-    shortcuts: Collection[tuple[int, int]] = (),
+    skips: Collection[tuple[int, int]] = (),
 ) -> Program:
     """The schedule with its transfers. Raises if it is incomplete or could deadlock."""
     verify_compute(schedule, num_stages, num_micro_batches, num_chunks)
-    program = add_transfers(schedule, shortcuts)
+    program = add_transfers(schedule, skips)
     verify_transfers(program)
     return program
 
 
-def forward_beat(rank_of: dict[int, int], rank: int, beat: int, micro_batches: range) -> list[Job]:
+def forward_tick(rank_of: dict[int, int], rank: int, tick: int, micro_batches: range) -> list[Job]:
     """One beat of a pipeline without backward: chunk c runs micro-batch `beat - c`, and then all hand theirs on.
 
     The transfers go in the chunks' order on every rank, and nothing is left open between two beats.
     """
-    forwards = [Job("forward", beat - chunk, chunk) for chunk in sorted(rank_of) if beat - chunk in micro_batches]
+    forwards = [Job("forward", tick - chunk, chunk) for chunk in sorted(rank_of) if tick - chunk in micro_batches]
     sends = [
         job._replace(kind="send_forward")
         for job in forwards

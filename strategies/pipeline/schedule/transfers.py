@@ -14,7 +14,7 @@ from strategies.pipeline.schedule.jobs import (
     Job,
     Program,
     Schedule,
-    Shortcut,
+    SkipTransfer,
     chunk_ranks,
     counterpart,
 )
@@ -25,11 +25,11 @@ _SEND_AFTER = {"forward": "send_forward", "backward": "send_backward", "backward
 _PRIORITY = {"send_backward": 0, "send_forward": 1, "compute": 2}
 
 
-def add_transfers(schedule: Schedule, shortcuts: Collection[tuple[int, int]] = ()) -> Program:
+def add_transfers(schedule: Schedule, skips: Collection[tuple[int, int]] = ()) -> Program:
     """What takes a shortcut waits with its sender until the receiver has the header, which tells its shape."""
     rank_of = chunk_ranks(schedule)
-    sources = {chunk: sorted(source for source, target in shortcuts if target == chunk) for chunk in rank_of}
-    events: list[list[tuple[float, int, int, int, Job | Shortcut]]] = [[] for _ in schedule]
+    sources = {chunk: sorted(source for source, target in skips if target == chunk) for chunk in rank_of}
+    events: list[list[tuple[float, int, int, int, Job | SkipTransfer]]] = [[] for _ in schedule]
     for rank, (jobs, times) in enumerate(zip(schedule, simulate(schedule, JobCosts()), strict=True)):
         for job, (start, end) in zip(jobs, times, strict=True):
             events[rank].append((start, _PRIORITY["compute"], rank, 0, job))
@@ -38,11 +38,11 @@ def add_transfers(schedule: Schedule, shortcuts: Collection[tuple[int, int]] = (
             chunk = job.chunk
             if kind is None or chunk + RECEIVE_OF[kind][1] not in rank_of:
                 continue
-            sends: list[Job | Shortcut] = [Job(kind, micro_batch, chunk)]
+            sends: list[Job | SkipTransfer] = [Job(kind, micro_batch, chunk)]
             if kind == "send_forward":
-                sends += [Shortcut(kind, micro_batch, source, chunk + 1) for source in sources[chunk + 1]]
+                sends += [SkipTransfer(kind, micro_batch, source, chunk + 1) for source in sources[chunk + 1]]
             else:
-                sends += [Shortcut(kind, micro_batch, chunk, source) for source in sources[chunk]]
+                sends += [SkipTransfer(kind, micro_batch, chunk, source) for source in sources[chunk]]
             for order, send in enumerate(sends):
                 receive = counterpart(send)
                 for each in (send, receive) if rank_of[send.chunk] != rank_of[receive.chunk] else ():
@@ -50,7 +50,7 @@ def add_transfers(schedule: Schedule, shortcuts: Collection[tuple[int, int]] = (
     return [_post_early([event[-1] for event in sorted(mine)]) for mine in events]
 
 
-def _post_early(jobs: list[Job | Shortcut]) -> list[Job | Shortcut]:
+def _post_early(jobs: list[Job | SkipTransfer]) -> list[Job | SkipTransfer]:
     """Post a gradient's receive before the job during which it is sent. The transfers keep their order.
 
     An activation's receive stays: it first waits for the shape, and would hold that job up.

@@ -20,7 +20,7 @@ from strategies.pipeline.schedule.jobs import (
     Program,
     Schedule,
     ScheduleError,
-    Shortcut,
+    SkipTransfer,
     chunk_ranks,
     counterpart,
     deadlock,
@@ -118,12 +118,12 @@ def verify_alike(programs: Sequence[Program]) -> None:
                     )
 
 
-def _verify_inputs(rank: int, jobs: Sequence[Job | Shortcut], rank_of: dict[int, int]) -> None:
+def _verify_inputs(rank: int, jobs: Sequence[Job | SkipTransfer], rank_of: dict[int, int]) -> None:
     """Follow the tensors through one rank: each is produced or received before its one use."""
     present: set[tuple[bool, int, int]] = set()  # (is a gradient, micro-batch, the chunk that produced it)
     _verify_shortcuts(rank, jobs)
     for job in jobs:
-        if isinstance(job, Shortcut) or job.kind == "backward_weight":
+        if isinstance(job, SkipTransfer) or job.kind == "backward_weight":
             continue
         kind, micro_batch, chunk = job
         is_gradient = "backward" in kind
@@ -143,14 +143,14 @@ def _verify_inputs(rank: int, jobs: Sequence[Job | Shortcut], rank_of: dict[int,
         raise ScheduleError(f"Rank {rank} never passes on what chunk {chunk} made of micro-batch {micro_batch}.")
 
 
-def _verify_shortcuts(rank: int, jobs: Sequence[Job | Shortcut]) -> None:
+def _verify_shortcuts(rank: int, jobs: Sequence[Job | SkipTransfer]) -> None:
     """A send follows the job that makes its tensors. A receive follows the job that tells their shapes, and comes
     before the one that uses them."""
-    if not any(isinstance(job, Shortcut) for job in jobs):
+    if not any(isinstance(job, SkipTransfer) for job in jobs):
         return
     done: set[tuple[str, int, int]] = set()
     for job in jobs:
-        if not isinstance(job, Shortcut):
+        if not isinstance(job, SkipTransfer):
             done.add((job.kind.removesuffix("_input"), job.micro_batch, job.chunk))
             continue
         _, micro_batch, chunk, _ = job

@@ -39,7 +39,7 @@ matrix = pytest.mark.memory_matrix
 
 
 def in_many_turns(trainer):
-    bucketed_step.TURN_BYTES = 5000
+    bucketed_step.BUCKET_BYTES = 5000
     trainer.train()
     return trainer.evaluate(text_rows(4))["eval_loss"]
 

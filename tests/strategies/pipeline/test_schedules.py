@@ -7,8 +7,8 @@ import xml.etree.ElementTree
 import pytest
 from ranks import ROOT
 
-from strategies.pipeline.schedule.jobs import ScheduleError, Shortcut, chunk_ranks
-from strategies.pipeline.schedule.program import build_program, forward_beat
+from strategies.pipeline.schedule.jobs import ScheduleError, SkipTransfer, chunk_ranks
+from strategies.pipeline.schedule.program import build_program, forward_tick
 from strategies.pipeline.schedule.verifier import verify_alike, verify_compute, verify_transfers
 from trainer_ext import Job, register, simulate_schedule
 from trainer_ext.cli import main
@@ -60,16 +60,16 @@ def test_shortcuts_between_any_chunks_are_proved():
         name = source.choice(["1F1B", "ZBH1", *CHUNKS])
         stages, count, chunks = source.randint(3, 6), source.randint(1, 14), source.choice(CHUNKS.get(name, (1,)))
         pairs = [(a, b) for a, b in itertools.combinations(range(stages * chunks), 2) if b > a + 1]
-        shortcuts = source.sample(pairs, source.randint(1, min(len(pairs), 6)))
-        program = build_program(name, stages, count, chunks, shortcuts)
+        skips = source.sample(pairs, source.randint(1, min(len(pairs), 6)))
+        program = build_program(name, stages, count, chunks, skips)
         rank_of = chunk_ranks(program)
-        num_remote = sum(rank_of[a] != rank_of[b] for a, b in shortcuts)
-        assert sum(isinstance(job, Shortcut) for jobs in program for job in jobs) == 4 * count * num_remote
+        num_remote = sum(rank_of[a] != rank_of[b] for a, b in skips)
+        assert sum(isinstance(job, SkipTransfer) for jobs in program for job in jobs) == 4 * count * num_remote
 
 
 def test_a_shortcut_out_of_turn_fails_the_proof():
     first, middle, last = map(list, build_program("1F1B", 3, 2, 1, [(0, 2)]))
-    send = first.pop(first.index(Shortcut("send_forward", 0, 0, 2)))
+    send = first.pop(first.index(SkipTransfer("send_forward", 0, 0, 2)))
     with pytest.raises(ScheduleError, match="out of turn"):
         verify_transfers([[send, *first], middle, last])
     with pytest.raises(ScheduleError, match=r"(?s)deadlocks.*with chunk 0"):
@@ -79,8 +79,8 @@ def test_a_shortcut_out_of_turn_fails_the_proof():
 def test_every_beat_without_backward_finishes():
     for name, chunks in (("1F1B", 1), ("VPP", 3), ("ZBV", 2)):
         for stages, count in itertools.product(range(2, 6), (1, 2, 9)):
-            rank_of, beats = chunk_ranks(build_program(name, stages, 1, chunks)), range(stages * chunks + count)
-            program = [[job for n in beats for job in forward_beat(rank_of, r, n, range(count))] for r in range(stages)]
+            rank_of, ticks = chunk_ranks(build_program(name, stages, 1, chunks)), range(stages * chunks + count)
+            program = [[job for n in ticks for job in forward_tick(rank_of, r, n, range(count))] for r in range(stages)]
             assert sum(job.kind == "forward" for jobs in program for job in jobs) == stages * chunks * count
             verify_transfers(program)
 

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from strategies import compat
 from strategies.layers.linear import SplitLayer
 from strategies.parameters.placements import Placement
-from strategies.pipeline.remote_tensor import RemoteTensor, is_blind
+from strategies.pipeline.remote_tensor import RemoteTensor, results_are_discarded
 from strategies.refusal import Refusal
 from strategies.strategy import Chunk
 from strategies.tensors.stand_in import AUTOGRAD, MEMORY, arguments_read, reads_no_values
@@ -66,7 +66,7 @@ class WeightGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = compat.called_name(func)
-        if self._is_paused or is_blind():
+        if self._is_paused or results_are_discarded():
             pass
         elif name in _SIZES:
             placement = self._find(args[0]) if args else None

@@ -22,7 +22,7 @@ from strategies.offload.link import HostLink, Transfer
 from strategies.parameters.placements import Placements, local_part
 from trainer_ext.training.optimizers.whole_matrices import WholeMatrices
 
-TURN_BYTES = 2**28  # of the weights that a rank updates in one turn, unless one alone is larger
+BUCKET_BYTES = 2**28  # of the weights that a rank updates in one turn, unless one alone is larger
 
 
 class _Turn(NamedTuple):
@@ -105,7 +105,7 @@ class BucketedOptimizerStep:
             if self.owners and placement and placement in self.owners:
                 lane = self.owners.rank_of(placement)
                 size = placement.shape.numel() * parameter.dtype.itemsize
-            if filled.get(lane, TURN_BYTES + 1) + size > TURN_BYTES:
+            if filled.get(lane, BUCKET_BYTES + 1) + size > BUCKET_BYTES:
                 lanes[lane].append([])
                 filled[lane] = 0
             lanes[lane][-1].append(parameter)

@@ -15,7 +15,7 @@ from strategies.mesh.topology import Topology
 from strategies.pipeline.executor import Executor, Outgoing
 from strategies.pipeline.record import LossPattern, MicroBatchRecord, ModelCall
 from strategies.pipeline.schedule.jobs import Job
-from strategies.pipeline.schedule.program import forward_beat
+from strategies.pipeline.schedule.program import forward_tick
 from strategies.refusal import Refusal
 from trainer_ext.model.guards.calls import ModelCalls
 from trainer_ext.runtime.rng import RngState
@@ -49,7 +49,7 @@ class AllStagesForward:
         self.parallel = calls.parallel
         self.topology = calls.parallel.topology
         self.pipeline = calls.parallel.pipeline
-        self.habits = LossPattern()
+        self.loss_pattern = LossPattern()
         self.seeds: Callable[[], object] = lambda: None  # of a call's dropout
         # Told of a call's arguments before it runs, and given a generation to run.
         self.on_call: Callable[[tuple[Any, ...], dict[str, Any]], None] | None = None
@@ -61,9 +61,12 @@ class AllStagesForward:
         if self.is_active:
             yield
             return
-        anatomy = self.pipeline.survey.anatomy
-        outside_layers = anatomy.units.keys() - anatomy.output_lengths.keys()
-        with compat.calls_through(anatomy.hosts, self._call), compat.calls_through(outside_layers, self._call_unit):
+        pipeline_modules = self.pipeline.probed.pipeline_modules
+        outside_layers = pipeline_modules.units.keys() - pipeline_modules.output_lengths.keys()
+        with (
+            compat.calls_through(pipeline_modules.parents, self._call),
+            compat.calls_through(outside_layers, self._call_unit),
+        ):
             self.is_active = True
             try:
                 yield
@@ -85,16 +88,16 @@ class AllStagesForward:
         with self.calls.unguarded(), torch.inference_mode(False), torch.no_grad(), released:
             yield
 
-    def _call(self, host: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, parent: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_in_chunk():
             return run(*args, **kwargs)
         if self.on_call is not None:
             self.on_call(args, kwargs)
-        cache = StageCache(kwargs, self.pipeline.windows)
+        cache = StageCache(kwargs, self.pipeline.chunk_modules)
         seed = self.seeds()
         with self._managed():
             while True:
-                record, result = self._pass_through(host, args, kwargs, cache, seed)
+                record, result = self._pass_through(parent, args, kwargs, cache, seed)
                 # What the modules returned is of no use to the other stages.
                 record.rng_state = None
                 record.calls = [ModelCall(0, None, token_shape=c.token_shape) for c in record.calls]
@@ -103,24 +106,24 @@ class AllStagesForward:
                 )
                 if record.refusal:
                     raise Refusal(record.refusal)
-                if not record.is_spoiled:
+                if not record.needs_rerun:
                     cache.mirror(record.notes, record.calls[0].token_shape, self.topology)
                     return cache.restored_to(result)
-                before = self.habits
-                self.habits = self.habits | LossPattern(readers=record.lessons.readers)
-                if cache.is_given or self.habits == before:
+                before = self.loss_pattern
+                self.loss_pattern = self.loss_pattern | LossPattern(readers=record.discovered.readers)
+                if cache.is_given or self.loss_pattern == before:
                     raise Refusal(
                         "This call needs a result from inside another pipeline stage, and cannot be run again, as it "
                         "has filled its cache. Pass use_cache=False."
                     )
 
     def _pass_through(
-        self, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cache: StageCache, seed: object
+        self, parent: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cache: StageCache, seed: object
     ) -> tuple[MicroBatchRecord, Any]:
         """The record and the result, on the last stage."""
         topology = self.topology
         stage_of = self.pipeline.stage_of
-        runner = ChunkRunner([self.calls], self.habits, is_guarded=False, sends_more=True)
+        runner = ChunkRunner([self.calls], self.loss_pattern, is_guarded=False, sends_eagerly=True)
         last = (MicroBatchRecord(), None)
 
         def forward(
@@ -131,22 +134,22 @@ class AllStagesForward:
             # A model may add to a mapping that it is given.
             own_args, own_kwargs = tree_map_only(Tensor, lambda tensor: tensor, (args, kwargs))
             with cache.seen_by(job.chunk, record.notes):
-                call = functools.partial(host, *own_args, **own_kwargs)
-                passage, result = runner.run(job.chunk, call, record, received, lambda _: seed)
+                call = functools.partial(parent, *own_args, **own_kwargs)
+                chunk_pass, result = runner.run(job.chunk, call, record, received, lambda _: seed)
             last = record, result
-            return record, passage.outgoing
+            return record, chunk_pass.outgoing
 
         executor = Executor(stage_of, topology, ForwardWork(forward), has_backward=False)
         executor.run(
             job
-            for beat in range(len(stage_of))
-            for job in forward_beat(stage_of, topology.pipeline.rank, beat, range(1))
+            for tick in range(len(stage_of))
+            for job in forward_tick(stage_of, topology.pipeline.rank, tick, range(1))
         )
         return last
 
     def _call_unit(self, unit: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Outside the model's forward, as `generate` calls a vision tower. The first stage that holds it runs it."""
-        owners = [window.chunk for window in self.pipeline.windows if unit in window.own]
+        owners = [modules.chunk for modules in self.pipeline.chunk_modules if unit in modules.own]
         if is_in_chunk() or self._is_in_unit or not owners or next(unit.parameters(), None) is None:
             return run(*args, **kwargs)
         self._is_in_unit = True

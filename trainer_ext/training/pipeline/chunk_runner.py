@@ -35,13 +35,13 @@ class ChunkRunner:
     """A `Refusal` is noted in the record and not raised, so that the other stages hear of it and don't wait."""
 
     def __init__(
-        self, models: Sequence[ModelCalls], habits: LossPattern, is_guarded: bool, sends_more: bool = False
+        self, models: Sequence[ModelCalls], loss_pattern: LossPattern, is_guarded: bool, sends_eagerly: bool = False
     ) -> None:
         """The first of `models` is the one whose weights `is_guarded` is about."""
         self.models = models
-        self.habits = habits
+        self.loss_pattern = loss_pattern
         self.is_guarded = is_guarded
-        self.sends_more = sends_more
+        self.sends_eagerly = sends_eagerly
         self.parallel = models[0].parallel
         self.device = models[0].parallel.topology.device
 
@@ -55,11 +55,11 @@ class ChunkRunner:
         rehearsal: Rehearsal | None = None,
     ) -> tuple[ChunkPass, Any]:
         """`seeds` gives, for the number of a call, what seeds the RNG from its first layer on."""
-        windows = [calls.parallel.pipeline.windows[chunk] for calls in self.models]
+        chunk_modules = [calls.parallel.pipeline.chunk_modules[chunk] for calls in self.models]
         listener = _Listener(self, chunk, seeds, rehearsal)
-        passage = ChunkPass(windows, self.habits, record, received, listener, self.sends_more)
-        if record.is_given_up:
-            return passage, None
+        chunk_pass = ChunkPass(chunk_modules, self.loss_pattern, record, received, listener, self.sends_eagerly)
+        if record.is_abandoned:
+            return chunk_pass, None
         for calls in self.models:
             is_guarded = self.is_guarded and (calls is self.models[0] or calls.layout.tensor > 1)
             function = functools.partial(calls.run, calls.parallel.chunks[chunk], function, is_guarded=is_guarded)
@@ -68,19 +68,19 @@ class ChunkRunner:
         rng.state = record.rng_state
         try:
             with rng.active():
-                result = passage.run(function)
-            if passage.missed_weights:
+                result = chunk_pass.run(function)
+            if chunk_pass.missed_weights:
                 raise PipelineRefusal(
-                    f"This batch or this loss needs {passage.missed_weights[0]} on a pipeline stage that doesn't hold "
-                    "it."
+                    f"This batch or this loss needs {chunk_pass.missed_weights[0]} on a pipeline stage that doesn't "
+                    "hold it."
                 )
         except Refusal as refusal:
             advice = f" Or use {self.parallel.plan.instead()}." * isinstance(refusal, PipelineRefusal)
             record.refusal = record.refusal or f"{refusal}{advice}"
-            record.is_given_up = True
-        if record.is_given_up:
-            passage.outgoing.clear()
-        return passage, result
+            record.is_abandoned = True
+        if record.is_abandoned:
+            chunk_pass.outgoing.clear()
+        return chunk_pass, result
 
 
 class _Listener:
@@ -116,8 +116,8 @@ class _Listener:
             RngState.seeded(device, self.seeds(number), self.chunk).restore(device)
 
     def end_call(self, number: int, call: ModelCall) -> None:
-        habits = self.runner.habits
-        if call.rng_state is not None and (number + 1 < habits.num_calls or habits.is_chained):
+        loss_pattern = self.runner.loss_pattern
+        if call.rng_state is not None and (number + 1 < loss_pattern.num_calls or loss_pattern.is_chained):
             call.rng_state.restore(self.runner.device)
 
 
@@ -126,17 +126,17 @@ def is_in_chunk() -> bool:
 
 
 def is_in_last_chunk() -> bool:
-    return isinstance(passage := RemoteReads.current, ChunkPass) and passage.chunk == passage.last_chunk
+    return isinstance(chunk_pass := RemoteReads.current, ChunkPass) and chunk_pass.chunk == chunk_pass.last_chunk
 
 
 def rehearsed_generation() -> Any:
     """Stands for `generate` in a chunk, which cannot wait for the others token by token."""
-    passage = RemoteReads.current
-    assert isinstance(passage, ChunkPass) and isinstance(passage.listener, _Listener)
-    listener = passage.listener
+    chunk_pass = RemoteReads.current
+    assert isinstance(chunk_pass, ChunkPass) and isinstance(chunk_pass.listener, _Listener)
+    listener = chunk_pass.listener
     listener.num_generated += 1
     if listener.rehearsal is None or listener.num_generated > len(listener.rehearsal.generations):
-        passage.give_up(LossPattern(num_generations=listener.num_generated, is_chained=True))
+        chunk_pass.abandon(LossPattern(num_generations=listener.num_generated, is_chained=True))
     result, rng_state = listener.rehearsal.generations[listener.num_generated - 1]
     rng_state.restore(listener.runner.device)
     return fresh_copy(result)

@@ -11,7 +11,7 @@ from torch import Tensor
 from strategies.pipeline.executor import Executor, Outgoing
 from strategies.pipeline.record import MicroBatchRecord
 from strategies.pipeline.schedule.jobs import Job
-from strategies.pipeline.schedule.program import forward_beat
+from strategies.pipeline.schedule.program import forward_tick
 from trainer_ext.runtime.rng import RngScope, RngState
 from trainer_ext.training.data.dataloader import ReplicaLoader
 from trainer_ext.training.pipeline.all_stages import ForwardWork
@@ -27,19 +27,19 @@ class Batch:
     rng_state: RngState | None = None  # that its first chunk met
 
 
-class Stream:
+class EvalQueue:
     """Batches on their way through the chunks. `batches` holds the one that is due, and then those read ahead."""
 
     def __init__(self, batches: list[Batch]) -> None:
         self.batches = batches
         self._due = 0
         self._executor: Executor | None = None
-        self._beat = 0
+        self._tick = 0
 
     @property
     def is_served(self) -> bool:
         """Whether the batch that is due has passed the last chunk."""
-        return self._executor is not None and self._beat == self._due + len(self._executor.rank_of)
+        return self._executor is not None and self._tick == self._due + len(self._executor.rank_of)
 
     def run_due(
         self, runner: ChunkRunner, function: Callable[[Batch], Any], rng: RngScope, key: object
@@ -58,24 +58,24 @@ class Stream:
             if record is None:
                 batch.rng_state = rng.state
                 record = MicroBatchRecord(rng.state)
-            passage, output = runner.run(
+            chunk_pass, output = runner.run(
                 job.chunk, lambda: function(batch), record, received, lambda n: (key, job.micro_batch, n)
             )
             if job.chunk == 0 and record.calls:
                 rng.state = record.calls[-1].rng_state or rng.state
-            if job.chunk == passage.last_chunk:
-                record.lessons.shortcuts = frozenset()  # a beat has none
+            if job.chunk == chunk_pass.last_chunk:
+                record.discovered.skips = frozenset()  # a beat has none
                 findings.add(record)
                 result = output
-            return record, passage.outgoing
+            return record, chunk_pass.outgoing
 
         if self._executor is None:
             self._executor = Executor(stage_of, topology, ForwardWork(forward), has_backward=False)
-            self._beat = self._due
+            self._tick = self._due
         self._executor.worker, known = ForwardWork(forward), range(self._due, self._due + len(self.batches))
-        while self._beat < self._due + len(stage_of):
-            self._executor.run(forward_beat(stage_of, topology.pipeline.rank, self._beat, known))
-            self._beat += 1
+        while self._tick < self._due + len(stage_of):
+            self._executor.run(forward_tick(stage_of, topology.pipeline.rank, self._tick, known))
+            self._tick += 1
         return result, findings
 
     def restart(self, rng: RngScope) -> None:
@@ -94,13 +94,13 @@ class Stream:
         self._due += 1
 
 
-class ReadingAhead:
-    """A loader whose batches are in `stream` some turns before it hands them out."""
+class ReadAheadLoader:
+    """A loader whose batches are in `queue` some turns before it hands them out."""
 
-    def __init__(self, loader: ReplicaLoader, depth: int, on_stream: Callable[[Stream | None], None]) -> None:
+    def __init__(self, loader: ReplicaLoader, depth: int, on_queue: Callable[[EvalQueue | None], None]) -> None:
         self._loader = loader
         self._depth = depth
-        self._on_stream = on_stream
+        self._on_queue = on_queue
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_loader"), name)
@@ -111,21 +111,21 @@ class ReadingAhead:
     def __iter__(self) -> Iterator[Any]:
         loader = self._loader
         iterator = iter(self._loader)
-        stream = Stream([])
-        self._on_stream(stream)
+        queue = EvalQueue([])
+        self._on_queue(queue)
         try:
             while True:
                 # The loader ends its pass if it is asked beyond its last batch.
-                while len(stream.batches) < self._depth and not (iterator.info and iterator.info.is_last):
+                while len(queue.batches) < self._depth and not (iterator.info and iterator.info.is_last):
                     if not (read := list(itertools.islice(iterator, 1))):
                         break
-                    stream.batches.append(Batch(read[0], iterator.info))
-                if not stream.batches:
+                    queue.batches.append(Batch(read[0], iterator.info))
+                if not queue.batches:
                     yield from iterator
                     return
-                loader.step_state.batch = info = stream.batches[0].info
+                loader.step_state.batch = info = queue.batches[0].info
                 loader.end_of_dataloader = info is not None and info.is_last
-                yield stream.batches[0].inputs
-                stream.advance()
+                yield queue.batches[0].inputs
+                queue.advance()
         finally:
-            self._on_stream(None)
+            self._on_queue(None)

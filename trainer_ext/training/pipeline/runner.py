@@ -15,8 +15,8 @@ from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.training.data.dataloader import ReplicaLoader
 from trainer_ext.training.pipeline.all_stages import AllStagesForward, from_stage
 from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, fresh_copy, is_in_last_chunk
-from trainer_ext.training.pipeline.evaluation import Batch, ReadingAhead, Stream
-from trainer_ext.training.pipeline.training import Findings, TrainingWork, in_lockstep, rehearse
+from trainer_ext.training.pipeline.evaluation import Batch, EvalQueue, ReadAheadLoader
+from trainer_ext.training.pipeline.training import Findings, TrainingWork, on_all_stages, rehearse
 from trainer_ext.training.trl_rules import TrlRules
 
 Logs = list[dict[str, float]]
@@ -33,30 +33,30 @@ class Pipeline:
         self.parallel = calls.parallel
         self.topology = calls.parallel.topology
         self.frozen = frozen
-        self.lockstep = AllStagesForward(calls)
+        self.all_stages = AllStagesForward(calls)
         self.trl = TrlRules(trainer)
         self._held_logs: Logs | None = None  # what a loss logs inside a chunk
         self.last_executor: Executor | None = None
-        self._stream: Stream | None = None
-        self.forget_habits()
+        self._queue: EvalQueue | None = None
+        self.forget_loss_pattern()
 
-    def forget_habits(self) -> None:
+    def forget_loss_pattern(self) -> None:
         """The loss may have changed."""
-        self._training = LossPattern(shortcuts=self.parallel.pipeline.survey.habits.shortcuts)
+        self._training = LossPattern(skips=self.parallel.pipeline.probed.loss_pattern.skips)
         self._evaluation: dict[Any, LossPattern] = {}
 
     def train(self, step: Callable[[int], Tensor], count: int, is_guarded: bool) -> tuple[Findings, Logs]:
         """Forward and backward of `count` micro-batches."""
-        habits = self._training
+        loss_pattern = self._training
         rehearsals = []
-        for index in range(count) if habits.is_chained else ():
+        for index in range(count) if loss_pattern.is_chained else ():
             with self._holding_logs(), self.trl.metrics_restored(), self.together(index, is_guarded):
-                rehearsals.append(rehearse(self._models, habits, functools.partial(step, index)))
-        work = TrainingWork(self._runner(habits, is_guarded), step, self.rng, self._key, rehearsals)
+                rehearsals.append(rehearse(self._models, loss_pattern, functools.partial(step, index)))
+        work = TrainingWork(self._runner(loss_pattern, is_guarded), step, self.rng, self._key, rehearsals)
         strategy = self.parallel.pipeline
         self.last_executor = Executor(strategy.stage_of, self.topology, work)
         with self._holding_logs() as logs:
-            self.last_executor.run(strategy.program(count, habits.shortcuts)[self.topology.pipeline.rank])
+            self.last_executor.run(strategy.program(count, loss_pattern.skips)[self.topology.pipeline.rank])
         return work.findings, logs
 
     def learn(self, findings: Findings) -> None:
@@ -65,28 +65,28 @@ class Pipeline:
 
     def predict(self, kind: Any, step: Callable[[Any], Any], inputs: Any, is_guarded: bool) -> Any:
         """Every stage gets `step(inputs)`. Steps of one `kind` call the model alike. Collective."""
-        stream = self._stream
-        if stream is None or not stream.batches or stream.batches[0].inputs is not inputs or stream.is_served:
-            stream = Stream([Batch(inputs, self.state.batch)])
+        queue = self._queue
+        if queue is None or not queue.batches or queue.batches[0].inputs is not inputs or queue.is_served:
+            queue = EvalQueue([Batch(inputs, self.state.batch)])
 
         def run(batch: Batch) -> Any:
             with self.state.restored(), self._holding_logs() as logs:
                 self.state.batch = batch.info
                 return step(fresh_copy(batch.inputs)), logs
 
-        while not (habits := self._evaluation.setdefault(kind, LossPattern())).is_chained:
+        while not (loss_pattern := self._evaluation.setdefault(kind, LossPattern())).is_chained:
             restore_metrics = self.trl.saved_metrics()
-            result, findings = stream.run_due(self._runner(habits, is_guarded), run, self.rng, self._key)
+            result, findings = queue.run_due(self._runner(loss_pattern, is_guarded), run, self.rng, self._key)
             if not self.topology.cpu_world.any([findings.has_news])[0]:
                 result, logs = from_stage(self.topology, self.parallel.last_stage, result)
-                if len(stream.batches) == 1:
+                if len(queue.batches) == 1:
                     self._share_rng_state()
                 for entry in logs:
                     self.trainer.log(entry)
                 return result
-            stream.restart(self.rng)
+            queue.restart(self.rng)
             restore_metrics()
-            self._evaluation[kind] = findings.settle(habits, self.topology, self.parallel.plan.instead())
+            self._evaluation[kind] = findings.settle(loss_pattern, self.topology, self.parallel.plan.instead())
             self._share_rng_state()
         with self.together(0, is_guarded):
             return step(inputs)
@@ -98,24 +98,24 @@ class Pipeline:
         return self._held_logs is not None
 
     def reading_ahead(self, loader: ReplicaLoader) -> Any:
-        return ReadingAhead(loader, len(self.parallel.split.chunks), functools.partial(setattr, self, "_stream"))
+        return ReadAheadLoader(loader, len(self.parallel.split.chunks), functools.partial(setattr, self, "_queue"))
 
     @contextlib.contextmanager
     def together(self, micro_batch: int, is_guarded: bool = False) -> Iterator[None]:
         """Inside, all stages run the same code, and each gets what a model returns, without a gradient."""
-        with self.rng.active(), in_lockstep(self._models, self._key, micro_batch, is_guarded):
+        with self.rng.active(), on_all_stages(self._models, self._key, micro_batch, is_guarded):
             yield
 
     @property
     def _models(self) -> list[AllStagesForward]:
-        return [self.lockstep, *self.frozen]
+        return [self.all_stages, *self.frozen]
 
     @property
     def _key(self) -> object:
         return self.trainer.args.seed, self.trainer.state.global_step, self.topology.batch.rank
 
-    def _runner(self, habits: LossPattern, is_guarded: bool) -> ChunkRunner:
-        return ChunkRunner([each.calls for each in self._models], habits, is_guarded)
+    def _runner(self, loss_pattern: LossPattern, is_guarded: bool) -> ChunkRunner:
+        return ChunkRunner([each.calls for each in self._models], loss_pattern, is_guarded)
 
     def _share_rng_state(self) -> None:
         """Only the first chunk's stage has followed it through the batches."""

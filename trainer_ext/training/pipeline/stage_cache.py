@@ -45,12 +45,12 @@ def _has_stubs(cache: Any, num_layers: int) -> bool:
 class StageCache:
     """For one call of the model. It does nothing if that is given no cache."""
 
-    def __init__(self, kwargs: Mapping[str, Any], windows: Sequence[ChunkModules]) -> None:
+    def __init__(self, kwargs: Mapping[str, Any], chunk_modules: Sequence[ChunkModules]) -> None:
         self._given = next((each for each in kwargs.values() if isinstance(each, Cache)), None)
         self.is_given = self._given is not None
         self._layers = list[Any]()
-        self._windows = windows
-        self._stack = windows[0].anatomy.stacks[-1]
+        self._windows = chunk_modules
+        self._stack = chunk_modules[0].pipeline_modules.stacks[-1]
         self._own: set[int] = set()
         if self._given is None:
             return

@@ -16,7 +16,7 @@ from torch import Tensor
 from strategies.compat import tree_map_only
 from strategies.mesh.topology import Topology
 from strategies.ops.weight_gradients import Deferred
-from strategies.pipeline.chunk_pass import Leave
+from strategies.pipeline.chunk_pass import StopChunk
 from strategies.pipeline.executor import Outgoing
 from strategies.pipeline.record import LossPattern, MicroBatchRecord
 from strategies.pipeline.schedule.jobs import Job
@@ -30,25 +30,25 @@ class Findings:
     """What the micro-batches that have passed the last chunk showed."""
 
     def __init__(self) -> None:
-        self.lessons = LossPattern()
-        self.is_spoiled = False
+        self.discovered = LossPattern()
+        self.needs_rerun = False
         self.refusal: str | None = None
 
     def add(self, record: MicroBatchRecord) -> None:
-        self.lessons |= record.lessons
-        self.is_spoiled |= record.is_spoiled
+        self.discovered |= record.discovered
+        self.needs_rerun |= record.needs_rerun
         self.refusal = self.refusal or record.refusal
 
     @property
     def has_news(self) -> bool:
-        return self.is_spoiled or self.refusal is not None or self.lessons != LossPattern()
+        return self.needs_rerun or self.refusal is not None or self.discovered != LossPattern()
 
-    def settle(self, habits: LossPattern, topology: Topology, instead: str) -> LossPattern:
+    def settle(self, loss_pattern: LossPattern, topology: Topology, instead: str) -> LossPattern:
         """What all ranks know now. Collective."""
         everyones = topology.cpu_world.all_gather_object(self)
         refuse(each.refusal for each in everyones if each.refusal)
-        learned = functools.reduce(LossPattern.__or__, (each.lessons for each in everyones), habits)
-        if learned == habits and any(each.is_spoiled for each in everyones):
+        learned = functools.reduce(LossPattern.__or__, (each.discovered for each in everyones), loss_pattern)
+        if learned == loss_pattern and any(each.needs_rerun for each in everyones):
             raise Refusal(
                 "A later call of the model depends on an earlier one by more than the values of its arguments: by a "
                 f"gradient, a branch, or state that the loss keeps. A pipeline cannot follow that. Use {instead}."
@@ -97,16 +97,18 @@ class TrainingWork:
         _, micro_batch, chunk = job
         rehearsal = self.rehearsals[micro_batch] if self.rehearsals else None
         record = record or MicroBatchRecord(rehearsal.rng_state if rehearsal else self.rng.state)
-        has_turn = not record.is_given_up
+        is_run = not record.is_abandoned
         step = functools.partial(self.step, micro_batch)
-        passage, loss = self.runner.run(chunk, step, record, received, lambda n: (self.key, micro_batch, n), rehearsal)
+        chunk_pass, loss = self.runner.run(
+            chunk, step, record, received, lambda n: (self.key, micro_batch, n), rehearsal
+        )
         if chunk == min(self.parallel.chunks) and record.calls:
             self.rng.state = record.calls[-1].rng_state or self.rng.state
-        if chunk == passage.last_chunk:
+        if chunk == chunk_pass.last_chunk:
             self.findings.add(record)
-        if has_turn and not record.refusal:
-            self._ends[micro_batch, chunk] = (None, passage.layer_outputs) if record.is_given_up else (loss, [])
-        return record, passage.outgoing
+        if is_run and not record.refusal:
+            self._ends[micro_batch, chunk] = (None, chunk_pass.layer_outputs) if record.is_abandoned else (loss, [])
+        return record, chunk_pass.outgoing
 
     def backward(self, job: Job, outputs: list[Tensor], gradients: list[Tensor]) -> None:
         if (end := self._ends.pop((job.micro_batch, job.chunk), None)) is None:
@@ -133,7 +135,7 @@ class TrainingWork:
 
 
 @contextlib.contextmanager
-def in_lockstep(
+def on_all_stages(
     models: Sequence[AllStagesForward], key: object, micro_batch: int, is_guarded: bool = False
 ) -> Iterator[None]:
     """For a user's code that may call any of `models`. A call's dropout is the one that it would get in a chunk."""
@@ -147,15 +149,18 @@ def in_lockstep(
         yield
 
 
-def rehearse(models: Sequence[AllStagesForward], habits: LossPattern, function: Callable[[], Any]) -> Rehearsal:
-    """Inside `in_lockstep`: runs a loss up to its last call, for the true arguments of all its calls."""
+def rehearse(models: Sequence[AllStagesForward], loss_pattern: LossPattern, function: Callable[[], Any]) -> Rehearsal:
+    """Inside `on_all_stages`: runs a loss up to its last call, for the true arguments of all its calls."""
     device = models[0].topology.device
     is_generating = False
     rehearsal = Rehearsal(RngState.capture(device))
 
     def leave_if_complete() -> None:
-        if len(rehearsal.arguments) >= habits.num_calls and len(rehearsal.generations) >= habits.num_generations:
-            raise Leave
+        if (
+            len(rehearsal.arguments) >= loss_pattern.num_calls
+            and len(rehearsal.generations) >= loss_pattern.num_generations
+        ):
+            raise StopChunk
 
     def on_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not is_generating:
@@ -178,7 +183,7 @@ def rehearse(models: Sequence[AllStagesForward], habits: LossPattern, function: 
         for each in models:
             each.on_call = on_call
             each.on_generate = on_generate
-        with contextlib.suppress(Leave):
+        with contextlib.suppress(StopChunk):
             function()
     finally:
         for each in models:
