@@ -107,4 +107,9 @@ def test_a_callback_may_prune(event):
         prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.2)
 
     pruning = type("Pruning", (transformers.TrainerCallback,), {event: prune_more})
-    assert_matches_reference(Script(extras={"callbacks": [pruning]}), {})
+
+    def run(trainer):
+        trainer.train()
+        prune.remove(trainer.model.model.layers[0].mlp.up_proj, "weight")
+
+    assert_matches_reference(Script(extras={"callbacks": [pruning]}, run=run), {})
