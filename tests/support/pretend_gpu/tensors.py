@@ -41,6 +41,12 @@ def _names_gpu(device):
     return isinstance(device, int) or {"cuda": True, "cpu": False}.get(torch.device(device).type)
 
 
+def _default_device():
+    """Of the innermost `with torch.device(...)`, if any."""
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)), None)
+
+
 class _Whereabouts:
     """A property that gives `answer` for a tensor on the pretend GPU."""
 
@@ -62,11 +68,14 @@ def _factory(make, follows_source):
             return make(*args, **kwargs)
         if make.__name__ == "as_tensor" and isinstance(args[0], Tensor):
             return args[0].to(*args[1:], **kwargs)
-        wants_gpu = _names_gpu(kwargs.get("device"))
+        device = kwargs.get("device")
+        if device is None and not follows_source:
+            device = _default_device()
+        wants_gpu = _names_gpu(device)
         wants_pinned = kwargs.pop("pin_memory", False)
         if wants_gpu is not None:
             kwargs["device"] = "cpu"
-        elif follows_source and kwargs.get("device") is None:
+        elif follows_source and device is None:
             wants_gpu = is_on_gpu(args[0])
         result = make(*args, **kwargs)
         if block := block_of(result):
