@@ -27,7 +27,7 @@ SEQUENCE = {"tensor_parallel_degree": 2, "sequence_parallel": True}
 
 
 def train_in_one_turn(*args: Any, **layout: Any) -> None:
-    attention.MAX_TURNS = 1
+    attention.MAX_HEAD_BATCHES = 1
     train_ours(*args, **layout)
 
 

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from strategies.modules.patches import Patches
+
 Kernel = Callable[..., tuple[Tensor, Any]]  # (module, query, key, value, mask, **settings)
 
 
@@ -23,8 +25,8 @@ class AttentionOverride(Protocol):
 class Access(Protocol):
     hosts: list[nn.Module]  # the models around the layers, outermost first
 
-    def route_attention(self, module: nn.Module, route: AttentionOverride) -> None:
-        """Does nothing to a module that has no kernel to replace."""
+    def route_attention(self, module: nn.Module, route: AttentionOverride, patches: Patches) -> None:
+        """Sends the module's calls of its attention kernel to `route`. Does nothing to a module that makes none."""
 
     def deferring_masks(self, tile_elements: int) -> AbstractContextManager[None]:
         """Inside, a mask that is larger than a tile is a `DeferredMask`."""

@@ -1,6 +1,7 @@
 """Ulysses: an all-to-all on each side of the model's own attention kernel, which sees whole rows and some heads.
 
-A rank takes its heads in turns, so that one turn's kernel hides the next one's way in and the last one's way out.
+A rank works through its heads in a few batches. While the kernel runs on one, the next batch's inputs arrive and the
+last one's outputs leave.
 """
 
 import functools
@@ -19,9 +20,11 @@ from strategies.mesh.layout import split_evenly
 from strategies.modules.overlay import Overlay
 from strategies.ops.casts import compute_dtype
 
-SINKS, POSITIONS = "s_aux", "position_ids"  # the tensors that a kernel may take, beside its mask
-MAX_TURNS = 4
-MIN_TURN = 2**15  # heads x tokens. A kernel on fewer would leave much of a GPU idle.
+# The tensors that a kernel may take, beside its mask.
+SINKS = "s_aux"
+POSITIONS = "position_ids"
+MAX_HEAD_BATCHES = 4
+MIN_HEAD_BATCH = 2**15  # heads x tokens. A kernel on fewer would leave much of a GPU idle.
 
 
 class Ulysses:
@@ -42,50 +45,58 @@ class Ulysses:
         queries = [share.query for share in shares]
         keys = [share.key_value for share in shares]
         dtype = compute_dtype(value)  # autocast would cast them next, and half as much is sent
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        query = query.to(dtype)
+        key = key.to(dtype)
+        value = value.to(dtype)
         # Flash attention takes these two for each token, so they were cut with the rest.
         if settings.get(POSITIONS) is not None:
             settings[POSITIONS] = self._whole(settings[POSITIONS])
         if isinstance(mask, Tensor) and mask.ndim == 2:
             mask = self._whole(mask)
-        if (num_turns := self._count_turns(shares, len(query), mask)) > 1:
+        num_batches = self._count_head_batches(shares, len(query), mask)
+        if num_batches > 1:
             attend = functools.partial(_attend, kernel, module, mask, settings)
-            return self._in_turns(attend, num_turns, shares, query, key, value), None
+            return self._in_head_batches(attend, num_batches, shares, query, key, value), None
         rows = self._to_rows(query, queries), self._to_rows(key, keys), self._to_rows(value, keys)
         output = _attend(kernel, module, mask, settings, queries[exchange.group.rank], *rows)
         width = output.shape[-1]
         output = exchange.to_tokens(output.flatten(2), spans_of(queries, width), own_length)
         return output.unflatten(2, (-1, width)), None
 
-    def _count_turns(self, shares: list[HeadShare], num_rows: int, mask: Any) -> int:
-        """Turns are alike on all ranks. Each would build the tiles of a deferred mask again."""
+    def _count_head_batches(self, shares: list[HeadShare], num_rows: int, mask: Any) -> int:
+        """All ranks need batches of one size. A deferred mask gets one, since each would build its tiles again."""
         if not self.exchange.may_overlap or isinstance(mask, DeferredMask):
             return 1
         (num_heads, num_keys), *others = {(len(share.query), len(share.key_value)) for share in shares}
-        most = min(MAX_TURNS, num_heads * num_rows * self.exchange.tokens.cut_length // MIN_TURN)
+        most = min(MAX_HEAD_BATCHES, num_heads * num_rows * self.exchange.tokens.cut_length // MIN_HEAD_BATCH)
         fitting = (n for n in range(most, 1, -1) if num_heads % n == 0 and (num_keys % n == 0 or n % num_keys == 0))
         return 1 if others else next(fitting, 1)
 
-    def _in_turns(self, attend: Callable[..., Tensor], count: int, shares: list[HeadShare], *inputs: Tensor) -> Tensor:
+    def _in_head_batches(
+        self, attend: Callable[..., Tensor], count: int, shares: list[HeadShare], *inputs: Tensor
+    ) -> Tensor:
         exchange = self.exchange
         own_length = inputs[0].shape[2]
         own = shares[exchange.group.rank]
         queries = [share.query for share in shares]
         keys = [share.key_value for share in shares]
-        num_key_turns = math.gcd(count, len(own.key_value))  # several turns may share a key
-        parts = list(map(_turns_of, inputs, (queries, keys, keys), (count, num_key_turns, num_key_turns)))
+        num_key_batches = math.gcd(count, len(own.key_value))  # several batches may share a key head
+        parts = list(map(_head_batches_of, inputs, (queries, keys, keys), (count, num_key_batches, num_key_batches)))
+        # All transfers start before the first kernel, in the same order on every rank.
         arriving = []
-        for turn in range(count):
-            new = parts[:1] if turn % (count // num_key_turns) else parts
-            arriving.append([self._start_to_rows(*each[turn * len(each) // count]) for each in new])
+        for batch in range(count):
+            reuses_keys = batch % (count // num_key_batches) > 0
+            new = parts[:1] if reuses_keys else parts
+            arriving.append([self._start_to_rows(*each[batch * len(each) // count]) for each in new])
         leaving = []
         rows = list[Tensor]()
         size = len(own.query) // count
-        for turn, waits in enumerate(arriving):
-            rows[: len(waits)] = [wait() for wait in waits]
-            output = attend(own.query[turn * size : (turn + 1) * size], *rows)
+        for batch, waits in enumerate(arriving):
+            rows[: len(waits)] = [wait() for wait in waits]  # the query, and the key and value if they are new
+            output = attend(own.query[batch * size : (batch + 1) * size], *rows)
             spans = spans_of(split_evenly(size * len(shares), len(shares)), output.shape[-1])
             leaving.append(exchange.start(output.flatten(2), spans, own_length, to_rows=False))
+        # (rows, own tokens, ranks, batches, heads, width), which flattens to the heads in their first order.
         return torch.stack([wait().unflatten(2, (len(shares), size, -1)) for wait in leaving], 3).flatten(2, 4)
 
     def _whole(self, own: Tensor) -> Tensor:
@@ -104,12 +115,12 @@ class Ulysses:
         return lambda: wait().unflatten(2, (-1, width)).transpose(1, 2)
 
 
-def _turns_of(tensor: Tensor, heads: list[range], count: int) -> list[tuple[Tensor, list[range]]]:
-    """For each turn, the heads that all ranks take in it, and which of those are whose."""
+def _head_batches_of(tensor: Tensor, heads: list[range], count: int) -> list[tuple[Tensor, list[range]]]:
+    """For each batch, the heads that all ranks take in it, and which of those are whose."""
     if count == 1:
         return [(tensor, heads)]
-    in_turn = split_evenly(tensor.shape[1] // count, len(heads))
-    return [(part, in_turn) for part in tensor.unflatten(1, (len(heads), count, -1)).unbind(2)]
+    in_batch = split_evenly(tensor.shape[1] // count, len(heads))
+    return [(part, in_batch) for part in tensor.unflatten(1, (len(heads), count, -1)).unbind(2)]
 
 
 def _attend(kernel: Kernel, module: Any, mask: Any, settings: dict[str, Any], heads: range, *rows: Tensor) -> Tensor:

@@ -52,8 +52,9 @@ class Exchange:
         rank = self.group.rank
         starts, stops = map(list, zip(*spans, strict=True))
         there, back = (_start_to_rows, _start_to_tokens) if to_rows else (_start_to_tokens, _start_to_rows)
-        flight = list[Pending]()
+        flight = list[Pending]()  # holds the transfer between the two halves, in forward and again in backward
         length_here = tensor.shape[1]
+        # An empty tensor, which only links the two halves in autograd's graph.
         ticket = _Start.apply(flight, lambda each: there(handle, each, starts, stops, length, rank), tensor)
         return lambda: _Wait.apply(flight, lambda grad: back(handle, grad, starts, stops, length_here, rank), ticket)
 
@@ -72,6 +73,7 @@ def _start_to_rows(handle: Tensor, own: Tensor, starts: list[int], stops: list[i
     rows = _empty_rows(handle, own, starts, stops, length, rank)
     parts = [own[..., start:stop] for start, stop in zip(starts, stops, strict=True)]
     places = [rows[:, run.start : run.stop] for run in split_evenly(length, group.size)]
+    # A slice of a single row is contiguous, and can be received in place.
     buffers = {peer: places[peer] if len(rows) == 1 else rows.new_empty(places[peer].shape) for peer in group.peers}
     works = group.exchange({peer: parts[peer].contiguous() for peer in group.peers}, buffers)
     places[rank].copy_(parts[rank])

@@ -24,8 +24,8 @@ class DeferredMask:
     is_seen: Callable[[range, range], Tensor]  # by those queries, of those keys: (rows, 1, queries, keys)
     build: Callable[[range, range], Any]  # the same, as the model's kernel takes it
 
-    def __getitem__(self, index: tuple[Any, ...]) -> Any:
-        return self if takes_all(index) else self.whole[index]
+    def __getitem__(self, index: Any) -> Any:
+        return self if isinstance(index, tuple) and takes_all(index) else self.whole[index]
 
     @functools.cached_property
     def whole(self) -> Any:

@@ -1,4 +1,4 @@
-"""Cuts rows as they enter the layers, and joins them for whatever needs them whole.
+"""Gives each context rank a slice of every row as it enters the layers, and gathers rows for what needs them whole.
 
 Every rank computes the same loss and takes 1/cp of it, and each collective's backward is its true adjoint. So the
 ranks' gradients add up to one process's whether rows are cut or not, and leaving them whole is always exact.
@@ -17,6 +17,8 @@ from strategies.context.access import Access
 from strategies.context.exchange import Exchange
 from strategies.context.masks import built
 from strategies.layers.rank_dropout import OwnDropout
+from strategies.modules.layer_hooks import Party, after_layer, before_layer
+from strategies.modules.patches import Patches
 from strategies.modules.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
 from strategies.tensors.lazy_rows import LazyRows, TokenShard
 
@@ -33,11 +35,11 @@ def map_arguments(function: Callable[[Any], Any], args: tuple[Any, ...], kwargs:
 
 
 def is_per_token(value: Any, num_rows: int, length: int) -> bool:
-    """As a rotary table is, and no mask or bias of the attention's."""
+    """Whether it has an entry for each token, as a rotary table has. A mask or bias in four dims doesn't count."""
     return isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[:2] in ((1, length), (num_rows, length))
 
 
-class _Cut(torch.autograd.Function):
+class _KeepOwnTokens(torch.autograd.Function):
     """Backward gives each rank the mean of the terms, so that a loss may ask for the embeddings' gradient."""
 
     @staticmethod
@@ -63,6 +65,7 @@ class RowCutter:
         access: Access,
         dropout: OwnDropout,
         tile_elements: int | None,
+        patches: Patches,
     ) -> None:
         self.layers = layers
         self.dim = dim
@@ -71,15 +74,22 @@ class RowCutter:
         self.access = access
         self.dropout = dropout
         self.tile_elements = tile_elements
-        self._is_managed = self._is_wanted = self._was_cut = False
-        self._deferring = contextlib.ExitStack()
-        self._whole: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of each argument that the running layer got
+        self.patches = patches
+        self._is_managed = False  # inside `active`
+        self._is_wanted = False  # and this call of the model asks for nothing that needs whole rows
+        self._was_cut = False  # and the running layer has no cache, and rows that are long enough
+        self._deferring = contextlib.ExitStack()  # open from the model's start to its first layer, while it makes masks
+        # The running layer's arguments, as (this rank's slice, the whole), by the slice's id.
+        self._whole: dict[int, tuple[Tensor, Tensor]] = {}
         self.tokens.are_split = True
         for host in access.hosts:
-            host.register_forward_pre_hook(self._before_model, with_kwargs=True)
-            host.register_forward_hook(self._after_model, always_call=True)
-        for layer in layers:  # outside the hooks of sequence parallelism
-            layer.register_forward_pre_hook(self._before_layer, with_kwargs=True, prepend=True)
+            why = "decides whether to split the rows, and defers large masks"
+            patches.keep(host.register_forward_pre_hook(self._before_model, with_kwargs=True), why)
+            patches.keep(host.register_forward_hook(self._after_model, always_call=True), why)
+        for layer in layers:
+            patches.keep(before_layer(layer, Party.CONTEXT, self._before_layer, with_kwargs=True), "splits the rows")
+            patches.keep(after_layer(layer, Party.CONTEXT, self._after_layer), "notes the split for recomputation")
+        patches.keep(after_layer(layers[-1], Party.CONTEXT, self._join_lazily), "gathers the rows if they are read")
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -94,18 +104,25 @@ class RowCutter:
             self._deferring.close()
 
     def gather_for(self, module: nn.Module) -> None:
-        dim = self.dim if module in self.layers else 1
-        before, after = (functools.partial(hook, dim) for hook in (self._gather_inputs, self._cut_output))
-        module.register_forward_pre_hook(before, with_kwargs=True, prepend=module not in self.layers)
-        module.register_forward_hook(after)
+        """Has a module that mixes tokens run on whole rows, on every rank."""
+        if module in self.layers:
+            gather = functools.partial(self._gather_inputs, self.dim)
+            before = before_layer(module, Party.WITHIN_LAYER, gather, with_kwargs=True)
+            after = after_layer(module, Party.WITHIN_LAYER, functools.partial(self._cut_output, self.dim))
+        else:
+            gather = functools.partial(self._gather_inputs, 1)
+            before = module.register_forward_pre_hook(gather, with_kwargs=True, prepend=True)  # others see whole rows
+            after = module.register_forward_hook(functools.partial(self._cut_output, 1))
+        self.patches.keep(before, "gathers the rows for a module that mixes tokens")
+        self.patches.keep(after, "keeps this rank's tokens")
 
-    def close_layers(self, tail: list[nn.Module]) -> None:
-        """Last of all hooks, as sharding's must see the real output. `tail` runs on a rank's tokens too."""
-        for layer in self.layers:
-            layer.register_forward_hook(self._after_layer)
-        self.layers[-1].register_forward_hook(self._join_lazily)
+    def split_tail(self, tail: list[nn.Module]) -> None:
+        """Has the token-wise modules after the last layer, such as the final norm, run on this rank's tokens.
+
+        It wraps their `forward`, so it must come after a fused kernel has taken that place.
+        """
         for module in tail:
-            module.forward = _OnOwnTokens(module)  # type: ignore[assignment]
+            self.patches.set(module, "forward", _OnOwnTokens(module), "it runs on this rank's tokens")
 
     def _before_model(self, host: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
         self._deferring.close()
@@ -132,7 +149,7 @@ class RowCutter:
         if self._is_wanted and has_cache and torch.is_grad_enabled():
             _warn_of_whole_rows("use_cache")
         self._was_cut = self._is_wanted and not has_cache and length >= 2 * self.exchange.group.size
-        tokens.cut_length = length * self._was_cut
+        tokens.cut_length = length if self._was_cut else 0
         self._whole = {}
         if not self._was_cut:
             return map_arguments(built, args, kwargs)
@@ -147,7 +164,7 @@ class RowCutter:
             return own
 
         others = map_arguments(cut, *with_hidden_input(args, kwargs, None))  # type: ignore[arg-type]
-        return with_hidden_input(*others, _Cut.apply(self.exchange, hidden, self.dim) if is_first else hidden)
+        return with_hidden_input(*others, _KeepOwnTokens.apply(self.exchange, hidden, self.dim) if is_first else hidden)
 
     def _after_layer(self, _: nn.Module, __: Any, output: Any) -> None:
         if self._was_cut:

@@ -63,7 +63,8 @@ def _elementwise(func: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
     is_in_place = name == "__ipow__" or (name.endswith("_") and not name.endswith("__"))
     if "device" in kwargs or (is_in_place and not isinstance(first, Strip)):
         return NotImplemented
-    if (aligned := _aligned(((first, *args), kwargs))) is None:
+    aligned = _aligned(((first, *args), kwargs))
+    if aligned is None:
         return NotImplemented
     lead, (args, kwargs) = aligned
     local = func(*args, **kwargs)

@@ -25,11 +25,11 @@ def per_dim(value: Sizes, num_dims: int) -> list[int]:
 
 
 @dataclass
-class _Plan:
+class _ConvolutionPlan:
     """One rank's part in one convolution. The last entry of `padding` is chosen for each call."""
 
     ranks: WidthGroup
-    window: SlidingKernel
+    kernel: SlidingKernel
     width: int
     stride: list[int]
     padding: list[int]
@@ -39,17 +39,17 @@ class _Plan:
     def __post_init__(self) -> None:
         group = self.ranks.group
         self.columns = self.ranks.own(self.width)
-        self.outputs = self.ranks.own(self.window.output_width(self.width))
-        self.frame = self.window.frame(self.columns, self.outputs)
-        self.borrowed = [h for h in halos(self.window, self.width, group.size) if h.reader == group.rank]
-        self.lent = [h for h in halos(self.window, self.width, group.size) if h.owner == group.rank]
+        self.outputs = self.ranks.own(self.kernel.output_width(self.width))
+        self.frame = self.kernel.frame(self.columns, self.outputs)
+        self.borrowed = [h for h in halos(self.kernel, self.width, group.size) if h.reader == group.rank]
+        self.lent = [h for h in halos(self.kernel, self.width, group.size) if h.owner == group.rank]
 
     def settings(self, padding: int) -> tuple[Any, ...]:
         """The arguments of `aten.convolution` from `stride` on."""
         return self.stride, [*self.padding[:-1], padding], self.dilation, False, [0] * len(self.stride), self.groups
 
     def margins(self, halo: Halo) -> tuple[int, int]:
-        return self.window.margins(halo.columns, halo.outputs)
+        return self.kernel.margins(halo.columns, halo.outputs)
 
 
 def _part(local: Tensor, held: range, wanted: range) -> Tensor:
@@ -58,7 +58,7 @@ def _part(local: Tensor, held: range, wanted: range) -> Tensor:
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
+    def forward(ctx: Any, local: Tensor, weight: Tensor, bias: Tensor | None, plan: _ConvolutionPlan) -> Tensor:
         sends = {halo.reader: _part(local, plan.columns, halo.columns).contiguous() for halo in plan.lent}
         recvs = {halo.owner: local.new_empty(resized(local, len(halo.columns))) for halo in plan.borrowed}
         wait = plan.ranks.exchange(sends, recvs)
@@ -130,31 +130,34 @@ def _convolve(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Any:
-    kernel = weight.shape[2:]
+    kernel_size = weight.shape[2:]
     ranks = strip.ranks
-    strides, dilations = per_dim(stride, len(kernel)), per_dim(dilation, len(kernel))
+    strides = per_dim(stride, len(kernel_size))
+    dilations = per_dim(dilation, len(kernel_size))
     if not isinstance(padding, str):
-        before = after = per_dim(padding, len(kernel))
+        before = after = per_dim(padding, len(kernel_size))
     elif padding == "valid":
-        before = after = [0] * len(kernel)
+        before = after = [0] * len(kernel_size)
     elif padding == "same" and max(strides) == 1:
-        totals = [step * (size - 1) for step, size in zip(dilations, kernel, strict=True)]
+        totals = [step * (size - 1) for step, size in zip(dilations, kernel_size, strict=True)]
         before = [total // 2 for total in totals]
         after = [total - total // 2 for total in totals]
     else:
         return NotImplemented
     if not _is_batch_of_maps(strip, weight):
         return NotImplemented
-    window = SlidingKernel(kernel[-1], strides[-1], dilations[-1], before[-1], after[-1])
-    if not ranks.can_split(window.output_width(strip.width)):
+    kernel = SlidingKernel(kernel_size[-1], strides[-1], dilations[-1], before[-1], after[-1])
+    if not ranks.can_split(kernel.output_width(strip.width)):
         return func(strip.full(), weight, bias, stride, padding, dilation, groups)
     local = strip.local
     if before[:-1] != after[:-1]:  # "same" with an even kernel puts the odd row last
         extras = [more - fewer for fewer, more in zip(before[:-1], after[:-1], strict=True)]
         local = F.pad(local, [0, 0, *(side for extra in reversed(extras) for side in (0, extra))])
     operands = map(_as_autocast_would, (local, ranks.share(weight), ranks.share(bias)))
-    output = _Convolution.apply(*operands, _Plan(ranks, window, strip.width, strides, before, dilations, groups))
-    return strip.beside(output, width=window.output_width(strip.width))
+    output = _Convolution.apply(
+        *operands, _ConvolutionPlan(ranks, kernel, strip.width, strides, before, dilations, groups)
+    )
+    return strip.beside(output, width=kernel.output_width(strip.width))
 
 
 @rule(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
@@ -169,18 +172,20 @@ def _convolve_transposed(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Any:
-    """Here the window slides over the output, and each input column is one of its positions."""
-    kernel = weight.shape[2:]
+    """Here the kernel slides over the output, and each input column is one of its positions."""
+    kernel_size = weight.shape[2:]
     ranks = strip.ranks
-    *paddings, left = per_dim(padding, len(kernel))
-    *extras, extra = per_dim(output_padding, len(kernel))
-    window = SlidingKernel(kernel[-1], per_dim(stride, len(kernel))[-1], per_dim(dilation, len(kernel))[-1], left)
-    width = window.inputs(range(strip.width)).stop - left + extra
-    leaves_gaps = window.extent < window.stride
+    *paddings, left = per_dim(padding, len(kernel_size))
+    *extras, extra = per_dim(output_padding, len(kernel_size))
+    kernel = SlidingKernel(
+        kernel_size[-1], per_dim(stride, len(kernel_size))[-1], per_dim(dilation, len(kernel_size))[-1], left
+    )
+    width = kernel.inputs(range(strip.width)).stop - left + extra
+    leaves_gaps = kernel.extent < kernel.stride
     if leaves_gaps or not _is_batch_of_maps(strip, weight) or not ranks.can_split(width):
         return NotImplemented
-    wanted = [window.readers(columns) for columns in ranks.columns(width)]
+    wanted = [kernel.readers(columns) for columns in ranks.columns(width)]
     inputs = ranks.fetch(strip.local, strip.width, wanted)
     shared = (ranks.share(weight), ranks.share(bias))
     output = func(inputs, *shared, stride, [*paddings, 0], [*extras, 0], groups, dilation)
-    return strip.beside(_part(output, window.inputs(wanted[ranks.group.rank]), ranks.own(width)).clone(), width=width)
+    return strip.beside(_part(output, kernel.inputs(wanted[ranks.group.rank]), ranks.own(width)).clone(), width=width)

@@ -15,7 +15,7 @@ def overlap(first: range, second: range) -> range:
 
 
 class Frame(NamedTuple):
-    """Run a window over some columns with `padding` on both sides, and drop `before` and `after` outputs."""
+    """Run a kernel over some columns with `padding` on both sides, and drop `before` and `after` outputs."""
 
     padding: int
     before: int
@@ -74,13 +74,13 @@ class Halo(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def halos(window: SlidingKernel, width: int, num_ranks: int) -> tuple[Halo, ...]:
+def halos(kernel: SlidingKernel, width: int, num_ranks: int) -> tuple[Halo, ...]:
     """At most one for each pair of ranks. A kernel that is wider than a strip reaches past a neighbour."""
     found = []
-    for reader, outputs in enumerate(split_evenly(window.output_width(width), num_ranks)):
+    for reader, outputs in enumerate(split_evenly(kernel.output_width(width), num_ranks)):
         for owner, owned in enumerate(split_evenly(width, num_ranks)):
-            columns = overlap(window.inputs(outputs), owned)
-            if owner != reader and columns and (readers := overlap(window.readers(columns), outputs)):
+            columns = overlap(kernel.inputs(outputs), owned)
+            if owner != reader and columns and (readers := overlap(kernel.readers(columns), outputs)):
                 found.append(Halo(owner, reader, columns, readers))
     return tuple(found)
 

@@ -12,6 +12,7 @@ from strategies import registry
 from strategies.conv import columnwise, convolution, normalization, resampling  # noqa: F401  (their rules)
 from strategies.conv.columns import WidthGroup
 from strategies.conv.strip import Strip, make_full
+from strategies.modules.patches import Patches
 from strategies.parameters.placements import Placements
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -43,7 +44,7 @@ def is_convolutional(model: nn.Module) -> bool:
     return 2 * num_weights > sum(parameter.numel() for parameter in model.parameters())
 
 
-def split_width(model: nn.Module, placements: Placements, overlaps: bool = True) -> WidthGroup:
+def split_width(model: nn.Module, placements: Placements, patches: Patches, overlaps: bool = True) -> WidthGroup:
     """Collective over the tensor group."""
     topology = placements.topology
     ranks = WidthGroup(topology.tensor, lambda: (p.tensor for p in placements.parameters), overlaps)
@@ -51,8 +52,9 @@ def split_width(model: nn.Module, placements: Placements, overlaps: bool = True)
         placement.averaged_over.add("tensor")
     for module in model.modules():
         if isinstance(module, _CONVOLUTIONS):
-            module.forward = registry.lookup("layer", "conv")(module, ranks)  # type: ignore[method-assign]
-    model.register_forward_hook(_gather_output)
+            layer = registry.lookup("layer", "conv")(module, ranks)
+            patches.set(module, "forward", layer, "it splits a wide feature map by width")
+    patches.keep(model.register_forward_hook(_gather_output), "gathers the feature maps that the model returns")
     return ranks
 
 

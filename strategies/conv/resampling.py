@@ -34,13 +34,17 @@ def _pad(func: Any, strip: Strip, pad: Sequence[int], mode: str = "constant", va
     return strip.beside(func(local, [0, 0, *others], mode, value) if any(others) else local, width=width)
 
 
-def _pool_window(num_dims: int, kernel: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes) -> SlidingKernel:
-    size, step, gap, pad = (per_dim(each, num_dims)[-1] for each in (kernel, stride or kernel, dilation, padding))
+def _pool_kernel(
+    num_dims: int, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes
+) -> SlidingKernel:
+    size, step, gap, pad = (
+        per_dim(each, num_dims)[-1] for each in (kernel_size, stride or kernel_size, dilation, padding)
+    )
     return SlidingKernel(size, step, gap, pad, pad)
 
 
-def _fetch_windows(strip: Strip, window: SlidingKernel, width: int, fill: float) -> Tensor:
-    wanted = [window.inputs(outputs) for outputs in strip.ranks.columns(width)]
+def _fetch_windows(strip: Strip, kernel: SlidingKernel, width: int, fill: float) -> Tensor:
+    wanted = [kernel.inputs(outputs) for outputs in strip.ranks.columns(width)]
     return strip.ranks.fetch(strip.local, strip.width, wanted, fill=fill)
 
 
@@ -57,11 +61,11 @@ def _max_pool(
 ) -> Any:
     if return_indices or not strip.is_split_last or not strip.is_floating_point():
         return NotImplemented
-    window = _pool_window(_MAX_POOLS[func], kernel_size, stride, padding, dilation)
-    width = window.output_width(strip.width, ceil_mode)
+    kernel = _pool_kernel(_MAX_POOLS[func], kernel_size, stride, padding, dilation)
+    width = kernel.output_width(strip.width, ceil_mode)
     if not strip.ranks.can_split(width):
         return func(strip.full(), kernel_size, stride, padding, dilation, ceil_mode)
-    local = _fetch_windows(strip, window, width, -torch.inf)
+    local = _fetch_windows(strip, kernel, width, -torch.inf)
     paddings = per_dim(padding, _MAX_POOLS[func])
     return strip.beside(func(local, kernel_size, stride, [*paddings[:-1], 0], dilation, ceil_mode), width=width)
 
@@ -79,20 +83,20 @@ def _average_pool(
 ) -> Any:
     if not strip.is_split_last or not strip.is_floating_point():
         return NotImplemented
-    window = _pool_window(_AVERAGE_POOLS[func], kernel_size, stride, padding, 1)
-    width = window.output_width(strip.width, ceil_mode)
+    kernel = _pool_kernel(_AVERAGE_POOLS[func], kernel_size, stride, padding, 1)
+    width = kernel.output_width(strip.width, ceil_mode)
     steps = stride or kernel_size
     rest = [ceil_mode, count_include_pad, *([] if divisor_override is None else [divisor_override])]
     if not strip.ranks.can_split(width):
         return func(strip.full(), kernel_size, steps, padding, *rest)
     paddings = per_dim(padding, _AVERAGE_POOLS[func])
-    local = func(_fetch_windows(strip, window, width, 0.0), kernel_size, steps, [*paddings[:-1], 0], *rest)
-    # The kernel took our zeros for columns. At the map's ends, torch counts fewer.
-    margin = window.left if count_include_pad else 0
+    local = func(_fetch_windows(strip, kernel, width, 0.0), kernel_size, steps, [*paddings[:-1], 0], *rest)
+    # The pooling took our zeros for columns. At the map's ends, torch counts fewer.
+    margin = kernel.left if count_include_pad else 0
 
     def correction(output: int) -> float:
-        counted = overlap(window.inputs(range(output, output + 1)), range(-margin, strip.width + margin))
-        return window.size / len(counted)
+        counted = overlap(kernel.inputs(range(output, output + 1)), range(-margin, strip.width + margin))
+        return kernel.size / len(counted)
 
     if divisor_override is None and max(correction(0), correction(width - 1)) > 1:
         local = local * local.new_tensor([correction(output) for output in strip.ranks.own(width)])

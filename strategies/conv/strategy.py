@@ -25,7 +25,7 @@ class WidthParallel(Strategy):
         ]
 
     def apply(self, split: SplitModel) -> None:
-        self.ranks = split_width(split.structure.model, split.placements, self.overlaps)
+        self.ranks = split_width(split.structure.model, split.placements, split.patches, self.overlaps)
 
     def describe(self) -> str:
         return "image width"

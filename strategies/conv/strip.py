@@ -20,18 +20,13 @@ from strategies import compat
 from strategies.compat import tree_leaves, tree_map_only
 from strategies.conv.columns import WidthGroup, resized
 from strategies.refusal import Refusal
+from strategies.tensors.stand_in import AUTOGRAD, STRIDES, reads_no_values
 
 T = TypeVar("T", bound=Callable[..., Any])
 logger = logging.getLogger(__name__)
 
-# What the strip answers by itself, with no columns.
-_METADATA = {
-    *("shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "stride", "is_contiguous"),
-    *("dtype", "element_size", "is_floating_point", "is_complex", "layout", "is_sparse", "is_nested"),
-    *("device", "get_device", "is_cpu", "is_cuda", "is_meta", "is_quantized", "is_mkldnn", "__hash__"),
-    *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "output_nr", "_version", "_base"),
-    "_backward_hooks",
-}
+# What the strip answers by itself. It is no `StandIn`, since `new_zeros`, `zeros_like` and their kin have rules here.
+_METADATA = {name for name in dir(Tensor) if reads_no_values(name, STRIDES | AUTOGRAD) and not name.startswith("new_")}
 # These would act on a gathered copy, and leave the strip as it was.
 _REFUSED = {
     *("retain_grad", "detach_", "set_", "resize_", "resize_as_", "as_strided_", "data_ptr", "untyped_storage"),
@@ -62,7 +57,7 @@ def rule(*functions: Any, mixes: bool = False) -> Callable[[T], T]:
 
 
 @dataclass(eq=False)
-class _Copy:
+class _GatheredMap:
     """A gathered map that the model holds a view of. A write to either side must reach the other."""
 
     full: Tensor
@@ -72,11 +67,13 @@ class _Copy:
 
 
 class Strip(Tensor):
+    """`width` is the full map's size in `split_dim`."""
+
     ranks: WidthGroup
     split_dim: int
     width: int
     _local: Tensor
-    _copies: list[_Copy]  # one list for all strips that share memory
+    _copies: list[_GatheredMap]  # one list for all strips that share memory
     _link: Any  # the grad_fn that `_local` is in step with
     _linked_version: int
 
@@ -114,7 +111,7 @@ class Strip(Tensor):
         if torch.is_grad_enabled():
             has_other_history = self.grad_fn is not self._link or not self._local.requires_grad
             if self.requires_grad and has_other_history:
-                self._local = _Unlink.apply(self)
+                self._local = _LinkToStrip.apply(self)
                 self._link = self.grad_fn
         elif self._local.requires_grad and _version_of(self._local) != self._linked_version:
             _refuse_stale_link()
@@ -133,7 +130,7 @@ class Strip(Tensor):
     def full(self) -> Tensor:
         return self.ranks.gather(self.local, self.split_dim, self.width)
 
-    def after_write(self, source: _Copy | None = None) -> None:
+    def after_write(self, source: _GatheredMap | None = None) -> None:
         """Call this when the columns were changed in place."""
         self._relink()
         for copy in self._copies:
@@ -141,14 +138,14 @@ class Strip(Tensor):
                 copy.full.copy_(self.ranks.gather(copy.local, copy.dim, self.width))
             copy.version = compat.version_of(copy.full)
 
-    def _write_back(self, copy: _Copy) -> None:
+    def _write_back(self, copy: _GatheredMap) -> None:
         with torch.set_grad_enabled(copy.full.requires_grad):
             copy.local.copy_(self.ranks.take(copy.full, copy.dim))
             self.after_write(copy)
 
     def _relink(self) -> None:
         if self._local.requires_grad and torch.is_grad_enabled():
-            self._link = _Attach.apply(self, self._local).grad_fn
+            self._link = _LinkToLocal.apply(self, self._local).grad_fn
         self._linked_version = _version_of(self._local)
 
     @classmethod
@@ -213,10 +210,10 @@ def _note_gather(name: str, ranks: WidthGroup) -> None:
 
 
 def _run_on_full_maps(func: Any, strips: list[Strip], args: Any, kwargs: dict[str, Any]) -> Any:
-    copies: dict[Strip, _Copy] = {}
+    copies: dict[Strip, _GatheredMap] = {}
     for strip in dict.fromkeys(strips):
         full = strip.full()
-        copies[strip] = _Copy(full, compat.version_of(full), strip.local, strip.split_dim)
+        copies[strip] = _GatheredMap(full, compat.version_of(full), strip.local, strip.split_dim)
     args, kwargs = tree_map_only(Strip, lambda strip: copies[strip].full, (args, kwargs))
     result = func(*args, **kwargs)
     for strip, copy in copies.items():
@@ -260,7 +257,9 @@ def _columns_of(gradient: Tensor, ranks: WidthGroup, dim: int) -> Tensor:
     return ranks.take(make_full(gradient), dim)
 
 
-class _Attach(torch.autograd.Function):
+class _LinkToLocal(torch.autograd.Function):
+    """Makes a strip's gradient flow on to its local tensor."""
+
     @staticmethod
     def forward(ctx: Any, strip: Strip, local: Tensor) -> Strip:
         ctx.place = strip.ranks, strip.split_dim
@@ -273,7 +272,9 @@ class _Attach(torch.autograd.Function):
         return None, None if gradient is None else _columns_of(gradient, *ctx.place)
 
 
-class _Unlink(torch.autograd.Function):
+class _LinkToStrip(torch.autograd.Function):
+    """The other way round: a local tensor whose gradient flows on to the strip's own history."""
+
     @staticmethod
     def forward(ctx: Any, strip: Strip) -> Tensor:
         ctx.place = strip.ranks, strip.split_dim, strip.width

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from strategies import compat
+from strategies.expert.all_to_all_plan import AllToAllPlan
 from strategies.expert.exchange import OwnTokens, Permute
 from strategies.expert.grouped import GroupedProducts
-from strategies.expert.routes import Route
-from strategies.expert.shares import Experts
+from strategies.expert.shares import LayerExperts
 from strategies.layers.linear import SplitLayer
 from strategies.mesh.collectives import Group
 from strategies.mesh.layout import split_evenly
@@ -29,7 +29,7 @@ from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
 
 
-class Unit(nn.Module):
+class ExpertsUnit(nn.Module):
     """Holds one layer's experts for sharding to gather. It is no part of the model, where a layer would claim it."""
 
     def __init__(self, experts: nn.Module, gradients: WeightGradients) -> None:
@@ -50,12 +50,16 @@ class Dispatch(SplitLayer):
     """The ranks of `tensor` hold the same tokens, so each sends a run of them."""
 
     def __init__(
-        self, experts: Experts, state: LayerState, tensor: Group, find_route: Callable[[Tensor, bool], Route]
+        self,
+        experts: LayerExperts,
+        state: LayerState,
+        tensor: Group,
+        plan_all_to_all: Callable[[Tensor, bool], AllToAllPlan],
     ) -> None:
         super().__init__(experts.called, state)
-        self.unit = Unit(experts.called, state.gradients)
+        self.unit = ExpertsUnit(experts.called, state.gradients)
         self.tensor = tensor
-        self.find_route = find_route
+        self.plan_all_to_all = plan_all_to_all
         self._names = list(inspect.signature(type(experts.module).forward).parameters)[1:]
 
     @torch.compiler.disable
@@ -72,19 +76,24 @@ class Dispatch(SplitLayer):
         return compat.reshape_as_new(output, (*hidden.shape[:-1], output.shape[-1]))
 
     def _mix(self, tokens: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        """Takes (tokens, width), and the experts and their weights as (tokens, top_k)."""
         order = index.flatten().argsort(stable=True)
         inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        route = self.find_route(index.flatten(), tokens.requires_grad and torch.is_grad_enabled())
-        if route.needs_gradient and not tokens.requires_grad:  # another rank's do, say for an image, and wait for us
+        transfer = self.plan_all_to_all(index.flatten(), tokens.requires_grad and torch.is_grad_enabled())
+        # Another rank's rows may need a gradient, say for an image. Its backward would then wait for ours.
+        if transfer.needs_gradient and not tokens.requires_grad:
             tokens = tokens.detach().requires_grad_()
-        rows = route.send(Permute.apply(tokens, order, inverse, index.shape[1]))
-        rows = run_as_top_1(self.unit, rows, route.ids, weights.dtype)
-        rows = Permute.apply(route.send_back(rows), inverse, order, 1)
+        rows = transfer.send(Permute.apply(tokens, order, inverse, index.shape[1]))
+        rows = run_as_top_1(self.unit, rows, transfer.ids, weights.dtype)
+        rows = Permute.apply(transfer.send_back(rows), inverse, order, 1)
         return (rows.unflatten(0, index.shape) * weights[..., None]).sum(1).to(rows.dtype)
 
 
 def run_as_top_1(experts: Callable[..., Any], rows: Tensor, ids: Tensor, weight_dtype: torch.dtype) -> Tensor:
-    """Without any row they run on one of zeros. So backward still comes here, and their gradient is zero, not None."""
+    """Runs each row through its one expert, with weight 1.
+
+    Given no rows, it runs one of zeros. So backward still comes here, and the weights' gradient is zero, not None.
+    """
     if len(rows):
         return experts(rows, ids[:, None], rows.new_ones((len(rows), 1), dtype=weight_dtype))
     padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])

@@ -16,7 +16,7 @@ from strategies.ops.products import Products
 
 @torch.library.custom_op("trainer_ext::share_counts", mutates_args=())
 def share_counts(handle: Tensor, counts: Tensor) -> Tensor:
-    """Every rank's, on the host. This is a layer's one wait for the device."""
+    """All ranks' counts, on the host. This is a layer's one wait for the device."""
     return Products.of(handle).group.all_gather(counts[None]).wait().cpu()
 
 

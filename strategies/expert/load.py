@@ -8,7 +8,7 @@ from torch import Tensor
 from strategies.mesh.collectives import Group
 
 
-class Load:
+class ExpertLoad:
     """`shares` has, for each layer with experts, those of each rank."""
 
     def __init__(self, shares: Sequence[Sequence[range]]) -> None:

@@ -11,20 +11,21 @@ from torch import Tensor, nn
 
 from strategies.mesh.layout import split_evenly
 from strategies.modules.experts import find_experts, stacked_parameters, wrappers_of
+from strategies.modules.patches import Patches
 from strategies.parameters.placements import Slot, Span, Split
 
 
-def share_experts(num_experts: int, degree: int, turn: int) -> list[range]:
-    """By rank. Where they don't come out even, the ranks take turns at the longer runs from layer to layer."""
+def share_experts(num_experts: int, degree: int, layer_index: int) -> list[range]:
+    """Each rank's experts. Those that are left over go to other ranks in each layer, which evens out the memory."""
     sizes = [len(run) for run in split_evenly(num_experts, degree)]
-    first = turn * (num_experts % degree)
+    first = layer_index * (num_experts % degree)
     edges = itertools.accumulate((sizes[(rank - first) % degree] for rank in range(degree)), initial=0)
     return list(itertools.starmap(range, itertools.pairwise(edges)))
 
 
 @dataclass
-class Experts:
-    """One layer's, with the LoRA wrappers around them, outermost first."""
+class LayerExperts:
+    """One layer's experts, with the LoRA wrappers around them, outermost first."""
 
     module: Any
     wrappers: list[Any]
@@ -32,7 +33,7 @@ class Experts:
 
     @property
     def called(self) -> nn.Module:
-        """By the model."""
+        """The module that the model calls."""
         return [*self.wrappers, self.module][0]
 
     def splits(self, own: range) -> dict[Slot, Split]:
@@ -58,22 +59,24 @@ class Experts:
         for slot, (dim, spans) in splits.items():
             kept = [slot.get().detach().narrow(dim, span.start, span.length) for span in spans]
             slot.set(nn.Parameter(torch.cat(kept, dim) if len(kept) > 1 else kept[0], slot.get().requires_grad))
-        self.recount(len(own))
+        self.recount(len(own), Patches())
         return list(splits)
 
-    def recount(self, num_experts: int) -> None:
-        """Once the weights are cut."""
+    def recount(self, num_experts: int, patches: Patches) -> None:
+        """Tells the modules how many experts they hold, once the weights are cut."""
         for module in (self.module, *self.wrappers):
-            module.num_experts = num_experts
-        for wrapper in self.wrappers if num_experts == 1 else ():
-            wrapper.get_delta_weight = functools.partial(_delta_weight, wrapper)
+            patches.set(module, "num_experts", num_experts, "it holds this rank's experts")
+        if num_experts == 1:
+            for wrapper in self.wrappers:
+                delta = functools.partial(_delta_weight, wrapper)
+                patches.set(wrapper, "get_delta_weight", delta, "peft would take one expert for a linear layer")
 
 
-def experts_of(layer: nn.Module) -> Experts | None:
-    """Every batch must reach them. A layer's second module serves some tokens, such as an image's, and stays whole."""
+def experts_of(layer: nn.Module) -> LayerExperts | None:
+    """The layer's first module of experts. A second one, such as for images, stays whole: a batch may skip it."""
     routed = list(find_experts(layer).values())
     module = next(iter(routed or filter(_takes_blocks, layer.modules())), None)
-    return None if module is None else Experts(module, wrappers_of(module, layer), is_routed=bool(routed))
+    return None if module is None else LayerExperts(module, wrappers_of(module, layer), is_routed=bool(routed))
 
 
 def _takes_blocks(module: nn.Module) -> bool:

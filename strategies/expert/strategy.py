@@ -1,13 +1,16 @@
-"""Expert parallelism. It adds no ranks: the experts' weights see those of a stage as `Layout.of_experts` has them."""
+"""Expert parallelism: each rank holds some of a layer's experts, and an all-to-all carries tokens there and back.
+
+It adds no ranks. The experts' weights see a stage's ranks in another arrangement, which `Layout.of_experts` gives.
+"""
 
 import functools
 
 import torch
 
+from strategies.expert.all_to_all_plan import AllToAllPlanner
 from strategies.expert.dispatch import Dispatch
-from strategies.expert.routes import Routes
-from strategies.expert.shares import Experts, experts_of, share_experts
-from strategies.expert.trial import can_be_cut
+from strategies.expert.shares import LayerExperts, experts_of, share_experts
+from strategies.expert.trial import prove_split
 from strategies.expert.unrouted import UnroutedDispatch
 from strategies.layers.fused_modules import kind_of
 from strategies.mesh.layout import Layout
@@ -15,6 +18,7 @@ from strategies.modules.experts import find_experts
 from strategies.modules.stack import ModelStructure
 from strategies.parameters.placements import is_plain_parameter
 from strategies.strategy import SplitModel, Strategy
+from strategies.trials.harness import Failure, run_trial
 
 
 class ExpertParallel(Strategy):
@@ -27,9 +31,9 @@ class ExpertParallel(Strategy):
         found = {each.module: each for each in map(experts_of, structure.layers) if each}
         self.layers = list(found.values())
         self._num_whole = len({*find_experts(structure.model).values()} - {*found})
-        self.shares = [share_experts(module.num_experts, self.degree, turn) for turn, module in enumerate(found)]
+        self.shares = [share_experts(module.num_experts, self.degree, index) for index, module in enumerate(found)]
         kinds = {kind_of(each.called): (each, shares) for each, shares in zip(self.layers, self.shares, strict=True)}
-        self.problems = [problem for kind in kinds.values() if (problem := self._problem(*kind))]
+        self.problems = list(filter(None, (self._problem(*kind) for kind in kinds.values())))
         if not found:
             self.problems.append(
                 f"expert_parallel_degree={self.degree} needs layers with a module that stacks its experts' weights and "
@@ -40,15 +44,15 @@ class ExpertParallel(Strategy):
     def apply(self, split: SplitModel) -> None:
         placements = split.placements
         topology = split.placements.topology.of_experts()
-        # Of its own, since gradients may be in transit among the same ranks.
+        # A communicator of its own, since gradients may be in transit among the same ranks.
         group = topology.along([self.axis], thread=self.axis)
-        self._routes = Routes(group, split.state, self.shares)
+        self._planner = AllToAllPlanner(group, split.state, self.shares)
         self._cpu_world = topology.cpu_world
         for number, (experts, shares) in enumerate(zip(self.layers, self.shares, strict=True)):
-            find_route = functools.partial(self._routes.find, number, experts.module)
+            plan_all_to_all = functools.partial(self._planner.find, number, experts.module)
             own = shares[group.rank]
             layer = Dispatch if experts.is_routed else UnroutedDispatch
-            dispatch = layer(experts, split.state, placements.topology.tensor, find_route)
+            dispatch = layer(experts, split.state, placements.topology.tensor, plan_all_to_all)
             for slot, (dim, spans) in experts.splits(own).items():
                 placements[slot].split(self.axis, dim, spans)
                 placements[slot].topology = topology
@@ -56,19 +60,19 @@ class ExpertParallel(Strategy):
             for placement in placements.within(experts.called):
                 if placement.is_parameter and placement.unit is None:  # all experts use it, on the rows that arrive
                     placement.partial_over.add("tensor")
-            experts.recount(len(own))
-            experts.called.forward = dispatch
+            experts.recount(len(own), split.patches)
+            split.patches.set(experts.called, "forward", dispatch, "tokens travel to the ranks that hold their experts")
 
     def describe(self) -> str:
         sizes = sorted({len(share) for shares in self.shares for share in shares})
         held = str(sizes[0]) if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]}"
-        whole = f"; {self._num_whole} modules that a batch may skip stay whole" * bool(self._num_whole)
+        whole = f"; {self._num_whole} modules that a batch may skip stay whole" if self._num_whole else ""
         return f"{held} of a layer's {self.shares[0][-1].stop} on a rank{whole}"
 
     def logs(self) -> dict[str, float]:
-        return self._routes.load.take(self._cpu_world)
+        return self._planner.load.take(self._cpu_world)
 
-    def _problem(self, experts: Experts, shares: list[range]) -> str | None:
+    def _problem(self, experts: LayerExperts, shares: list[range]) -> str | None:
         count = experts.module.num_experts
         kind = type(experts.module).__name__
         if count < self.degree:
@@ -81,11 +85,9 @@ class ExpertParallel(Strategy):
         elif not all(is_plain_parameter(each) and each.dtype.itemsize > 1 for each in experts.module.parameters()):
             cause = "its weights are quantized"
         else:
-            try:
-                with torch.random.fork_rng([]), torch.enable_grad(), torch.device("cpu"):
-                    if can_be_cut(experts, shares):
-                        return None
-                cause = "in a trial, its result was not the weighted sum of what each expert gives each token alone"
-            except Exception as error:  # the model's own code may raise anything
-                cause = f"a trial raised {error!r}"
+            with torch.device("cpu"):
+                outcome = run_trial(lambda: prove_split(experts, shares))
+            if not isinstance(outcome, Failure):
+                return None
+            cause = outcome.reason
         return f"Expert parallelism cannot split {kind}: {cause}. Leave expert_parallel_degree out."

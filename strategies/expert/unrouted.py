@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from strategies.expert.dispatch import Dispatch
-from strategies.expert.shares import Experts
+from strategies.expert.shares import LayerExperts
 
 
 class UnroutedDispatch(Dispatch):
     """Finding the rows and the longest block costs two more waits for the device."""
 
-    def __init__(self, experts: Experts, *args: Any) -> None:
+    def __init__(self, experts: LayerExperts, *args: Any) -> None:
         """Before the experts are cut."""
         super().__init__(experts, *args)
         self._num_experts = experts.module.num_experts
@@ -37,8 +37,8 @@ class UnroutedDispatch(Dispatch):
 
 def _run_in_blocks(module: Any, forward: Callable[[Tensor], Tensor], rows: Tensor, ids: Tensor, _: Tensor) -> Tensor:
     """Each of this rank's experts gets a block as long as the busiest one's."""
-    turns = F.one_hot(ids[:, 0], module.num_experts).cumsum(0).gather(1, ids)[:, 0] - 1
-    length = int(turns.max()) + 1
-    places = ids[:, 0] * length + turns
+    place_in_block = F.one_hot(ids[:, 0], module.num_experts).cumsum(0).gather(1, ids)[:, 0] - 1
+    length = int(place_in_block.max()) + 1
+    places = ids[:, 0] * length + place_in_block
     blocks = rows.new_zeros(module.num_experts * length, rows.shape[1]).index_copy(0, places, rows)
     return forward(blocks).flatten(0, -2).index_select(0, places)

@@ -45,34 +45,41 @@ AFTER_LAYER = (
 )
 
 
-_places: weakref.WeakKeyDictionary[nn.Module, dict[int, int]] = weakref.WeakKeyDictionary()  # in those, by hook id
+_parties: weakref.WeakKeyDictionary[nn.Module, dict[int, Party]] = weakref.WeakKeyDictionary()  # by hook id
 
 
 def before_layer(layer: nn.Module, party: Party, hook: Callable[..., Any], **settings: bool) -> RemovableHandle:
     """`settings` are those of `register_forward_pre_hook`."""
     handle = layer.register_forward_pre_hook(hook, **settings)
-    _put_in_order(layer, layer._forward_pre_hooks, BEFORE_LAYER, handle.id, party)
+    _sort(layer, layer._forward_pre_hooks, BEFORE_LAYER, {handle.id: party})
     return handle
 
 
 def after_layer(layer: nn.Module, party: Party, hook: Callable[..., Any], **settings: bool) -> RemovableHandle:
     """`settings` are those of `register_forward_hook`."""
     handle = layer.register_forward_hook(hook, **settings)
-    _put_in_order(layer, layer._forward_hooks, AFTER_LAYER, handle.id, party)
+    _sort(layer, layer._forward_hooks, AFTER_LAYER, {handle.id: party})
     return handle
 
 
-def _put_in_order(layer: nn.Module, hooks: dict[int, Any], order: tuple[Party, ...], new: int, party: Party) -> None:
+def restore_order(layers: list[nn.Module]) -> None:
+    """For once FSDP2 has wrapped them. It appends its own hook, which would then come after ours."""
+    for layer in layers:
+        _sort(layer, layer._forward_hooks, AFTER_LAYER, {})
+
+
+def _sort(layer: nn.Module, hooks: dict[int, Any], order: tuple[Party, ...], new: dict[int, Party]) -> None:
     """The hooks of one party keep their order."""
-    places = _places.setdefault(layer, {})
-    for key in places.keys() - layer._forward_pre_hooks.keys() - layer._forward_hooks.keys():
-        del places[key]  # of hooks that were removed
-    places[new] = order.index(party)
-    if len(hooks) == 1:
+    parties = _parties.setdefault(layer, {})
+    for key in parties.keys() - layer._forward_pre_hooks.keys() - layer._forward_hooks.keys():
+        del parties[key]  # of hooks that were removed
+    parties.update(new)
+    if len(hooks) < 2:
         return
-    for key in hooks.keys() - places.keys():
+    for key in hooks.keys() - parties.keys():
         is_fsdp = str(getattr(hooks[key], "__module__", "")).startswith("torch.distributed.fsdp")
-        places[key] = order.index(Party.FSDP2 if is_fsdp else Party.USER)
+        parties[key] = Party.FSDP2 if is_fsdp else Party.USER
+    places = {key: order.index(parties[key]) for key in hooks}
     # Inserted anew, since torch 2.11's compiler takes the order of insertion for the order of the calls.
     for key in sorted(hooks, key=places.__getitem__):
         hooks[key] = hooks.pop(key)

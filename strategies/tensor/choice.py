@@ -4,16 +4,28 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping
 
+from torch import nn
+
 from strategies import registry
 from strategies.modules.stack import ModelStructure
 from strategies.refusal import Refusal, refuse
 from strategies.tensor.experts import has_stacked_experts
 from strategies.tensor.plan import TensorPlan
 from strategies.tensor.search.finder import Finder
-from strategies.tensor.styles import Planned, how_to_register, match_styles, own_styles, read_plan, registered_styles
+from strategies.tensor.styles import (
+    StyledModule,
+    how_to_register,
+    match_styles,
+    own_styles,
+    read_plan,
+    registered_styles,
+)
+from strategies.trials.harness import Failure, run_trial
 
 
 class PlanChooser:
+    """`given` is the user's plan. `finder` records the model, which is done at most once and only if it is needed."""
+
     def __init__(
         self, structure: ModelStructure, given: Mapping[str, str] | None, finder: Callable[[], Finder]
     ) -> None:
@@ -41,27 +53,27 @@ class PlanChooser:
         if styles := self.given or registered_styles(base):
             matched = match_styles(base, styles)
             read = functools.partial(read_plan, self.structure, matched, degree, splits_tokens)
-            with contextlib.suppress(Refusal):
-                if not self.given:  # a family's plan spares the trial
+            if not self.given:  # a registered plan spares the trial, if its styles can be read by themselves
+                with contextlib.suppress(Refusal):
                     return read()
             return self._follow(matched, degree, splits_tokens, splits_experts) or read()
-        if isinstance(finder := self._finder, Finder):
-            plan = finder.find(degree, None, splits_tokens=splits_tokens, splits_experts=splits_experts)
-            if any(layer.experts or list(layer.linears) for layer in plan.values()):
-                return plan
-        with contextlib.suppress(Refusal):
-            if styles := own_styles(base):
+        found = self._find(degree, None, splits_tokens, splits_experts)
+        if isinstance(found, Failure):
+            cause = found.reason
+        elif any(layer.experts or list(layer.linears) for layer in found.values()):
+            return found
+        else:
+            cause = f"it has no linear layer that {degree} ranks could share"
+        if styles := own_styles(base):
+            with contextlib.suppress(Refusal):
                 return read_plan(self.structure, match_styles(base, styles), degree, splits_tokens)
-        cause = f"it has no linear layer that {degree} ranks could share" if isinstance(finder, Finder) else finder
         name = type(base).__name__
         raise Refusal(f"There is no tensor plan for {name}, and a trial found none: {cause}. {how_to_register(base)}")
 
     def _follow(
-        self, matched: list[Planned], degree: int, splits_tokens: bool, splits_experts: bool
+        self, matched: list[StyledModule], degree: int, splits_tokens: bool, splits_experts: bool
     ) -> TensorPlan | None:
-        """The plan says what is split, and the trial how. None unless that is all of it."""
-        if not isinstance(finder := self._finder, Finder):
-            return None
+        """The styles say which modules to split, and a trial finds how. None unless it splits them all."""
         experts = {each.module for each in matched if has_stacked_experts(each.module)}
         named = {
             each.module: each
@@ -69,7 +81,9 @@ class PlanChooser:
             if each.role in ("column", "row", "lone") and each.module not in experts
         }
         styles = {module: each.style for module, each in named.items()}
-        plan = finder.find(degree, styles, splits_tokens=splits_tokens, splits_experts=splits_experts and bool(experts))
+        plan = self._find(degree, styles, splits_tokens, splits_experts and bool(experts))
+        if isinstance(plan, Failure):
+            return None
         for block in (block for layer in plan.values() for block in layer.blocks):
             for linear, role in ((block.row, "row"), *((column, "column") for column in block.all_columns)):
                 if linear.module in named and named[linear.module].role != role:
@@ -78,12 +92,20 @@ class PlanChooser:
         split = {linear.module for layer in plan.values() for linear in layer.linears}
         return plan if (split or experts) and named.keys() <= split else None
 
+    def _find(
+        self, degree: int, styles: Mapping[nn.Module, str] | None, splits_tokens: bool, splits_experts: bool
+    ) -> TensorPlan | Failure:
+        finder = self._finder
+        if isinstance(finder, Failure):
+            return finder
+        return run_trial(
+            lambda: finder.find(degree, styles, splits_tokens=splits_tokens, splits_experts=splits_experts)
+        )
+
     @functools.cached_property
-    def _finder(self) -> Finder | str:
-        """Or why there is none."""
+    def _finder(self) -> Finder | Failure:
         if not self.structure.stacks:
-            return "it has no stack of layers (an nn.ModuleList of a class that `_no_split_modules` names)"
-        try:
-            return self._make_finder()
-        except Exception as error:  # the model's own code may raise anything
-            return str(error) if isinstance(error, Refusal) else f"a forward failed with {error!r}"
+            return Failure("it has no stack of layers (an nn.ModuleList of a class that `_no_split_modules` names)")
+        if not hasattr(self.structure.config, "is_encoder_decoder"):
+            return Failure("it has no transformers `config`, from which a trial makes up its inputs")
+        return run_trial(self._make_finder)

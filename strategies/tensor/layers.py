@@ -30,6 +30,7 @@ class ColumnLinear(SplitLayer):
 
     @staticmethod
     def make_siblings(layers: "list[ColumnLinear]") -> None:
+        """For layers that take the same input, as q, k and v do. They then share their collectives."""
         state = layers[0].state
         siblings = Siblings(Products(state, [layer.module for layer in layers], state.group))
         for place, layer in enumerate(layers):
@@ -60,6 +61,7 @@ class RowLinear(SplitLayer):
         num_tokens = self.state.tokens.num_tokens if self.splits_tokens else None
         (output,) = multiply(self.products, self.products.cast_input(inputs), [weight], [None], num_tokens)
         output = output[None] if self.splits_tokens else output
+        # The bias comes after the sum over the ranks, so that it counts once.
         return self.products.cast_output(0, output if bias is None else output + bias.to(output.dtype), inputs)
 
 
@@ -88,17 +90,13 @@ class VocabularyEmbedding(SplitLayer):
         self.products = Products(state, [], state.group)
         # Some models scale the rows in their own forward.
         self.look_up = LocalEmbedding(module, state) if is_plain_embedding(module) else module.forward
-        if module.padding_idx is not None:
-            module.padding_idx = module.padding_idx - ids.start if module.padding_idx in ids else None
 
     @torch.compiler.disable
     def __call__(self, ids: Tensor) -> Tensor:
         group = self.state.group
         # The ranks at the ends keep ids outside the vocabulary, so that those still raise.
-        below, above = (
-            (ids < self.ids.start) & (group.rank > 0),
-            (ids >= self.ids.stop) & (group.rank < group.size - 1),
-        )
+        below = (ids < self.ids.start) & (group.rank > 0)
+        above = (ids >= self.ids.stop) & (group.rank < group.size - 1)
         is_foreign = below | above
         rows = self.look_up((ids - self.ids.start).masked_fill(is_foreign, 0))
         if is_placeholder(parameters_of(self.module)[0]):
@@ -118,6 +116,6 @@ class NormAcrossHeads(SplitLayer):
         self.products = Products(state, [], state.group)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        wide = inputs.float()
+        wide = inputs.float()  # a sum of squares in 16 bits would lose too much
         mean_square = sum_over_group(self.products.handle, wide.square().sum(-1, keepdim=True) * self.share)
         return (parameters_of(self.module)[0] * wide * torch.rsqrt(mean_square + self.epsilon)).to(inputs.dtype)

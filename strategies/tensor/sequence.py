@@ -13,61 +13,80 @@ from torch import Tensor, nn
 
 from strategies import compat
 from strategies.layers.rank_dropout import OwnDropout
+from strategies.modules.layer_hooks import Party, after_layer, before_layer
+from strategies.modules.patches import Patches
 from strategies.modules.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
 from strategies.ops.functions import SumGradient
 from strategies.ops.products import LayerState, Products
 from strategies.parameters.placements import is_placeholder, placeholder
 from strategies.tensor.plan import TensorPlan, TokenPlan, is_norm
 from strategies.tensor.settings import argument, float_arguments, with_argument
-from strategies.tensor.tokens import Tokens
+from strategies.tensor.tokens import TokenSplitter
 from strategies.tensors.lazy_rows import LazyRows, TokenShard
 
 
-class StackOnTokens:
-    """Splits the hidden state where a run of layers that take a rank's tokens begins, and joins it where that ends.
+class SequenceParallelStack:
+    """Splits the hidden state's tokens before a run of layers that can work on some of them, and gathers after it.
 
-    Given features that no trial had, as Qwen3-VL is with an image, a model may add them between any two layers.
-    In such a call, each layer is a run of its own.
+    A model that is given inputs which no trial had, as Qwen3-VL is with an image, may add them between any two layers.
+    In such a call, the tokens are gathered after every layer.
+
+    With `may_wait`, the last layer's output stays split until the final norm has run on it.
     """
 
     def __init__(
-        self, owner: nn.Module, stack: nn.ModuleList, plan: TensorPlan, state: LayerState, dropout: OwnDropout
+        self,
+        owner: nn.Module,
+        stack: nn.ModuleList,
+        plan: TensorPlan,
+        state: LayerState,
+        dropout: OwnDropout,
+        patches: Patches,
+        *,
+        may_wait: bool,
     ) -> None:
         self.owner = owner
-        self.stack = stack
         self.state = state
         self.dropout = dropout
-        self._tokens = Tokens(state)
-        self._is_familiar = True
+        self.patches = patches
+        self._tokens = TokenSplitter(state)
+        self._has_tried_inputs_only = True
         self._bookmark: Callable[[], None] = dropout.forget
-        self._last = plan[stack[-1]].tokens
         state.tokens.are_split = True
-        is_split = False
-        familiar = {name for layer in stack if (tokens := plan[layer].tokens) for name in tokens.familiar}
-        owner.register_forward_pre_hook(functools.partial(self._check_arguments, familiar), with_kwargs=True)
-        for layer, following in zip(stack, [*list(stack)[1:], None], strict=True):
-            if (tokens := plan[layer].tokens) is None:
+        token_plans = [plan[layer].tokens for layer in stack]
+        last = token_plans[-1]
+        self._waits_for_norm = may_wait and last is not None and last.dim == 0
+
+        tried_inputs = {name for tokens in token_plans if tokens for name in tokens.tried_inputs}
+        check = functools.partial(self._check_arguments, tried_inputs)
+        patches.keep(owner.register_forward_pre_hook(check, with_kwargs=True), "looks for inputs that no trial had")
+        is_split = False  # whether the layer before hands on this rank's tokens alone
+        for layer, tokens, following in zip(stack, token_plans, [*token_plans[1:], None], strict=True):
+            if tokens is None:
                 continue
-            layer.register_forward_pre_hook(functools.partial(self._enter, tokens.dim, is_split), with_kwargs=True)
-            layer.register_forward_hook(self._leave)
-            if following is not None:
-                is_split = plan[following].tokens is not None and not tokens.is_read
-                layer.register_forward_hook(functools.partial(self._pass_on, tokens.dim, is_split))
+            enter = functools.partial(self._enter, tokens.dim, is_split)
+            patches.keep(before_layer(layer, Party.SEQUENCE, enter, with_kwargs=True), "splits the tokens")
+            patches.keep(after_layer(layer, Party.SEQUENCE, self._leave), "notes the tokens for recomputation")
+            is_split = following is not None and not tokens.is_read
+            join: Callable[..., Any] = functools.partial(self._join, tokens.dim)
+            if is_split:
+                join = functools.partial(self._join_for_untried_inputs, tokens.dim)
+            elif layer is stack[-1] and self._waits_for_norm:
+                join = self._join_lazily
+            patches.keep(after_layer(layer, Party.SEQUENCE, join), "gathers the tokens where all are needed")
 
-    def close(self, may_wait: bool) -> None:
-        """Last of all hooks, as sharding's must see the real output. With `may_wait`, the last norm comes first."""
-        if self._last is None:
+    def split_final_norm(self) -> None:
+        """Wraps the norm's `forward`, so it must come after a fused kernel has taken that place."""
+        if not self._waits_for_norm:
             return
-        if not (may_wait and self._last.dim == 0):
-            self.stack[-1].register_forward_hook(functools.partial(self._join, self._last.dim))
-            return
-        self.stack[-1].register_forward_hook(self._join_lazily)
         for norm in filter(is_norm, self.owner.children()):
-            norm.forward = _NormOnOwnTokens(norm, self.state)  # type: ignore[assignment]
-        self.owner.register_forward_hook(_join_at_last, prepend=True)
+            self.patches.set(norm, "forward", _NormOnOwnTokens(norm, self.state), "it runs on this rank's tokens")
+        # First, so that other hooks see an ordinary tensor.
+        hook = self.owner.register_forward_hook(_join_at_last, prepend=True)
+        self.patches.keep(hook, "gathers the tokens for the head")
 
-    def _check_arguments(self, familiar: set[str], _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
-        self._is_familiar = float_arguments(kwargs) <= familiar
+    def _check_arguments(self, tried_inputs: set[str], _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+        self._has_tried_inputs_only = float_arguments(kwargs) <= tried_inputs
 
     def _enter(self, dim: int, is_split: bool, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tokens = self.state.tokens
@@ -75,7 +94,7 @@ class StackOnTokens:
         if self.dropout.dropouts.are_on:
             self.dropout.enter()
         self._bookmark = self.dropout.bookmark()
-        if not (is_split and self._is_familiar):
+        if not (is_split and self._has_tried_inputs_only):
             tokens.shape = hidden.shape[dim : dim + 2]
             return with_hidden_input(args, kwargs, self._tokens.split(hidden, dim))
         if len(tokens.shape) > 2:  # as a pipeline or a context rank has it, with the model's streams
@@ -94,8 +113,8 @@ class StackOnTokens:
         self.state.tokens.shape = token_shape
         bookmark()
 
-    def _pass_on(self, dim: int, stays_split: bool, layer: nn.Module, args: Any, output: Any) -> Any:
-        return None if stays_split and self._is_familiar else self._join(dim, layer, args, output)
+    def _join_for_untried_inputs(self, dim: int, layer: nn.Module, args: Any, output: Any) -> Any:
+        return None if self._has_tried_inputs_only else self._join(dim, layer, args, output)
 
     def _join(self, dim: int, _: nn.Module, __: Any, output: Any) -> Any:
         full = self._tokens.join(hidden_output(output), self.state.tokens.shape, dim)
@@ -106,8 +125,8 @@ class StackOnTokens:
         shape = tuple(self.state.tokens.shape)
         if own.ndim != 3:
             return self._join(0, layer, args, output)
-        share = TokenShard(shape, lambda local: self._tokens.join(local, shape))
-        return with_hidden_output(output, LazyRows.of(own, share))
+        shard = TokenShard(shape, lambda local: self._tokens.join(local, shape))
+        return with_hidden_output(output, LazyRows.of(own, shard))
 
 
 class _NormOnOwnTokens:
@@ -137,40 +156,46 @@ def _join_at_last(_: nn.Module, __: Any, output: Any) -> None:
             leaf.whole()
 
 
-def gather_inside(layer: nn.Module, plan: TokenPlan, state: LayerState, dropout: OwnDropout) -> None:
+def gather_inside(layer: nn.Module, plan: TokenPlan, state: LayerState, dropout: OwnDropout, patches: Patches) -> None:
     """Gives all tokens to those of a layer's modules that need them."""
-    ranks = Tokens(state)
+    splitter = TokenSplitter(state)
     tokens = state.tokens
 
     def split_arguments(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for key in plan.arguments:
-            if (whole := argument(args, kwargs, key)) is not None:
-                args, kwargs = with_argument(args, kwargs, key, ranks.split(whole))
+            whole = argument(args, kwargs, key)
+            if whole is not None:
+                args, kwargs = with_argument(args, kwargs, key, splitter.split(whole))
         return args, kwargs
 
     def gather(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return with_hidden_input(args, kwargs, ranks.join(hidden_input(args, kwargs), tokens.shape))
+        return with_hidden_input(args, kwargs, splitter.join(hidden_input(args, kwargs), tokens.shape))
 
     def cut(_: nn.Module, __: Any, output: Any) -> Any:
         whole = hidden_output(output)
-        return with_hidden_output(output, ranks.split(whole.view(*tokens.shape, whole.shape[-1])))
+        return with_hidden_output(output, splitter.split(whole.view(*tokens.shape, whole.shape[-1])))
 
     if plan.arguments:
-        layer.register_forward_pre_hook(split_arguments, with_kwargs=True)
-    for attention, columns in plan.shown.items():
-        _show_full_shape(attention, columns, state)
+        hook = before_layer(layer, Party.WITHIN_LAYER, split_arguments, with_kwargs=True)
+        patches.keep(hook, "splits the other arguments that have a row for each token")
+    for attention, columns in plan.shape_only.items():
+        _show_full_shape(attention, columns, state, patches)
     for module, is_cut in plan.gathered.items():
-        module.register_forward_pre_hook(gather, with_kwargs=True, prepend=True)
-        module.register_forward_pre_hook(dropout.hook(dropout.leave), prepend=True)
-        module.register_forward_hook(dropout.hook(dropout.stay_in))
+        # These come before the module's other hooks, which expect all tokens and the group's common dropout masks.
+        patches.keep(module.register_forward_pre_hook(gather, with_kwargs=True, prepend=True), "gathers the tokens")
+        why = "the ranks draw the same dropout masks for the same tokens"
+        patches.keep(module.register_forward_pre_hook(dropout.hook(dropout.leave), prepend=True), why)
+        patches.keep(module.register_forward_hook(dropout.hook(dropout.stay_in)), why)
         if is_cut:
-            module.register_forward_hook(cut)
+            patches.keep(module.register_forward_hook(cut), "keeps this rank's tokens")
 
 
-def _show_full_shape(attention: nn.Module, projections: Sequence[nn.Module], state: LayerState) -> None:
+def _show_full_shape(
+    attention: nn.Module, projections: Sequence[nn.Module], state: LayerState, patches: Patches
+) -> None:
     """An attention module takes batch and length from its input, so it gets a placeholder of the full
     shape, which its projections swap back for this rank's tokens."""
-    local: list[Tensor] = []
+    local: list[Tensor] = []  # during a call: this rank's tokens, and the placeholder
 
     def wrap(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden = hidden_input(args, kwargs)
@@ -187,7 +212,8 @@ def _show_full_shape(attention: nn.Module, projections: Sequence[nn.Module], sta
             )
         return local[0], *args[1:]
 
-    attention.register_forward_pre_hook(wrap, with_kwargs=True)
-    attention.register_forward_hook(lambda *_: local.clear())
+    why = "attention reads the shape of all tokens, and its projections gather them"
+    patches.keep(attention.register_forward_pre_hook(wrap, with_kwargs=True), why)
+    patches.keep(attention.register_forward_hook(lambda *_: local.clear()), why)
     for projection in projections:
-        projection.register_forward_pre_hook(unwrap)
+        patches.keep(projection.register_forward_pre_hook(unwrap), why)

@@ -1,6 +1,5 @@
 """What a module must be told once it holds some of its heads: counts, widths, and its share of a bias for each head."""
 
-import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,32 +10,35 @@ from torch import Tensor, nn
 
 from strategies import compat
 from strategies.mesh.attention_heads import HeadShare
+from strategies.modules.layer_hooks import Party, before_layer
 from strategies.modules.overlay import Overlay
+from strategies.modules.patches import Patches
 
 _HEAD_COUNT = re.compile(r"(num|n)_(\w+_)?heads?|\w+_heads")
 _KEY_VALUE = re.compile(r"kv|key|_k_")
 
 
 @dataclass(eq=False)
-class Attribute:
+class AttributeSetting:
+    """A count or a width that a module, or its config, holds as an int."""
+
     module: nn.Module
     name: str
     values: tuple[int, ...]  # by rank
     is_in_config: bool = False
 
-    def apply(self, rank: int, undo: contextlib.ExitStack) -> None:
-        own = vars(self.module)
-        name = self.name
+    def apply(self, rank: int, patches: Patches) -> None:
+        why = "it has this rank's heads"
         value = self.values[rank]
-        if self.is_in_config:  # which all layers share
-            name, value = "config", Overlay(own["config"], **{name: value})  # type: ignore[assignment]
-        undo.callback(own.update, {name: own[name]})
-        own[name] = value
+        if self.is_in_config:  # all layers share the config, so this module gets a view of its own
+            patches.set(self.module, "config", Overlay(self.module.config, **{self.name: value}), why)
+        else:
+            patches.set(self.module, self.name, value, why)
 
 
 @dataclass(eq=False)
-class Argument:
-    """One that has a run of `dim` for each head, and perhaps again for each row, as ALiBi's slopes do."""
+class ArgumentSetting:
+    """An argument that has a slice of `dim` for each head, and perhaps again for each row, as ALiBi's slopes do."""
 
     module: nn.Module
     key: int | str
@@ -44,7 +46,7 @@ class Argument:
     size: int  # for one row
     runs: tuple[range, ...]  # by rank
 
-    def apply(self, rank: int, undo: contextlib.ExitStack) -> None:
+    def apply(self, rank: int, patches: Patches) -> None:
         key = self.key
         dim = self.dim
         size = self.size
@@ -57,14 +59,17 @@ class Argument:
             own = whole.unflatten(dim, (-1, size)).narrow(dim + 1, run.start, len(run))
             return with_argument(args, kwargs, key, own.flatten(dim, dim + 1))
 
-        undo.enter_context(self.module.register_forward_pre_hook(cut, with_kwargs=True))
+        hook = before_layer(self.module, Party.WITHIN_LAYER, cut, with_kwargs=True)  # the module may be a whole layer
+        patches.keep(hook, "slices a bias to this rank's heads")
 
 
-Setting = Attribute | Argument
+Setting = AttributeSetting | ArgumentSetting
 
 
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], key: int | str) -> Any:
-    return kwargs.get(key) if isinstance(key, str) else args[key] if key < len(args) else None
+    if isinstance(key, str):
+        return kwargs.get(key)
+    return args[key] if key < len(args) else None
 
 
 def with_argument(
@@ -74,7 +79,7 @@ def with_argument(
 
 
 def float_arguments(kwargs: dict[str, Any]) -> set[str]:
-    """Those that hold features, as a count of labels doesn't."""
+    """The names of those that hold features, such as an image's. A scalar, such as a count of labels, is none."""
     leaves = ((name, leaf) for name, value in kwargs.items() for leaf in compat.tree_leaves(value))
     return {name for name, leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim > 1}
 
@@ -94,21 +99,20 @@ def head_fractions(heads: Sequence[HeadShare]) -> tuple[list[Fraction], list[Fra
     )
 
 
-def head_counts(attention: nn.Module, heads: Sequence[HeadShare]) -> Iterator[Attribute]:
-    """By their names, since generation and other kernels read some that training doesn't."""
+def head_counts(attention: nn.Module, heads: Sequence[HeadShare]) -> Iterator[AttributeSetting]:
+    """Found by name and not by trial, since generation and other kernels read some that training doesn't."""
     queries, keys = head_fractions(heads)
     config = vars(attention).get("config")
     for values, is_in_config in ((vars(attention), False), (getattr(config, "__dict__", {}), True)):
         for name, value in values.items():
             if type(value) is not int:
                 continue
+            is_standard = name in ("num_attention_heads", "num_key_value_heads")
             if name == "num_key_value_groups":
                 own = scaled(value, [query / key for query, key in zip(queries, keys, strict=True)])
-            elif name in ("num_attention_heads", "num_key_value_heads") or not is_in_config:
-                own = (
-                    scaled(value, keys if _KEY_VALUE.search(name) else queries) if _HEAD_COUNT.fullmatch(name) else None
-                )
+            elif _HEAD_COUNT.fullmatch(name) and (is_standard or not is_in_config):
+                own = scaled(value, keys if _KEY_VALUE.search(name) else queries)
             else:
                 own = None
             if own:
-                yield Attribute(attention, name, own, is_in_config)
+                yield AttributeSetting(attention, name, own, is_in_config)

@@ -1,15 +1,20 @@
-"""Tensor parallelism, with or without sequence parallelism."""
+"""Tensor parallelism: attention is split by heads, MLPs by inner features, and the embedding and head by vocabulary.
+
+Each attention and MLP ends in an all-reduce. With sequence parallelism that becomes a reduce-scatter over the tokens,
+and an all-gather before the next one.
+"""
 
 import dataclasses
 import zlib
 
 from strategies.layers.rank_dropout import OwnDropout
 from strategies.mesh.layout import Layout
+from strategies.modules.layer_hooks import restore_order
 from strategies.refusal import Refusal
 from strategies.strategy import SplitModel, Strategy
 from strategies.tensor.choice import PlanChooser
 from strategies.tensor.plan import TensorPlan
-from strategies.tensor.sequence import StackOnTokens
+from strategies.tensor.sequence import SequenceParallelStack
 from strategies.tensor.split import AXIS, LayerSplitter
 from strategies.tensor.vocabulary import split_vocabulary
 
@@ -27,7 +32,7 @@ class TensorParallel(Strategy):
         self.structure = chooser.structure
         self.layout = layout
         self.plan: TensorPlan = {}
-        self._stacks: list[StackOnTokens] = []
+        self._stacks: list[SequenceParallelStack] = []
         self._whole_share = 0.0
         self.partial_outputs = {"output_attentions": "sharding"}
         if splits_tokens:
@@ -49,34 +54,43 @@ class TensorParallel(Strategy):
             split.state,
             group=topology.tensor,
             overlaps=self.overlaps,
-            splits_tokens=self.splits_tokens,
             splits_forward=self.splits_forward,
         )
         dropout = OwnDropout(topology.tensor, topology.device, split.dropouts)
-        splitter = LayerSplitter(state, placements, dropout)
+        splitter = LayerSplitter(state, placements, dropout, split.patches)
         for layer, plan in self.plan.items():
             splitter.split(layer, plan)
-        for stack in self.structure.stacks if self.splits_tokens else ():
-            self._stacks.append(StackOnTokens(self.structure.owner_of(stack), stack, self.plan, state, dropout))
-        split.head, reader = split_vocabulary(*split.structure.embedding_and_head, state, placements)
+        if self.splits_tokens:
+            may_wait = self.layout.context == 1  # a context rank's final norm has its own tokens already
+            for stack in self.structure.stacks:
+                owner = self.structure.owner_of(stack)
+                self._stacks.append(
+                    SequenceParallelStack(owner, stack, self.plan, state, dropout, split.patches, may_wait=may_wait)
+                )
+        embedding, head = split.structure.embedding_and_head
+        split.head, reader = split_vocabulary(embedding, head, state, placements, split.patches)
         split.call_contexts.append(reader.active)
 
     def finish(self, split: SplitModel) -> None:
-        for each in self._stacks:  # a context rank's last norm has its own tokens already
-            each.close(may_wait=self.layout.context == 1)
+        restore_order(self.structure.layers)
+        for stack in self._stacks:
+            stack.split_final_norm()
         sizes = [(p.shape.numel(), not p.splits) for p in split.placements.parameters]
         self._whole_share = sum(size for size, is_whole in sizes if is_whole) / sum(size for size, _ in sizes)
 
     def describe(self) -> str | None:
-        notes = ["sequence parallel"] * self.splits_tokens
-        if self.splits_tokens and (count := sum(self.plan[layer].tokens is None for layer in self.structure.layers)):
-            notes[0] += f" but for {count} of {len(self.structure.layers)} layers"
+        notes = []
+        if self.splits_tokens:
+            layers = self.structure.layers
+            num_whole = sum(self.plan[layer].tokens is None for layer in layers)
+            exceptions = f" but for {num_whole} of {len(layers)} layers" if num_whole else ""
+            notes.append(f"sequence parallel{exceptions}")
         if self._whole_share >= 0.005:
             notes.append(f"{self._whole_share:.0%} of the weights whole")
         return ", ".join(notes) or None
 
     def _digest(self) -> int:
-        """Of all that decides which collectives run."""
+        """A checksum of all that decides which collectives run. Ranks that disagreed would hang."""
         layers = [
             ([(each.shares, each.splits_tokens) for each in plan.linears], len(plan.experts), plan.tokens is None)
             for plan in self.plan.values()

@@ -18,17 +18,17 @@ from strategies.tensor.layers import ColumnLinear, RowLinear
 from strategies.tensor.linears import why_not_plain
 from strategies.tensor.plan import (
     Block,
-    Cut,
     LayerPlan,
-    Linear,
-    Shares,
+    LinearSplit,
+    SpansByRank,
     TensorPlan,
     TokenPlan,
+    WeightSplit,
     base_of,
     generic,
     is_norm,
 )
-from strategies.tensor.settings import Attribute, head_counts, head_fractions, scaled
+from strategies.tensor.settings import AttributeSetting, head_counts, head_fractions, scaled
 
 LONE_COLUMN = "gathered_column"
 LONE_ROW = "scattered_row"
@@ -59,7 +59,9 @@ _ROLES = {
 _KEY_VALUE_NAME = re.compile(r"([kv]|key|value)(_.*)?|w[kv]")
 
 
-class Planned(NamedTuple):
+class StyledModule(NamedTuple):
+    """A module that one of a plan's patterns matches."""
+
     path: str
     module: nn.Module
     style: str
@@ -85,12 +87,12 @@ class Planned(NamedTuple):
 
 
 @dataclass
-class _Draft:
+class _BlockDraft:
     """Column layers, the row layer that sums their work, and what lies between: an attention or an MLP."""
 
-    row: Planned
-    columns: list[Planned] = field(default_factory=list)
-    inside: list[Planned] = field(default_factory=list)
+    row: StyledModule
+    columns: list[StyledModule] = field(default_factory=list)
+    inside: list[StyledModule] = field(default_factory=list)
     owner: nn.Module = field(init=False)  # the module that calls the columns
 
     @property
@@ -107,7 +109,7 @@ class _Draft:
     def num_kv_units(self) -> int:
         return self.num_units // getattr(self.owner, "num_key_value_groups", 1)
 
-    def sections(self, column: Planned) -> list[tuple[bool, int]] | None:
+    def sections(self, column: StyledModule) -> list[tuple[bool, int]] | None:
         """The runs of a column's features, each as (is by key-value head, features for each unit)."""
         width = linear_shape(column.base)[0]
         size = self.head_size
@@ -124,9 +126,9 @@ class _Draft:
         heads = split_heads(self.num_units, self.num_kv_units, degree)
         size = self.head_size or 1
 
-        def linear(planned: Planned, sections: list[tuple[bool, int]] | None) -> Linear:
+        def linear(planned: StyledModule, sections: list[tuple[bool, int]] | None) -> LinearSplit:
             style = planned.style.removeprefix("fused_")
-            return Linear(planned.module, style, self._shares(heads, sections or []), splits_tokens)
+            return LinearSplit(planned.module, style, self._shares(heads, sections or []), splits_tokens)
 
         columns = [linear(column, self.sections(column)) for column in self.columns]
         block = Block(self.owner, linear(self.row, [(False, size)]), [columns], self.num_units)
@@ -134,7 +136,7 @@ class _Draft:
             is_kv = planned.is_key_value
             is_cut = planned.style == "norm_across_heads"
             shares = self._shares(heads, [(is_kv, size)]) if is_cut else None
-            block.cuts += [Cut(slot, 0, shares) for _, slot in named_slots(planned.module)]
+            block.cuts += [WeightSplit(slot, 0, shares) for _, slot in named_slots(planned.module)]
             if is_cut:
                 counts = [self.num_kv_units * each.num_copies if is_kv else self.num_units for each in heads]
                 block.norms[planned.module] = tuple(1 / (count * size) for count in counts)
@@ -142,10 +144,11 @@ class _Draft:
             block.settings += head_counts(self.owner, heads)
             for name in vars(self.owner).keys() & {"split_size", "all_head_size"}:
                 values = scaled(self.num_units * size, head_fractions(heads)[0])
-                block.settings += [Attribute(self.owner, name, values)] if values else []
+                if values:
+                    block.settings.append(AttributeSetting(self.owner, name, values))
         return block
 
-    def _shares(self, heads: list[HeadShare], sections: list[tuple[bool, int]]) -> Shares:
+    def _shares(self, heads: list[HeadShare], sections: list[tuple[bool, int]]) -> SpansByRank:
         def spans(own: HeadShare) -> tuple[Span, ...]:
             found = []
             offset = 0
@@ -168,14 +171,16 @@ def own_styles(base: nn.Module) -> Mapping[str, str] | None:
     return getattr(getattr(base, "config", None), "base_model_tp_plan", None)
 
 
-def match_styles(base: nn.Module, styles: Mapping[str, str]) -> list[Planned]:
+def match_styles(base: nn.Module, styles: Mapping[str, str]) -> list[StyledModule]:
     """A pattern that names a parameter, as those of experts do, stands for its module."""
     named = dict(base.named_modules()) | {name: slot.module for name, slot in named_slots(base)}
     matched = []
     problems = []
     for pattern, style in styles.items():
         matches = re.compile(re.escape(pattern).replace(r"\*", r"\d+")).fullmatch
-        found = [Planned(path, module, _ALIASES.get(style, style)) for path, module in named.items() if matches(path)]
+        found = [
+            StyledModule(path, module, _ALIASES.get(style, style)) for path, module in named.items() if matches(path)
+        ]
         matched += found
         # A model's own plan also lists modules that only some of its configurations have.
         if not found and styles is not own_styles(base):
@@ -189,7 +194,7 @@ def match_styles(base: nn.Module, styles: Mapping[str, str]) -> list[Planned]:
     return matched
 
 
-def read_plan(structure: ModelStructure, matched: list[Planned], degree: int, splits_tokens: bool) -> TensorPlan:
+def read_plan(structure: ModelStructure, matched: list[StyledModule], degree: int, splits_tokens: bool) -> TensorPlan:
     base = structure.base
     by_role = {role: [each for each in matched if each.role == role] for role in ("column", "row", "inside", "outside")}
     problems = _linear_problems(by_role["column"] + by_role["row"])
@@ -201,7 +206,7 @@ def read_plan(structure: ModelStructure, matched: list[Planned], degree: int, sp
     if not by_role["row"]:
         problems.append(f"The tensor plan has no row layer. {how_to_register(base)}")
     refuse(problems)
-    drafts = [_Draft(row) for row in by_role["row"]]
+    drafts = [_BlockDraft(row) for row in by_role["row"]]
     for column in by_role["column"]:
         _nearest(drafts, column).columns.append(column)
     for planned in by_role["inside"]:
@@ -213,7 +218,8 @@ def read_plan(structure: ModelStructure, matched: list[Planned], degree: int, sp
         draft.owner = base.get_submodule(draft.columns[0].parent_path)
         problems += _block_problems(draft, by_role["outside"], degree)
     refuse(problems)
-    refuse(_sequence_problems(structure, drafts, matched) if splits_tokens else [])
+    if splits_tokens:
+        refuse(_sequence_problems(structure, drafts, matched))
 
     layer_of = {module: layer for layer in structure.layers for module in layer.modules()}
     plan = {layer: LayerPlan() for layer in structure.layers}
@@ -223,11 +229,11 @@ def read_plan(structure: ModelStructure, matched: list[Planned], degree: int, sp
         own = plan.setdefault(layer_of.get(draft.owner, base), LayerPlan())
         own.blocks.append(draft.finish(degree, splits_tokens))
         if own.tokens and draft.head_size:
-            own.tokens.shown[draft.owner] = [column.module for column in draft.columns]
+            own.tokens.shape_only[draft.owner] = [column.module for column in draft.columns]
     return plan
 
 
-def _sequence_problems(structure: ModelStructure, drafts: list[_Draft], matched: list[Planned]) -> list[str]:
+def _sequence_problems(structure: ModelStructure, drafts: list[_BlockDraft], matched: list[StyledModule]) -> list[str]:
     """Outside its blocks a layer sees some tokens only, so whatever else it holds must work token by token."""
     in_stack = set(structure.stacks[0].modules()) if len(structure.stacks) == 1 else set()
     if not all(draft.owner in in_stack for draft in drafts):
@@ -242,8 +248,10 @@ def _sequence_problems(structure: ModelStructure, drafts: list[_Draft], matched:
     ]
 
 
-def _nearest(blocks: list[_Draft], planned: Planned) -> _Draft:
-    def closeness(block: _Draft) -> tuple[int, int]:
+def _nearest(blocks: list[_BlockDraft], planned: StyledModule) -> _BlockDraft:
+    """The block whose row layer has the longest path in common with it."""
+
+    def closeness(block: _BlockDraft) -> tuple[int, int]:
         steps = block.row.path.split(".")
         matches = (a == b for a, b in zip(steps, planned.path.split("."), strict=False))
         return len(list(itertools.takewhile(bool, matches))), -len(steps)
@@ -251,7 +259,7 @@ def _nearest(blocks: list[_Draft], planned: Planned) -> _Draft:
     return max(blocks, key=closeness)
 
 
-def _linear_problems(layers: list[Planned]) -> list[str]:
+def _linear_problems(layers: list[StyledModule]) -> list[str]:
     """One for each cause, however many layers have it."""
     names: dict[str, dict[str, None]] = {}
     for planned in layers:
@@ -263,7 +271,7 @@ def _linear_problems(layers: list[Planned]) -> list[str]:
     ]
 
 
-def _block_problems(block: _Draft, outside: list[Planned], degree: int) -> list[str]:
+def _block_problems(block: _BlockDraft, outside: list[StyledModule], degree: int) -> list[str]:
     path = block.columns[0].parent_path
     problems = [
         f"The features of {generic(column.path)} don't line up with those of {generic(block.row.path)}. "

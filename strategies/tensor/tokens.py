@@ -12,7 +12,7 @@ from torch import Tensor
 from strategies.ops.products import LayerState, Products
 
 
-class Tokens:
+class TokenSplitter:
     def __init__(self, state: LayerState) -> None:
         self.products = Products(state, [], state.group)  # for its handle, by which an operator finds the group
 

@@ -1,4 +1,4 @@
-"""The embedding and the head, split by vocabulary."""
+"""Splits the embedding and the head by vocabulary. The ranks sum their looked-up rows, and share the softmax."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from strategies import compat, registry
 from strategies.layers.head import Head
 from strategies.layers.linear import is_plain_embedding, is_plain_linear
 from strategies.mesh.layout import split_evenly
+from strategies.modules.patches import Patches
 from strategies.ops.functions import JoinAlong
 from strategies.ops.products import LayerState
 from strategies.parameters.placements import Placements, Slot, Span, is_placeholder
@@ -33,7 +34,7 @@ class GatherOnRead:
         finally:
             self.is_active = before
 
-    def watch(self, module: nn.Module, size: int) -> None:
+    def watch(self, module: nn.Module, size: int, patches: Patches) -> None:
         group = self.state.group
         layer = module.forward
 
@@ -48,22 +49,25 @@ class GatherOnRead:
             with self.active(False):
                 return layer(*args, **kwargs)
 
-        module.__class__ = type(type(module).__name__, (type(module),), {"__getattr__": read})
-        module.forward = torch.compiler.disable(forward)
+        gathering = type(type(module).__name__, (type(module),), {"__getattr__": read})
+        patches.set(module, "__class__", gathering, "reading `weight` gathers it")
+        patches.set(module, "forward", torch.compiler.disable(forward), "its own forward reads this rank's rows")
 
 
 def split_vocabulary(
-    embedding: nn.Module | None, head: nn.Module | None, state: LayerState, placements: Placements
+    embedding: nn.Module | None, head: nn.Module | None, state: LayerState, placements: Placements, patches: Patches
 ) -> tuple[Head | None, GatherOnRead]:
     """Split whichever of the two is plain. One that is adapted, or tied to anything else, stays unsplit."""
     group = state.group
     reader = GatherOnRead(state)
     head_layer = None
-    is_linear_in_rows = embedding is not None and (is_plain_embedding(embedding) or _only_scales(embedding))
-    plain = [embedding] * is_linear_in_rows + [head] * (isinstance(head, nn.Linear) and is_plain_linear(head))
-    modules = [module for module in plain if module is not None]
-    if embedding in modules:  # an encoder and a decoder may each have a module for the one table
-        tied = (slot.module for slot in placements[Slot(embedding, "weight")].slots)  # type: ignore[arg-type]
+    modules: list[nn.Module] = []
+    if isinstance(head, nn.Linear) and is_plain_linear(head):
+        modules.append(head)
+    if embedding is not None and (is_plain_embedding(embedding) or _only_scales(embedding)):
+        modules.insert(0, embedding)
+        # An encoder and a decoder may each have a module for the one table.
+        tied = (slot.module for slot in placements[Slot(embedding, "weight")].slots)
         modules += [each for each in dict.fromkeys(tied) if each not in modules and type(each) is type(embedding)]
 
     def is_tied_elsewhere(module: nn.Module) -> bool:
@@ -77,11 +81,19 @@ def split_vocabulary(
         ids = split_evenly(size, group.size)[group.rank]
         cut_linear(module, (Span(ids.start, len(ids)),), placements, by_output=True)
         if module is head:
-            module.forward = head_layer = Head(module, state, size)
+            layer = head_layer = Head(module, state, size)
         else:
-            module.forward = registry.lookup("layer", "vocabulary")(module, state, ids)
-        reader.watch(module, size)
+            layer = registry.lookup("layer", "vocabulary")(module, state, ids)
+            _shift_padding_index(module, ids, patches)
+        patches.set(module, "forward", layer, "it holds this rank's part of the vocabulary")
+        reader.watch(module, size, patches)
     return head_layer, reader
+
+
+def _shift_padding_index(embedding: Any, ids: range, patches: Patches) -> None:
+    index = embedding.padding_idx
+    if index is not None:
+        patches.set(embedding, "padding_idx", index - ids.start if index in ids else None, "it counts this rank's rows")
 
 
 def _only_scales(embedding: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """Runs a trial. It tells "this model cannot", which is an answer, from "our code broke", which is raised."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OUR_PACKAGES = ("strategies", "trainer_ext")
 _MODEL_LIBRARIES = ("transformers", "peft")
 # What torch raises for arguments that don't fit. Our modes and tensor subclasses only pass the model's calls on.
-_MISFITS = (RuntimeError, IndexError, ValueError)
+_MISFITS = (RuntimeError, IndexError, ValueError, AssertionError)
 _PASSING_ON = ("__torch_function__", "__torch_dispatch__")
 _calling_foreign_code: set[CodeType] = set()
 
@@ -65,19 +65,37 @@ def calls_foreign_code(function: Function) -> Function:
     return function
 
 
+@calls_foreign_code
+def gradients_of(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], given: Sequence[Tensor] | None = None, **settings: bool
+) -> tuple[Tensor, ...]:
+    """`torch.autograd.grad`. Backward through the model is the model's code too, though no frame shows it."""
+    return torch.autograd.grad(outputs, inputs, given, **settings)
+
+
 def is_foreign(error: BaseException) -> bool:
     """Whether the error arose in the model's code, judged by what ran below our innermost frame."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if not _only_passes_on(frame, error)]
     innermost = max((index for index, frame in enumerate(frames) if _package(frame) in _OUR_PACKAGES), default=0)
-    code = frames[innermost].f_code
-    if code in _calling_foreign_code:
+    if frames[innermost].f_code in _calling_foreign_code:
         return not isinstance(error, NameError)
-    if code.co_name in _PASSING_ON and isinstance(error, _MISFITS):
+    return any(map(_runs_the_model, frames[innermost + 1 :]))
+
+
+def _only_passes_on(frame: FrameType, error: BaseException) -> bool:
+    """Then the error belongs to whoever made the call, or asked for the attribute."""
+    name = frame.f_code.co_name
+    if name in _PASSING_ON:
+        return isinstance(error, _MISFITS)
+    return name == "__getattr__" and isinstance(error, AttributeError)
+
+
+def _runs_the_model(frame: FrameType) -> bool:
+    if _package(frame) in _MODEL_LIBRARIES:
         return True
-    return any(
-        _package(frame) in _MODEL_LIBRARIES or isinstance(frame.f_locals.get("self"), nn.Module)
-        for frame in frames[innermost + 1 :]
-    )
+    # Of torch's methods, only a call counts. A wrong name in `get_submodule` is the caller's fault.
+    is_helper = _package(frame) == "torch" and frame.f_code.co_name not in ("_call_impl", "forward")
+    return isinstance(frame.f_locals.get("self"), nn.Module) and not is_helper
 
 
 def _package(frame: FrameType) -> str:
@@ -86,5 +104,6 @@ def _package(frame: FrameType) -> str:
 
 def is_close(got: Tensor, want: Tensor, tolerance: float) -> bool:
     """By the norm of the difference, over the norm of `want`."""
-    got, want = got.detach().double(), want.detach().double()
+    got = got.detach().double()
+    want = want.detach().double()
     return got.shape == want.shape and bool((got - want).norm() <= tolerance * want.norm())

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from strategies.costs import Work
+from strategies.expert.all_to_all_plan import AllToAllPlan
 from strategies.expert.dispatch import Dispatch
-from strategies.expert.routes import Route
-from strategies.expert.shares import Experts, experts_of
+from strategies.expert.shares import LayerExperts, experts_of
 from strategies.mesh.collectives import Group
 from strategies.ops.products import LayerState
 from trainer_ext.planner.usage import Usage, Weights
@@ -32,14 +32,17 @@ def trace_dispatch(layer: nn.Module, state: LayerState, tensor: Group, note: Cal
     forward = experts.called.forward
     slots = experts.keep(range(1))
     experts.called.forward = Dispatch(
-        experts, state, tensor, lambda ids, needs_gradient: Route(send, send, torch.zeros_like(ids), needs_gradient)
+        experts,
+        state,
+        tensor,
+        lambda ids, needs_gradient: AllToAllPlan(send, send, torch.zeros_like(ids), needs_gradient),
     )
     if not experts.is_routed:  # a fake row cannot say whether it is zero, so each token is taken to choose one expert
         experts.called.forward = lambda rows: send(forward(send(rows[: len(rows) // count]))).repeat(count, 1)
     return {slot.get() for slot in slots}
 
 
-def with_experts(usage: Usage, experts: Experts, degree: int) -> Usage:
+def with_experts(usage: Usage, experts: LayerExperts, degree: int) -> Usage:
     """Each pass reads the weights. Backward also builds a gradient for each whole stack, and then adds it."""
     tensors = [slot.get() for slot in experts.splits(range(1))]
     held = Weights.of(tensors) / degree

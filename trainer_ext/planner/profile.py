@@ -13,7 +13,7 @@ from torch import nn
 
 from strategies.context.delta import can_split_heads
 from strategies.costs import Work, weights_cost
-from strategies.expert.shares import Experts, experts_of
+from strategies.expert.shares import LayerExperts, experts_of
 from strategies.expert.strategy import ExpertParallel
 from strategies.layers.linear import is_plain_embedding
 from strategies.mesh.layout import Layout
@@ -243,7 +243,7 @@ class Profile:
         usage = self._beside_experts(kind, share, experts)
         return with_experts(usage, experts, share.expert) if experts else usage
 
-    def _beside_experts(self, kind: int, share: _RankLoad, experts: Experts | None) -> Usage:
+    def _beside_experts(self, kind: int, share: _RankLoad, experts: LayerExperts | None) -> Usage:
         tensor, splits_tokens, num_rows, context, _ = share
         if self.is_traced:
             trace = self._trace(kind, tensor, splits_tokens, context > 1, experts is not None)

@@ -241,7 +241,7 @@ def trace_layer(
     state.tokens.shape = num_rows, setting.seq_len
     if tensor > 1:
         placements = Placements(model, Topology(Layout(), _CPU))
-        splitter = LayerSplitter(state, placements, OwnDropout(group, _CPU, Dropouts([])))
+        splitter = LayerSplitter(state, placements, OwnDropout(group, _CPU, Dropouts([])), Patches())
         for each in plans.items():
             splitter.split(*each)
     use_packed_layers(model, LayerState(gradients), Patches())
@@ -252,7 +252,7 @@ def trace_layer(
     )
     gradients.trace = trace = Trace(num_rows, weights, setting.is_gpu)
     for module in layer.modules() if splits_rows else ():
-        TransformersAccess.route_attention(module, _TracedUlysses(trace))
+        TransformersAccess.route_attention(module, _TracedUlysses(trace), Patches())
 
     with _CPU, FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         _make_fake(model)

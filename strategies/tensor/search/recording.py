@@ -1,8 +1,8 @@
-"""One forward of a light copy of the model, recorded so that it can be questioned and replayed.
+"""Records one forward of a light copy of the model, so that we can see what feeds what, and replay it.
 
-Each linear layer returns noise, which is a leaf of autograd's graph, and so is each layer's hidden state. The graph
-then falls into the pieces that lie between products, and shows which product feeds which. Nothing is multiplied, so
-the size of the model hardly matters.
+Each linear layer (a *product*) returns noise, which is a leaf of autograd's graph, and so is each layer's hidden
+state. The graph then falls into the pieces that lie between products, and shows which product feeds which. Nothing is
+multiplied, so the size of the model hardly matters.
 """
 
 import contextlib
@@ -20,29 +20,35 @@ from torch.overrides import TorchFunctionMode
 
 from strategies import compat
 from strategies.layers.fused_modules import is_plain_rms_norm
+from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure, hidden_output, with_hidden_input, with_hidden_output
 from strategies.parameters.placements import Slot, named_slots
 from strategies.refusal import Refusal
 from strategies.tensor.experts import has_stacked_experts
 from strategies.tensor.settings import float_arguments
 from strategies.tensors.stand_in import reads_no_values
-from strategies.trials.harness import is_close
+from strategies.trials.harness import calls_foreign_code, is_close
+from strategies.trials.layer_calls import first_tensor, refuse_other_layer_calls
 
 TOLERANCE = 2e-3  # TF32 stays below it, and a head or a token that is out of place is far above
+# Calls that choose among scores, as a router does, and calls that draw random numbers.
 _SELECTIONS = ("topk", "sort", "argsort", "argmax", "argmin", "kthvalue")
 _DRAWS = ("rand", "uniform_", "normal", "exponential_", "bernoulli", "multinomial")
 
 
-class Mismatch(Exception):
-    """A replay differs from the recording."""
+class Mismatch(Refusal):
+    """A replay differs from the recording, so the split that was tried is wrong."""
+
+    def __init__(self) -> None:
+        super().__init__("a second forward gave other results than the first")
 
 
 class _Done(BaseException):
-    pass
+    """Ends a replay after the last layer. No `except Exception` of the model's stops it."""
 
 
 @dataclass
-class Call:
+class RecordedCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     given: Tensor  # a copy of the hidden state, with its history
@@ -58,27 +64,28 @@ class Recording:
         self.layers = [layer for layer in structure.layers if "forward" not in vars(layer)]  # one of each kind
         self.layer_of = {module: layer for layer in self.layers for module in layer.modules()}
         self.slots = {slot.get().requires_grad_(): slot for slot in _parameter_slots(structure.model)}
-        self.calls: dict[nn.Module, Call] = {}  # of the modules that run once, in order
+        self.calls: dict[nn.Module, RecordedCall] = {}  # of the modules that run once, in order
         self.stream: set[Tensor] = set()  # leaves that stand for the hidden state
         self.ends: list[Tensor] = []  # what enters a layer or leaves the model
         self.read_layers: set[nn.Module] = set()  # whose output is not just the next one's input
         self.float_arguments: set[str] = set()  # of the modules that loop over the layers
-        self.selections: list[Tensor] = []
+        self.selections: list[Tensor] = []  # the scores that each call of `_SELECTIONS` got
         self.on_product: Callable[[nn.Module, Tensor], Tensor] = self._record_product
-        self._noise = torch.Generator().manual_seed(0)
+        self._noise = torch.Generator().manual_seed(0)  # of its own, since `_ReplayMode` rewinds the default one
+        refuse_other_layer_calls(structure)
         self._stand_in()
-        survey = _ModuleUse(self.layer_of, set(self.slots))
-        with survey.watching(), torch.no_grad():
+        use = _ModuleUse(self.layer_of, set(self.slots))
+        with use.watching(), torch.no_grad():
             forward()
-        self.numbers = survey.numbers
-        self.unread = set(self.slots) - survey.used
-        self._once = {module for module, count in survey.num_calls.items() if count == 1}
-        self.layers = [layer for layer in self.layers if layer in survey.num_calls]  # not those for images alone
+        self.numbers = use.numbers
+        self.unread = set(self.slots) - use.used  # weights on a path that the trial didn't take
+        self._once = {module for module, count in use.num_calls.items() if count == 1}
+        self.layers = [layer for layer in self.layers if layer in use.num_calls]  # not those for images alone
         if not self.layers or not self._once.issuperset(self.layers):
             raise Refusal("its layers don't each run once")
-        self._widths = {each: widths[each] for each in widths if each in self._once and not survey.is_pinned(each)}
+        self._widths = {each: widths[each] for each in widths if each in self._once and not use.is_read_elsewhere(each)}
         self.products: dict[nn.Module, Tensor] = {}  # their outputs, in order
-        self.norms = {each for each in survey.on_rows if each in self._once and is_plain_rms_norm(each)}
+        self.norms = {each for each in use.on_rows if each in self._once and is_plain_rms_norm(each)}
         self._record()
 
     def noise_like(self, like: Tensor, width: int | None = None) -> Tensor:
@@ -89,6 +96,12 @@ class Recording:
         """Raises unless every layer returns what it did, and every selection has the same scores to choose from."""
         selections = iter(self.selections)
 
+        def check_scores(scores: Tensor) -> None:
+            recorded = next(selections, None)
+            if recorded is None:
+                raise Mismatch
+            require_alike(scores, recorded)
+
         def check(layer: nn.Module, _: Any, output: Any) -> None:
             require_alike(hidden_output(output), hidden_output(self.calls[layer].output))
             if layer is last:
@@ -98,7 +111,7 @@ class Recording:
         with contextlib.ExitStack() as hooks, contextlib.suppress(_Done):
             for layer in self.layers:
                 hooks.enter_context(layer.register_forward_hook(check))
-            with self.running(on_product, lambda scores: require_alike(scores, next(selections))):
+            with self.running(on_product, check_scores):
                 self._forward()
 
     @contextlib.contextmanager
@@ -106,14 +119,14 @@ class Recording:
         self, on_product: Callable[[nn.Module, Tensor], Tensor], on_selection: Callable[[Tensor], None]
     ) -> Iterator[None]:
         self.on_product = on_product
-        with _Watch(on_selection):
+        with _ReplayMode(on_selection):
             yield
 
     def _stand_in(self) -> None:
         """Modules whose stand-ins read no weight must still show in the graph."""
         for module in self.structure.model.modules():
             if has_stacked_experts(module):
-                module.forward = _experts
+                module.forward = _token_wise_experts
             if "forward" in vars(module) and module not in self.structure.layers:
                 module.register_forward_hook(_depend_on_weights)
 
@@ -121,11 +134,11 @@ class Recording:
         for module in self._widths:
             module._forward_hooks.clear()
             module.forward = functools.partial(lambda each, inputs, *_, **__: self.on_product(each, inputs), module)
-        for norm in self.norms:  # its features would all seem to be mixed
-            norm.forward = functools.partial(lambda each, inputs: inputs * each.weight, norm)
-        passed_on: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-        taken: dict[nn.Module, Tensor] = {}
-        extras: list[Any] = []
+        for norm in self.norms:  # with its mean square, every feature would seem to depend on all others
+            norm.forward = functools.partial(_scale_only, norm)
+        passed_on: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # each layer's output: a leaf, and the model's copy
+        taken: dict[nn.Module, Tensor] = {}  # each layer's input
+        extras: list[Any] = []  # the layers' other arguments
 
         def enter(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             taken[layer] = first_tensor(args, kwargs)  # type: ignore[assignment]
@@ -140,10 +153,12 @@ class Recording:
             return with_hidden_output(output, passed_on[layer][1])
 
         with contextlib.ExitStack() as hooks:
-            if (embedding := self.structure.embedding_and_head[0]) is not None:
+            embedding = self.structure.embedding_and_head[0]
+            if embedding is not None:
                 hooks.enter_context(embedding.register_forward_hook(lambda *call: self._cut_off(call[2]).clone()))
             for owner in map(self.structure.owner_of, self.structure.stacks):
                 hooks.enter_context(owner.register_forward_pre_hook(self._note_arguments, with_kwargs=True))
+            # In this order, a layer's recorded call starts from a leaf and ends before the next one.
             for layer in self.structure.layers:
                 hooks.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
             for module in self._once:
@@ -157,20 +172,25 @@ class Recording:
         read = leaves_behind([*outputs, *tensors_in(extras)])
         for stack in self.structure.stacks:
             for layer, following in itertools.pairwise(stack):
-                leaf, hidden = passed_on.get(layer, (None, None))
-                if leaf is None or leaf in read or taken.get(following) is not hidden or not torch.equal(leaf, hidden):  # type: ignore[arg-type]
+                if layer not in passed_on:
+                    self.read_layers.add(layer)
+                    continue
+                leaf, hidden = passed_on[layer]
+                arrives_unchanged = taken.get(following) is hidden and torch.equal(leaf, hidden)
+                if leaf in read or not arrives_unchanged:
                     self.read_layers.add(layer)
 
     def _note_arguments(self, _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
         self.float_arguments |= float_arguments(kwargs)
 
     def _cut_off(self, hidden: Tensor) -> Tensor:
-        self.stream.add(leaf := hidden.detach().clone().requires_grad_())
+        leaf = hidden.detach().clone().requires_grad_()
+        self.stream.add(leaf)
         return leaf
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (given := first_tensor(args, kwargs)) is not None:
-            self.calls[module] = Call(args, dict(kwargs), given.clone())
+            self.calls[module] = RecordedCall(args, dict(kwargs), given.clone())
 
     def _after(self, module: nn.Module, _: Any, output: Any) -> None:
         if module in self.calls:
@@ -181,8 +201,11 @@ class Recording:
         return self.products[module].clone()
 
 
-class _Watch(TorchFunctionMode):
-    """A selection may take everything in a short trial, and then hides what its scores depend on."""
+class _ReplayMode(TorchFunctionMode):
+    """Makes a forward repeatable, and keeps a short trial from hiding what depends on what.
+
+    With few tokens, a top-k may take everything whatever its scores are. So the scores themselves are reported.
+    """
 
     def __init__(self, on_selection: Callable[[Tensor], None]) -> None:
         super().__init__()
@@ -215,28 +238,31 @@ class _ModuleUse(TorchFunctionMode):
         self._misused: set[Tensor] = set()
         self._running: list[nn.Module] = []
 
-    def is_pinned(self, linear: nn.Module) -> bool:
-        """Mamba hands a weight to a kernel, where one is installed. Asking for a dtype is harmless."""
+    def is_read_elsewhere(self, linear: nn.Module) -> bool:
+        """Whether other code takes its weight, which must then stay whole. Asking only for a dtype is harmless.
+
+        Taking it without using it counts too: Mamba hands a weight to a kernel, where one is installed.
+        """
         return not set(linear.parameters()).isdisjoint(self._misused | (self._fetched - self._described))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         def fetch(module: nn.Module, name: str) -> Any:
             own = object.__getattribute__(module, "__dict__")
+            weight = own["_parameters"].get(name)
             if type(own.get(name)) is int:
                 self.numbers[module].add(name)
-            elif self._is_foreign(weight := own["_parameters"].get(name)):
+            elif self._is_outside_its_layer(weight):
                 self._fetched.add(weight)
             return object.__getattribute__(module, name)
 
         classes = {type(module) for module in self.modules}
         watched = {each: type(each.__name__, (each,), {"__getattribute__": fetch}) for each in classes}
-        with contextlib.ExitStack() as undo:
+        with Patches() as patches:
             for module in self.modules:
-                undo.callback(setattr, module, "__class__", type(module))
-                module.__class__ = watched[type(module)]
-                undo.enter_context(module.register_forward_pre_hook(self._before))
-                undo.enter_context(module.register_forward_hook(self._after))
+                patches.set(module, "__class__", watched[type(module)], "notes which attributes are read")
+                patches.keep(module.register_forward_pre_hook(self._before), "counts calls")
+                patches.keep(module.register_forward_hook(self._after), "notes which weights were used")
             with self:
                 yield
 
@@ -244,11 +270,11 @@ class _ModuleUse(TorchFunctionMode):
         is_metadata = reads_no_values(compat.called_name(func))
         for weight in self.parameters.intersection(tensors_in((args, kwargs))):
             self.used.add(weight)
-            if self._is_foreign(weight):
+            if self._is_outside_its_layer(weight):
                 (self._described if is_metadata else self._misused).add(weight)
         return func(*args, **kwargs or {})
 
-    def _is_foreign(self, weight: Tensor | None) -> bool:
+    def _is_outside_its_layer(self, weight: Tensor | None) -> bool:
         """Whether it is in use outside the forward of a linear layer that holds it."""
         return weight is not None and not any(
             each is weight for linear in self._running for each in linear.parameters()
@@ -267,28 +293,24 @@ class _ModuleUse(TorchFunctionMode):
             self.used.update(module.parameters())
 
 
-def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """The hidden state among a module's arguments, if it takes one."""
-    given = args[0] if args else kwargs.get("hidden_states")
-    return given if isinstance(given, Tensor) else None
-
-
 def tensors_in(values: Any) -> list[Tensor]:
     return [leaf for leaf in compat.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def leaves_behind(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """The leaves of autograd's graph that they were computed from."""
     nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(each).node for each in tensors if each.requires_grad]
     seen = set()
     while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
+        node = nodes.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             nodes += [parent for parent, _ in node.next_functions]
     return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def require_alike(got: Tensor, want: Tensor) -> None:
-    """Scores may hold infinities, and a mask a number that would drown the rest."""
+    """Clamps first, since scores may hold infinities, and a mask's huge numbers would hide all other differences."""
     got, want = (each.detach().flatten().clamp(-1e3, 1e3) for each in (got, want))
     if not is_close(got, want, TOLERANCE):
         raise Mismatch
@@ -302,11 +324,19 @@ def _is_product(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or "forward" in vars(module) or "base_layer" in module._modules
 
 
-def _experts(hidden: Tensor, *routing: Any, **named: Any) -> Tensor:
+# These two stand for the model's modules. Where a replay gives them shapes that don't fit, they raise as those would.
+@calls_foreign_code
+def _scale_only(norm: Any, inputs: Tensor) -> Tensor:
+    return inputs * norm.weight
+
+
+@calls_foreign_code
+def _token_wise_experts(hidden: Tensor, *routing: Any, **named: Any) -> Tensor:
     weights = [each for each in tensors_in((routing, named)) if each.is_floating_point()]
     return hidden.tanh() * (weights[0].reshape(*hidden.shape[:-1], -1).sum(-1, keepdim=True) if weights else 1)
 
 
 def _depend_on_weights(module: nn.Module, _: Any, output: Any) -> Any:
+    """Adds zero, in a way that links the output to each weight in the graph."""
     corners = (weight[(0,) * weight.ndim] for weight in module.parameters())
     return output + 0 * sum(corners) if isinstance(output, Tensor) else output

@@ -1,8 +1,8 @@
-"""Finds blocks in a recording: which products feed a row, where its heads are, and what each rank's heads need.
+"""Finds attentions and MLPs in a recording: which linear layers feed a row-parallel one, and where its heads are.
 
-All three come from gradients. The features that a run of the row's inputs depends on are its *support*. Heads end
-where two runs have the least of it in common, and a rank keeps the support of its heads. So fused projections,
-grouped or latent keys, convolutions, sinks and relative biases need no rule of their own.
+It all comes from gradients. The features that a slice of the row layer's input depends on are that slice's *support*.
+A head ends where the slices on either side have the least support in common, and a rank keeps the support of its
+heads. So fused projections, grouped or latent keys, convolutions, sinks and relative biases need no rule of their own.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from strategies.mesh.attention_heads import HeadShare, split_heads
 from strategies.parameters.placements import Span
-from strategies.tensor.plan import Shares
+from strategies.tensor.plan import SpansByRank
 from strategies.tensor.search.recording import Mismatch, Recording, leaves_behind
 
 _LARGEST_WEIGHT = 2**22  # between products. One that is larger is a matrix, and its gradient would take long.
@@ -31,11 +31,11 @@ class Region:
     weights: list[Tensor]
     heads: list[HeadShare] = field(default_factory=list)
     head_size: int = 1
-    shares: dict[Tensor, tuple[int, Shares | None]] = field(default_factory=dict)  # of each leaf, with their dim
+    shares: dict[Tensor, tuple[int, SpansByRank | None]] = field(default_factory=dict)  # of each leaf, with their dim
 
     def __post_init__(self) -> None:
         self.roots = [self.recording.calls[module].given for module in (self.row, *self.inner)]
-        self.probes = [self.recording.noise_like(root) for root in self.roots]
+        self.probes = [self.recording.noise_like(root) for root in self.roots]  # gradients to start a backward with
         self.outputs = [self.recording.products[module] for module in (*self.columns, *self.inner)]
         self.leaves = [*self.outputs, *self.weights]
         self.width = self.roots[0].shape[-1]
@@ -46,6 +46,7 @@ class Region:
         return [range(each.query.start * self.head_size, each.query.stop * self.head_size) for each in self.heads]
 
     def divide(self, degree: int) -> None:
+        """Finds the heads, and what each rank keeps of each leaf. Raises `Mismatch` if there are too few."""
         group_size, num_shared = self._finest_cut(self.width)
         num_groups = self.width // group_size
         self.head_size = group_size
@@ -74,24 +75,25 @@ class Region:
                     break
         if not found:
             raise Mismatch
-        return min(found)[::-1]
+        num_shared, place = min(found)
+        return place, num_shared
 
     def _support(self, run: range, leaves: list[Tensor]) -> list[Tensor]:
-        """An inner product needs all of its input, whichever of its outputs a rank keeps."""
+        """Flags of what `run` depends on, for each leaf. An inner layer needs all its input on every rank."""
         probe = torch.zeros_like(self.probes[0])
         probe[..., run.start : run.stop] = self.probes[0][..., run.start : run.stop]
         gradients = torch.autograd.grad(self.roots, leaves, [probe, *self.probes[1:]], retain_graph=True)
         count = len(self.outputs)
-        return [(each != 0).reshape(-1, each.shape[-1]).any(0) for each in gradients[:count]] + [
-            each != 0 for each in gradients[count:]
-        ]
+        of_outputs = [(each != 0).reshape(-1, each.shape[-1]).any(0) for each in gradients[:count]]  # by feature
+        of_weights = [each != 0 for each in gradients[count:]]
+        return of_outputs + of_weights
 
 
 def find_regions(recording: Recording, degree: int) -> Iterator[Region]:
     """Those that `degree` ranks could share, the last first."""
     product_of = {output: module for module, output in recording.products.items()}
     sources = {module: leaves_behind([recording.calls[module].given]) for module in recording.products}
-    # The others read the hidden state, which is whole.
+    # Products that read only other products. The rest read the hidden state, which is whole on every rank.
     followers = {
         each for each, leaves in sources.items() if leaves & product_of.keys() and not leaves & recording.stream
     }
@@ -118,7 +120,7 @@ def find_regions(recording: Recording, degree: int) -> Iterator[Region]:
         yield region
 
 
-def _find_cut(support: Tensor, is_output: bool) -> tuple[int, Shares | None]:
+def _find_cut(support: Tensor, is_output: bool) -> tuple[int, SpansByRank | None]:
     """From (ranks, *shape) flags: the dim in which the ranks differ, and what each keeps of it."""
     if (support == support[0]).all() and (support.all() or not is_output):
         return 0, None

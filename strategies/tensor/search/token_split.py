@@ -1,10 +1,9 @@
-"""Finds where a layer can make do with some of the tokens, by replaying it on a rank's share of them.
+"""Plans sequence parallelism for a layer, by replaying it on one rank's share of the tokens.
 
-Each module is first given the share. If its result is then not the recorded one, it gets all tokens, in the
+Each module is first given that share. If its result is then not the recorded one, it gets all tokens, in the
 cheapest way that works.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from strategies.modules.patches import Patches
 from strategies.modules.stack import hidden_output, with_hidden_input, with_hidden_output
 from strategies.parameters.placements import is_placeholder, placeholder
 from strategies.tensor.experts import has_stacked_experts
@@ -19,19 +19,24 @@ from strategies.tensor.plan import LayerPlan, TokenPlan
 from strategies.tensor.search.recording import (
     Mismatch,
     Recording,
-    first_tensor,
     leaves_behind,
     require_alike,
     tensors_in,
 )
 from strategies.tensor.settings import with_argument
+from strategies.trials.harness import Failure, attempt
+from strategies.trials.layer_calls import first_tensor
 
-# A module takes a rank's tokens; or a placeholder, for which its columns gather; or all tokens, which its row
-# scatters again; or all tokens, and its output is cut.
-_WAYS = ("local", "shown", "gathered", "cut")
+# What a module may be given, cheapest first.
+_WAYS = (
+    "local",  # this rank's tokens
+    "shape_only",  # a placeholder with the shape of all tokens; its column layers gather the real ones
+    "gathered",  # all tokens, which its row layer scatters again
+    "cut",  # all tokens, and this rank keeps its share of the output
+)
 
 
-def survey_tokens(recording: Recording, layer: nn.Module, plan: LayerPlan, degree: int, dim: int) -> TokenPlan | None:
+def plan_tokens(recording: Recording, layer: nn.Module, plan: LayerPlan, degree: int, dim: int) -> TokenPlan | None:
     """Also marks the linear layers that gather or scatter tokens. None where the layer needs whole rows."""
     unread = recording.unread.intersection(layer.parameters())
     idle = [child for child in layer.children() if (own := set(child.parameters())) and own <= unread]
@@ -45,19 +50,30 @@ def survey_tokens(recording: Recording, layer: nn.Module, plan: LayerPlan, degre
         if isinstance(value, Tensor) and value.requires_grad and value.shape[:2] == token_shape
         if key != "hidden_states"
     ]
-    for arguments in ([], per_token)[: 1 + bool(per_token)]:
-        with contextlib.suppress(Exception):  # the model's own code may raise anything
-            first, last = (_Replay(recording, layer, plan, token_shape, rank, degree) for rank in (0, degree - 1))
-            tokens = first.run(dim, arguments)  # type: ignore[arg-type]
-            if vars(tokens) == vars(last.run(dim, arguments)) and first.noted("splits") == last.noted("splits"):  # type: ignore[arg-type]
-                for linear in plan.linears:
-                    linear.splits_tokens = linear.module in first.noted("splits")
-                tokens.gathered |= dict.fromkeys(idle, True)  # such as a decoder's cross-attention
-                return tokens
+
+    def replay_ranks(arguments: list[Any]) -> TokenPlan:
+        """The first rank and the last, whose share is padded, must come to the same plan."""
+        first = _Replay(recording, layer, plan, token_shape, 0, degree)
+        last = _Replay(recording, layer, plan, token_shape, degree - 1, degree)
+        tokens = first.run(dim, arguments)
+        if vars(tokens) != vars(last.run(dim, arguments)) or first.noted("splits") != last.noted("splits"):
+            raise Mismatch
+        for linear in plan.linears:
+            linear.splits_tokens = linear.module in first.noted("splits")
+        return tokens
+
+    # First with the hidden state alone split, and then with the other arguments that have a row for each token.
+    for arguments in [[], per_token] if per_token else [[]]:
+        tokens = attempt(functools.partial(replay_ranks, arguments))
+        if not isinstance(tokens, Failure):
+            tokens.gathered |= dict.fromkeys(idle, True)  # such as a decoder's cross-attention
+            return tokens
     return None
 
 
 class _Replay:
+    """One layer's forward on one rank's tokens, checked against the recording module by module."""
+
     def __init__(
         self, recording: Recording, layer: nn.Module, plan: LayerPlan, token_shape: torch.Size, rank: int, degree: int
     ) -> None:
@@ -69,9 +85,9 @@ class _Replay:
         self.split = {linear.module for linear in plan.linears}
         size = -(-token_shape.numel() // degree)
         self.own = torch.arange(rank * size, (rank + 1) * size).clamp(max=token_shape.numel() - 1)
-        self._notes: list[tuple[str, Any]] = []  # a way that fails takes its own back
+        self._notes: list[tuple[str, Any]] = []  # (kind, value); those of a way that failed are removed
         self._scatters = True
-        self._shown = None
+        self._shape_only: nn.Module | None = None  # the module that is running on a placeholder
 
     def noted(self, kind: str) -> list[Any]:
         return [value for each, value in self._notes if each == kind]
@@ -85,30 +101,33 @@ class _Replay:
             if key in arguments:
                 args, kwargs = with_argument(args, kwargs, key, self._cut(value))  # type: ignore[arg-type]
             elif isinstance(value, Tensor) and value.requires_grad:
-                whole_arguments.add(leaf := value.detach().requires_grad_())
+                leaf = value.detach().requires_grad_()
+                whole_arguments.add(leaf)
                 args, kwargs = with_argument(args, kwargs, key, leaf.clone())  # type: ignore[arg-type]
-        with contextlib.ExitStack() as undo, recording.running(self._multiply, self._select):
+        with Patches() as patches, recording.running(self._multiply, self._select):
             for module in (recording.calls.keys() & self.layer.modules()) - {self.layer, *self.columns}:
-                undo.callback(setattr, module, "forward", module.forward)
-                module.forward = functools.partial(self._call, module, module.forward)
+                forward = functools.partial(self._call, module, module.forward)
+                patches.set(module, "forward", forward, "tries each way to give it tokens")
             output = self.layer(*args, **kwargs)
         if not self._check(hidden_output(output), hidden_output(call.output)):
             raise Mismatch
-        for got, want in zip(tensors_in(output)[1:], tensors_in(call.output)[1:], strict=True):
-            if self._check(got, want):
-                raise Mismatch
+        # Only the hidden state is joined again, so the layer's other outputs must be whole.
+        others = tensors_in(output)[1:]
+        recorded = tensors_in(call.output)[1:]
+        if len(others) != len(recorded) or any(map(self._check, others, recorded)):
+            raise Mismatch
         local = leaves_behind(self.noted("local"))
-        # What meets a rank's tokens gets a term of its gradient, and nothing would sum that of these.
+        # A whole tensor that is used on a rank's tokens gets a partial gradient, and only those of weights are summed.
         if local & (whole_arguments | leaves_behind(self.noted("whole"))) - recording.stream:
             raise Mismatch
         local.update(weight for module in self.noted("multiplied") for weight in module.parameters())
         slots = [slot for weight, slot in recording.slots.items() if weight in local]
         if any(recording.layer_of.get(slot.module) is not self.layer for slot in slots):
             raise Mismatch
-        shown: dict[nn.Module, list[nn.Module]] = {}
-        for module, column in self.noted("shown"):
-            shown.setdefault(module, []).append(column)
-        return TokenPlan(dim, arguments, shown, dict(self.noted("gathered")), slots)
+        shape_only: dict[nn.Module, list[nn.Module]] = {}
+        for module, column in self.noted("shape_only"):
+            shape_only.setdefault(module, []).append(column)
+        return TokenPlan(dim, arguments, shape_only, dict(self.noted("gathered")), slots)
 
     def _call(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = first_tensor(args, kwargs)
@@ -120,13 +139,13 @@ class _Replay:
             raise Mismatch
         takes_rows = call.given.shape[:-1] == self.token_shape
         for way in _WAYS if takes_rows else _WAYS[:1]:
-            state = len(self._notes), self._scatters, self._shown
-            try:
-                return self._try(way, module, forward, args, kwargs)
-            except Exception:
-                del self._notes[state[0] :]
-            finally:
-                self._scatters, self._shown = state[1:]
+            num_notes = len(self._notes)
+            state = self._scatters, self._shape_only
+            output = attempt(functools.partial(self._try, way, module, forward, args, kwargs))
+            self._scatters, self._shape_only = state
+            if not isinstance(output, Failure):
+                return output
+            del self._notes[num_notes:]
         raise Mismatch
 
     def _try(self, way: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -137,30 +156,36 @@ class _Replay:
             hidden = hidden.clone()
         else:
             self._notes.append(("local", hidden))
-        if way == "shown":
-            self._shown, hidden = module, placeholder(call.given.shape, hidden.dtype, hidden.device)  # type: ignore[assignment]
+        if way == "shape_only":
+            self._shape_only = module
+            hidden = placeholder(call.given.shape, hidden.dtype, hidden.device)
         elif way != "local":
             self._notes.append(("gathered", (module, way == "cut")))
             self._scatters = way == "gathered"
             hidden = call.given.detach().clone()
         args, kwargs = with_hidden_input(args, kwargs, hidden)
         output = forward(*args, **kwargs)
-        got, want = tensors_in(output)[0], tensors_in(call.output)[0]
+        if not tensors_in(output) or not tensors_in(call.output):
+            raise Mismatch
+        got = tensors_in(output)[0]
+        want = tensors_in(call.output)[0]
         is_local = self._check(got, want)
         # As BERT's attention does, it may end before its row. The ranks' features then differ, so all keep all tokens.
         is_inside_block = not set(self.noted("awaited")) <= set(self.noted("ran"))
         if way != "cut" and (is_local or is_inside_block):
             return output
-        if way == "cut" and not (is_local or is_inside_block) and got is hidden_output(output):
+        comes_first = isinstance(output, Tensor | tuple | list) and got is hidden_output(output)
+        if way == "cut" and comes_first and not (is_local or is_inside_block):
             return with_hidden_output(output, self._cut(self._rows(want)))
         raise Mismatch
 
     def _multiply(self, module: nn.Module, inputs: Tensor) -> Tensor:
+        """Stands for a linear layer. A column layer gathers the tokens, and a row layer scatters them."""
         want = self.recording.calls[module].given
         output = self.recording.products[module].detach().clone()
         self._notes += [("ran", module), ("awaited", self.columns.get(module, module))]
-        if module in self.columns and self._shown is not None and is_placeholder(inputs):
-            self._notes += [("splits", module), ("shown", (self._shown, module))]
+        if module in self.columns and self._shape_only is not None and is_placeholder(inputs):
+            self._notes += [("splits", module), ("shape_only", (self._shape_only, module))]
             return self._rows(output)
         if not self._check(inputs, want):
             if module not in self.rows or not self._scatters:
@@ -187,6 +212,8 @@ class _Replay:
         return is_local
 
     def _rows(self, whole: Tensor) -> Tensor:
+        if whole.shape[:-1].numel() != self.token_shape.numel():
+            raise Mismatch
         return whole.reshape(*self.token_shape, whole.shape[-1])
 
     def _cut(self, whole: Tensor) -> Tensor:
@@ -195,6 +222,6 @@ class _Replay:
         for dim in range(whole.ndim - 1):
             if whole.shape[dim : dim + 2] == self.token_shape:
                 return whole.flatten(dim, dim + 1).index_select(dim, own).unsqueeze(dim)
-        if len(whole) != self.token_shape.numel():
+        if whole.shape[:1] != (self.token_shape.numel(),):
             raise Mismatch
         return whole[own]

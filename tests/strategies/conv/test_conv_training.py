@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 from strategies.conv.layers import is_convolutional, split_width
 from strategies.mesh.layout import Layout
 from strategies.mesh.topology import Topology
+from strategies.modules.patches import Patches
 from strategies.parameters.gradient_sync import complete_gradients
 from strategies.parameters.placements import Placements
 
@@ -212,7 +213,7 @@ def test_other_families_run_unmodified():
         for family, config in OTHER_FAMILIES.items():
             reference, model = (classifier(family, **config).double() for _ in range(2))
             placements = Placements(model, topology)
-            ranks = split_width(model, placements)
+            ranks = split_width(model, placements, Patches())
             batch = {"pixel_values": torch.randn(2, 3, 32, 150).double(), "labels": torch.tensor([0, 2])}
             for each in (model, reference):
                 each(**batch).loss.backward()

@@ -26,7 +26,7 @@ from parity import (
 from ranks import run_ranks
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from strategies.expert.dispatch import Unit
+from strategies.expert.dispatch import ExpertsUnit
 from strategies.mesh.collectives import GlooGroup
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.parameters.placements import local_part
@@ -304,7 +304,7 @@ def test_the_experts_weight_gradients_can_be_deferred(build):
     state, deferred = WeightGradients(is_fused=True), []
     plain, experts = (build().model.layers[0].mlp.experts for _ in range(2))
     gradients(plain)
-    gradients(Unit(experts, state))
+    gradients(ExpertsUnit(experts, state))
     assert len(deferred) == 4 and experts.gate_up_proj.grad is None and experts.down_proj.grad is None
     for _, accumulate in deferred:
         accumulate()

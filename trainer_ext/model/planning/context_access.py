@@ -34,10 +34,11 @@ class TransformersAccess:
         self.config = around[-1].config
 
     @staticmethod
-    def route_attention(module: nn.Module, route: AttentionOverride) -> None:
+    def route_attention(module: nn.Module, route: AttentionOverride, patches: Patches) -> None:
         eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
         if eager is not None and "config" in vars(module):
-            vars(module)["config"] = _RoutedConfig(module.config, route=route, eager_kernel=eager)
+            config = _RoutedConfig(module.config, route=route, eager_kernel=eager)
+            patches.set(module, "config", config, "it names our attention function while rows are split")
 
     @contextlib.contextmanager
     def deferring_masks(self, tile_elements: int) -> Iterator[None]:

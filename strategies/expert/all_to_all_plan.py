@@ -8,31 +8,31 @@ from torch import Tensor, nn
 
 from strategies import compat
 from strategies.expert.exchange import all_to_all, share_counts
-from strategies.expert.load import Load
+from strategies.expert.load import ExpertLoad
 from strategies.mesh.collectives import Group
 from strategies.ops.products import LayerState, Products
 from strategies.refusal import Refusal
 
 
-class Route(NamedTuple):
-    """Of one call of a layer."""
+class AllToAllPlan(NamedTuple):
+    """How the rows of one call of a layer travel to their experts and back."""
 
     send: Callable[[Tensor], Tensor]  # takes rows that are sorted by expert
     send_back: Callable[[Tensor], Tensor]
     ids: Tensor  # of the rows that arrive, among this rank's experts
-    needs_gradient: bool  # of some rank's rows, so that all must take part in backward
+    needs_gradient: bool  # whether any rank's rows do; then all ranks must join the backward's all-to-all
 
 
-class Routes:
+class AllToAllPlanner:
     """One for each model. `shares` has, for each layer with experts, those of each rank."""
 
     def __init__(self, group: Group, state: LayerState, shares: Sequence[Sequence[range]]) -> None:
         self.group = group
         self.shares = shares
-        self.load = Load(shares)
+        self.load = ExpertLoad(shares)
         self._products = Products(state, [], group)  # for its handle, by which an operator finds the group
 
-    def find(self, layer: int, experts: nn.Module, ids: Tensor, needs_gradient: bool) -> Route:
+    def find(self, layer: int, experts: nn.Module, ids: Tensor, needs_gradient: bool) -> AllToAllPlan:
         """`ids` has the expert of each row. Collective."""
         handle = self._products.handle
         rank = self.group.rank
@@ -45,7 +45,7 @@ class Routes:
         sent = [sum(leaving[share.start : share.stop]) for share in shares]
         received = arriving.sum(1).tolist()
         repeats = arriving.flatten().to(ids.device, non_blocking=True)  # rows arrive by sender, and then by expert
-        return Route(
+        return AllToAllPlan(
             lambda rows: all_to_all(handle, rows, sent, received),
             lambda rows: all_to_all(handle, rows, received, sent),
             torch.repeat_interleave(repeats, output_size=sum(received)) % len(shares[rank]),
