@@ -4,8 +4,8 @@ import threading
 
 import pytest
 import torch
-from families import small, small_model
-from parity import CP2
+from families import small_model
+from parity import CP2, Script, on_ranks
 from torch import nn
 
 from strategies.context import mixers
@@ -125,13 +125,13 @@ def test_a_bug_in_a_trial_comes_out_as_itself(family, options, owner, name, monk
         plan(model, options)
 
 
-def test_a_bug_in_the_trial_across_ranks_comes_out_as_itself(tmp_path):
+def test_a_bug_in_the_trial_across_ranks_comes_out_as_itself():
     def build():
         Ulysses._to_rows = ours("{}['planted']")
         return small_model("llama", num_hidden_layers=1)
 
     with pytest.raises(KeyError, match="planted"):
-        small("llama").but(model=build).outcome(CP2, tmp_path)
+        on_ranks(Script(build), CP2, lambda trainer: trainer.train())
 
 
 def raises_in_forward(model):
