@@ -87,7 +87,7 @@ class MixerFinder:
     def run(self) -> TokenMixers:
         structure = self.structure
         (stack,) = structure.stacks
-        refuse_other_layer_calls(structure)
+        refuse_other_layer_calls(structure.layers)
         layers = [layer for layer in stack if "forward" not in vars(layer)]  # the others repeat their kinds
         outside = [child for child in parts_of(structure.owner_of(stack)) if child not in set(stack)]
         for module in (*layers, *(part for layer in layers for part in parts_of(layer))):

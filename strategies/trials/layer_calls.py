@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from strategies.modules.stack import ModelStructure
 from strategies.refusal import Refusal
 
 
@@ -14,9 +13,9 @@ def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None
     return given if isinstance(given, Tensor) else None
 
 
-def refuse_other_layer_calls(light: ModelStructure) -> None:
+def refuse_other_layer_calls(layers: list[nn.Module]) -> None:
     """For a trial's own copy of a model. Our hooks would trip over such a call, and that would count as our bug."""
-    for layer in light.layers:
+    for layer in layers:
         layer.register_forward_pre_hook(_check_input, with_kwargs=True, prepend=True)
         layer.register_forward_hook(_check_output, prepend=True)
 

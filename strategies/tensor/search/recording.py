@@ -72,7 +72,7 @@ class Recording:
         self.selections: list[Tensor] = []  # the scores that each call of `_SELECTIONS` got
         self.on_product: Callable[[nn.Module, Tensor], Tensor] = self._record_product
         self._noise = torch.Generator().manual_seed(0)  # of its own, since `_ReplayMode` rewinds the default one
-        refuse_other_layer_calls(structure)
+        refuse_other_layer_calls(structure.layers)
         self._stand_in()
         use = _ModuleUse(self.layer_of, set(self.slots))
         with use.watching(), torch.no_grad():
