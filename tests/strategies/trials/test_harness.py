@@ -130,7 +130,7 @@ def test_a_bug_in_the_trial_across_ranks_comes_out_as_itself():
         Ulysses._to_rows = ours("{}['planted']")
         return small_model("llama", num_hidden_layers=1)
 
-    with pytest.raises(KeyError, match="planted"):
+    with pytest.raises(AssertionError, match=r"KeyError: 'planted'\s*$"):  # the end of a rank's traceback
         on_ranks(Script(build), CP2, lambda trainer: trainer.train())
 
 
