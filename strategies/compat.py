@@ -133,8 +133,8 @@ def set_gradient_hooks(tensor: Tensor, hooks: GradientHooks) -> None:
             setattr(tensor, name, OrderedDict() if table is None else table)  # None would leave autograd the old table
 
 
-def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> None:
-    """On the instance. Its step hooks still run around `step`, and a scheduler still sees that it was called."""
+def as_optimizer_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> Callable[..., Any]:
+    """What to set as `optimizer.step`. Its step hooks still run around `step`, and a scheduler still sees the call."""
 
     def noted(self: Any, closure: Any = None) -> Any:
         self._opt_called = True
@@ -142,23 +142,15 @@ def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> 
 
     hooked: Any = torch.optim.Optimizer.profile_hook_step(noted)
     hooked._wrapped_by_lr_sched = True
-    optimizer.step = types.MethodType(hooked, optimizer)  # type: ignore[method-assign]
+    return types.MethodType(hooked, optimizer)
 
 
-@contextlib.contextmanager
-def calls_through(modules: Iterable[torch.nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Inside, calling one of `modules` calls `wrapper(module, call, *args, **kwargs)`. Only `call` runs its hooks."""
-    name = "_compiled_call_impl"
-    before = {module: vars(module).get(name) for module in modules}
-    for module, compiled in before.items():
-        vars(module)[name] = functools.partial(wrapper, module, compiled or module._call_impl)
-    try:
-        yield
-    finally:
-        for module, compiled in before.items():
-            vars(module)[name] = compiled
-            if compiled is None:
-                del vars(module)[name]
+MODULE_CALL = "_compiled_call_impl"  # where it is set, `nn.Module.__call__` calls it in place of hooks and forward
+
+
+def wrapped_calls(modules: Iterable[torch.nn.Module], wrapper: Callable[..., Any]) -> dict[torch.nn.Module, Any]:
+    """For each module, a `MODULE_CALL` that calls `wrapper(module, its present call, *args, **kwargs)`."""
+    return {each: functools.partial(wrapper, each, vars(each).get(MODULE_CALL) or each._call_impl) for each in modules}
 
 
 def is_in_backward() -> bool:

@@ -1,6 +1,6 @@
 """Makes process groups: each once in a process, and ready for use.
 
-NCCL would allocate a communicator at its first use, outside torch's cache and after that has taken the device.
+NCCL allocates a communicator at its first use, outside torch's cache. By then that cache could fill the device.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ def join_group(partition: Partition, device: torch.device, timeout: timedelta | 
     if timeout is not None:
         process_group.set_timeout(timeout)
     group = GlooGroup(process_group) if device.type == "cpu" and backend == "gloo" else Group(process_group)
-    if is_new and device.type != "cpu":
+    if is_new and device.type != "cpu":  # these two make NCCL allocate its communicator and buffers now
         group.all_reduce(group.all_gather(torch.zeros(1, device=device)).wait()).wait()
     return group
 

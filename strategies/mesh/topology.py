@@ -1,4 +1,4 @@
-"""The groups that one rank belongs to, for a layout."""
+"""The process groups that one rank belongs to: one for each axis of a layout, and some over several axes."""
 
 import itertools
 from collections import defaultdict
@@ -27,15 +27,10 @@ class Topology:
         self.rank = self.world.rank
         self.axis = {name: self.along([name]) for name in layout.axes}
         self.batch = self.along(layout.batch_axes)  # one rank of each replica
-        self.gradient = self.along(layout.gradient_axes)
+        self.gradient = self.along(layout.gradient_axes)  # the ranks whose gradients are summed
         # Flags and shapes go over gloo on the CPU, so that reading one never waits for a GPU.
         self.cpu_world = self.along(layout.axes, CPU)
         self.cpu_model = self.along(layout.model_axes, CPU)  # the ranks of one replica
-        self.mesh = self.mesh_over(**{name: [name] for name in layout.axes}) if layout.world_size > 1 else None
-        # The names by which released sharding plug-ins know them.
-        self.replicas = self.gradient
-        self.host = self.cpu_world
-        self.replica_host = self.cpu_model
 
     def __getattr__(self, name: str) -> Group:
         """An axis's group, such as `topology.tensor`."""
@@ -56,7 +51,8 @@ class Topology:
         layout = self.layout
         spans = list(dims.values())
         ranks = torch.empty([layout.size(axes) for axes in spans], dtype=torch.int, device=CPU)
-        for rank in next(each for each in self._partition([*itertools.chain(*spans)]) if self.rank in each):
+        members = next(each for each in self._partition([*itertools.chain(*spans)]) if self.rank in each)
+        for rank in members:
             ranks[tuple(layout.rank_at(axes, **layout.coordinates(rank)) for axes in spans)] = rank
         groups: list[Any] = [self.along(axes).process_group or group_of_one(self.device) for axes in spans]
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(dims))
@@ -70,5 +66,6 @@ class Topology:
     def _partition(self, axes: Sequence[str]) -> Partition:
         members = defaultdict(list)
         for rank in range(self.layout.world_size):
-            members[tuple(at for name, at in self.layout.coordinates(rank).items() if name not in axes)].append(rank)
+            on_other_axes = tuple(at for name, at in self.layout.coordinates(rank).items() if name not in axes)
+            members[on_other_axes].append(rank)
         return tuple(map(tuple, members.values()))

@@ -20,7 +20,7 @@ class Transfer:
         self._event = event
 
     def wait(self) -> None:
-        """The device's later work waits. The host goes on."""
+        """Makes the current stream wait for the copy. The host does not block."""
         if self._event is not None and self._pairs:
             self._event.wait()
         self._pairs = ()
@@ -34,21 +34,22 @@ class HostLink:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         is_gpu = device.type == "cuda"
-        self._down, self._up = (torch.cuda.Stream(device) if is_gpu else None for _ in range(2))
+        self._to_host_stream = torch.cuda.Stream(device) if is_gpu else None
+        self._to_device_stream = torch.cuda.Stream(device) if is_gpu else None
 
     def room_on_host(self, like: Tensor) -> Tensor:
-        return torch.empty_like(like, device="cpu", pin_memory=self._down is not None)
+        return torch.empty_like(like, device="cpu", pin_memory=self._to_host_stream is not None)
 
     def to_host(self, pairs: Pairs) -> Transfer:
-        return self._copy(pairs, self._down)
+        return self._copy(pairs, self._to_host_stream)
 
     def to_device(self, pairs: Pairs) -> Transfer:
-        return self._copy(pairs, self._up)
+        return self._copy(pairs, self._to_device_stream)
 
     def synchronize(self) -> None:
         """After this, the host may read what was sent to it."""
-        if self._down is not None:
-            self._down.synchronize()
+        if self._to_host_stream is not None:
+            self._to_host_stream.synchronize()
 
     @torch.no_grad()
     def _copy(self, pairs: Pairs, stream: Any) -> Transfer:
@@ -56,6 +57,7 @@ class HostLink:
             for target, source in pairs:
                 target.copy_(source)
             return Transfer(pairs)
+        # The compute stream may still be writing a source, or using the memory that a target was given.
         stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(stream):
             for target, source in pairs:

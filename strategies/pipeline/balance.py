@@ -1,4 +1,4 @@
-"""Decides where the chunks begin and end."""
+"""Balances a pipeline: chooses where its chunks begin, so that the stages fit in memory and do equal work."""
 
 import bisect
 import itertools
@@ -41,17 +41,20 @@ def balance(layer_costs: Sequence[float], head_cost: float, num_chunks: int, min
 
 
 def choose_edges(
-    pieces: Sequence[Segment], stage_of: Mapping[int, int], min_last: int, max_bytes: float = math.inf
+    segments: Sequence[Segment], stage_of: Mapping[int, int], min_last: int, max_bytes: float = math.inf
 ) -> list[float]:
-    """Where each chunk starts. The last piece is the head, which the last chunk shares with at least `min_last` others.
+    """Where each chunk starts. The last segment is the head, and its chunk gets at least `min_last` others.
 
     It begins with even chunks of whole layers, and moves their edges so that the stages fit into `max_bytes`, and then
     so that they are even. A stage may have several chunks.
     """
-    whole = [sum(piece.cost for piece in each) for _, each in itertools.groupby(pieces, lambda piece: int(piece.start))]
-    edges = [0, *itertools.accumulate(balance(whole[:-1], whole[-1], len(stage_of), min_last)[:-1])]
-    starts = [piece.start for piece in pieces]
-    costs, sizes = ([0.0, *itertools.accumulate(piece[field] for piece in pieces)] for field in (1, 2))
+    by_layer = itertools.groupby(segments, lambda segment: int(segment.start))
+    *layer_costs, head_cost = (sum(segment.cost for segment in each) for _, each in by_layer)
+    edges = [0, *itertools.accumulate(balance(layer_costs, head_cost, len(stage_of), min_last)[:-1])]
+    starts = [segment.start for segment in segments]
+    # Prefix sums. A `cut` below lists the index of each chunk's first segment, and then the number of segments.
+    costs = [0.0, *itertools.accumulate(segment.cost for segment in segments)]
+    sizes = [0.0, *itertools.accumulate(segment.num_bytes for segment in segments)]
 
     def by_stage(before: list[float], cut: list[int]) -> list[float]:
         totals = [0.0] * len(set(stage_of.values()))
@@ -62,21 +65,24 @@ def choose_edges(
     def score(cut: list[int]) -> tuple[float, ...]:
         excess = sum(max(size - max_bytes, 0) ** 2 for size in by_stage(sizes, cut))
         unevenness = sum((costs[stop] - costs[start]) ** 2 for start, stop in itertools.pairwise(cut))
-        return excess, float(f"{sum(load**2 for load in by_stage(costs, cut)):.9e}"), unevenness
+        imbalance = sum(load**2 for load in by_stage(costs, cut))
+        return excess, float(f"{imbalance:.9e}"), unevenness  # rounded, so that a tie is seen as one
 
     def neighbours(cut: list[int]) -> list[list[int]]:
-        limits = [*cut[:-1], len(pieces) - min_last]
+        limits = [*cut[:-1], len(segments) - min_last]
         return [
             [*cut[:chunk], cut[chunk] + step, *cut[chunk + 1 :]]
             for chunk, step in itertools.product(range(1, len(cut) - 1), (-2, -1, 1, 2))
             if limits[chunk - 1] < cut[chunk] + step < limits[chunk + 1]
         ]
 
-    first = cut = [*(bisect.bisect_left(starts, edge) for edge in edges), len(pieces)]
+    first = cut = [*(bisect.bisect_left(starts, edge) for edge in edges), len(segments)]
     while len(stage_of) <= _MAX_MOVED and (best := min([cut, *neighbours(cut)], key=score)) is not cut:
         cut = best
     is_faster = max(by_stage(costs, cut)) < (1 - MIN_GAIN) * max(by_stage(costs, first))
-    return [starts[index] for index in (cut if is_faster or score(cut)[0] < score(first)[0] else first)[:-1]]
+    fits_better = score(cut)[0] < score(first)[0]
+    chosen = cut if is_faster or fits_better else first
+    return [starts[index] for index in chosen[:-1]]
 
 
 def layer_ranges(counts: Sequence[int]) -> list[range]:

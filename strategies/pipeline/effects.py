@@ -1,10 +1,13 @@
-"""What a module leaves behind besides its output: entries in the lists and mappings that it shares with others."""
+"""A module's side effects: what it writes to the lists and mappings among its arguments, such as shared keys.
+
+A chunk that skips the module repeats these writes.
+"""
 
 from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
-Shared = dict[Any, Any]  # containers, by where a module finds them
-Writes = dict[Any, dict[Any, Any]]
+Shared = dict[Any, Any]  # containers, by an argument's position or keyword, or by `Collected`
+Writes = dict[Any, dict[Any, Any]]  # for each of those, entries by index or key
 
 
 class Collected(NamedTuple):
@@ -18,19 +21,20 @@ def shared_containers(args: tuple[Any, ...], kwargs: dict[str, Any], collected: 
     return {place: each for place, each in given if isinstance(each, list | MutableMapping)}
 
 
-def entries(shared: Shared) -> Writes:
+def snapshot(shared: Shared) -> Writes:
     return {place: dict(enumerate(each) if isinstance(each, list) else each) for place, each in shared.items()}
 
 
 def writes_since(before: Writes, shared: Shared) -> Writes:
-    changed = {
-        place: {key: value for key, value in now.items() if before[place].get(key, before) is not value}
-        for place, now in entries(shared).items()
-    }
-    return {place: each for place, each in changed.items() if each}
+    writes = {}
+    for place, now in snapshot(shared).items():
+        old = before[place]
+        if changed := {key: value for key, value in now.items() if key not in old or old[key] is not value}:
+            writes[place] = changed
+    return writes
 
 
-def write(shared: Shared, writes: Writes) -> None:
+def apply_writes(shared: Shared, writes: Writes) -> None:
     for place, changed in writes.items():
         container = shared[place]
         for key, value in changed.items():

@@ -1,4 +1,4 @@
-"""Carries tensors forward and their gradients back.
+"""Point-to-point transfers between pipeline stages: activations go forward, and their gradients back.
 
 Micro-batches differ in shape, and in which tensors cross a boundary. So a header goes ahead of them, over the CPU
 group. A gradient needs none: it has the shape of the tensor that went the other way.
@@ -32,7 +32,8 @@ class P2PCommunicator:
         group = self.topology.cpu_world
         peer = self.topology.rank_beside(pipeline=stage)
         length = int(group.recv(torch.empty(1, dtype=torch.int64, device="cpu"), peer).wait())
-        return pickle.loads(group.recv(torch.empty(length, dtype=torch.uint8, device="cpu"), peer).wait().numpy().data)
+        data = group.recv(torch.empty(length, dtype=torch.uint8, device="cpu"), peer).wait()
+        return pickle.loads(data.numpy().data)
 
     def send(self, tensors: list[Tensor], stage: int) -> None:
         if sent := [tensor.detach().contiguous() for tensor in tensors if tensor.numel()]:
@@ -43,6 +44,7 @@ class P2PCommunicator:
         return self.topology.pipeline.recv(buffer, stage) if buffer.numel() else Pending(buffer)
 
     def flush(self, num_left: int = 0) -> None:
+        """Waits for all sends but the newest `num_left`."""
         while len(self._sends) > num_left:
             for send in self._sends.popleft():
                 send.wait()

@@ -1,6 +1,6 @@
-"""What travels with a micro-batch: a record of what the modules have returned so far, and the tensors that are needed.
+"""What travels with a micro-batch from chunk to chunk, beside its tensors: a record of what the modules have returned.
 
-The record is small, and passes through every chunk on the CPU. It holds shapes in place of tensors.
+The record holds shapes in place of tensors, so it is small. It goes to every chunk, over the CPU group.
 """
 
 from dataclasses import dataclass, field
@@ -10,12 +10,12 @@ import torch
 
 
 class Origin(NamedTuple):
-    """Names a tensor alike in every call of a model."""
+    """Names an activation by the module that made it. The name is the same in every call of a model."""
 
     model: int  # 0 is the trained one
     module: str
-    invocation: int  # of the module, within the call
-    number: int  # among the tensors that it left behind
+    invocation: int  # counts the module's runs within one call of the model
+    number: int  # among the tensors in that run's effects
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +25,12 @@ class TensorInfo:
     origin: Origin
     shape: tuple[int, ...]
     dtype: torch.dtype
-    readers: frozenset[int]  # the chunks that get it
+    readers: frozenset[int]  # the chunks that it is sent to
 
 
 @dataclass(slots=True)
 class Effects:
-    """Of one call of a module."""
+    """All that one run of a module hands to the code after it."""
 
     output: Any
     writes: dict[Any, dict[Any, Any]]  # for each list or mapping that it shares with others, the entries that it set
@@ -41,35 +41,34 @@ class ModelCall:
     """One call of a model."""
 
     model: int
-    arguments: Any  # their fingerprint
-    effects: dict[tuple[str, int], Effects] = field(default_factory=dict)  # by module and turn
+    fingerprint: Any  # of its arguments, by which later chunks see that they make the same call
+    effects: dict[tuple[str, int], Effects] = field(default_factory=dict)  # by module and invocation
     rng_state: Any = None  # as it reached its first layer
     token_shape: tuple[int, ...] = ()  # of the last stack's input
 
 
 @dataclass
 class LossPattern:
-    """What is known of a loss. A step that shows more is run again, and so it only grows."""
+    """How a loss function uses the model, as far as the steps so far have shown. It only grows."""
 
     num_calls: int = 1  # the most for one micro-batch
-    num_generations: int = 0
+    num_generations: int = 0  # calls of `generate`, likewise
     is_chained: bool = False  # a call takes what an earlier one returned
-    readers: dict[Origin, frozenset[int]] = field(default_factory=dict)
-    skips: frozenset[tuple[int, int]] = frozenset()  # pairs of chunks that send past those between them
+    readers: dict[Origin, frozenset[int]] = field(default_factory=dict)  # the chunks that read each activation
+    skips: frozenset[tuple[int, int]] = frozenset()  # skip connections: chunks that send to others than the next
 
     def add_reader(self, origin: Origin, chunk: int) -> None:
         self.readers[origin] = self.readers.get(origin, frozenset()) | {chunk}
 
     def __or__(self, other: "LossPattern") -> "LossPattern":
-        none = frozenset[int]()
+        readers = dict(self.readers)
+        for origin, chunks in other.readers.items():
+            readers[origin] = chunks | readers.get(origin, frozenset())
         return LossPattern(
             max(self.num_calls, other.num_calls),
             max(self.num_generations, other.num_generations),
             self.is_chained or other.is_chained,
-            {
-                key: self.readers.get(key, none) | other.readers.get(key, none)
-                for key in {*self.readers, *other.readers}
-            },
+            readers,
             self.skips | other.skips,
         )
 
@@ -78,8 +77,8 @@ class LossPattern:
 class MicroBatchRecord:
     rng_state: Any = None  # as the first chunk began
     calls: list[ModelCall] = field(default_factory=list)
-    discovered: LossPattern = field(default_factory=LossPattern)
-    needs_rerun: bool = False  # a chunk lacked something, so the micro-batch must run again with `discovered`
+    discovered: LossPattern = field(default_factory=LossPattern)  # what this micro-batch showed of the loss
+    needs_rerun: bool = False  # a chunk lacked something, so the micro-batch must run again
     is_abandoned: bool = False  # later chunks don't run it
     refusal: str | None = None
     notes: dict[Any, Any] = field(default_factory=dict)  # for whoever runs the chunks

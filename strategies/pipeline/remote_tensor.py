@@ -1,7 +1,8 @@
-"""Stand-ins for the tensors that a chunk doesn't have: other stages' weights, and results that were not sent.
+"""Placeholders for the tensors that a pipeline chunk doesn't have: other stages' weights, and unsent activations.
 
-The model's own code between the layers runs on every chunk, and may compute with them. What it makes of a stand-in is
-a stand-in too, and remembers where it came from. So it is known, on every batch, when one would reach a result.
+The model's own code between the layers runs on every chunk, and may compute with a placeholder. The result is a
+placeholder too, and keeps its origins. If one reaches a computation whose result is needed, that is a *miss*: zeros are
+used, and the step is run again with that tensor sent.
 """
 
 import enum
@@ -14,40 +15,36 @@ from torch import Tensor
 
 from strategies import compat
 from strategies.refusal import Refusal
+from strategies.tensors.stand_in import AUTOGRAD, MEMORY, StandIn, arguments_read
+from strategies.trials.harness import calls_foreign_code
 
-_METADATA = {
-    *("shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "stride", "storage_offset"),
-    *("dtype", "device", "layout", "element_size", "itemsize", "nbytes", "get_device", "data_ptr", "__hash__"),
-    *("requires_grad", "requires_grad_", "grad", "grad_fn", "_version", "untyped_storage", "_backward_hooks"),
-}
-_TAKES_A_MODEL = {"to", "type_as", "expand_as", "view_as", "reshape_as"}  # as their second argument
 _CASTS = {"to", "type_as", "float", "half", "bfloat16"}
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "bmm"}
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
 class ResultUse(enum.Enum):
-    """What the code that is running does with its results."""
+    """What becomes of the results of the code that is running."""
 
-    PASSED_ON = enum.auto()  # it hands them on, perhaps only to modules that are skipped
-    NEEDED = enum.auto()  # they count
-    DISCARDED = enum.auto()  # they are dropped: the chunk is past its layers, on its way to the model's next call
+    PASSED_ON = enum.auto()  # code between the modules, whose results may go only to modules that are skipped
+    NEEDED = enum.auto()  # one of this chunk's own modules
+    DISCARDED = enum.auto()  # the chunk is past its layers, and runs on only to reach the model's next call
 
 
 class RemoteReads:
-    """Of one run of a chunk. A miss is noted and zeros are used, so that the rank stays in step with its peers."""
+    """Collects the misses of one run of a chunk. It goes on with zeros, so that its peers' collectives stay paired."""
 
     current: ClassVar["RemoteReads | None"] = None
 
     def __init__(self) -> None:
         self.use = ResultUse.PASSED_ON
-        self.missed: set[Any] = set()
+        self.missed: set[Any] = set()  # an `Origin` for each activation, and a name for each weight
 
-    def touch(self, origins: frozenset[Hashable]) -> None:
-        """Something is about to compute with a stand-in."""
+    def before_read(self, origins: frozenset[Hashable]) -> None:
+        """Called before anything computes with a placeholder."""
 
     def require(self, value: Any) -> Any:
-        """`value`, of which every tensor counts."""
+        """`value` with zeros for its placeholders, each of which is noted as a miss."""
 
         def miss(remote: RemoteTensor) -> Tensor:
             self.missed |= remote.origins
@@ -56,47 +53,50 @@ class RemoteReads:
         return compat.tree_map_only(RemoteTensor, miss, value) if remote_tensors_in(value) else value
 
 
-class RemoteTensor(Tensor):
-    """A floating-point tensor with the right shape, and no values to speak of."""
+class RemoteTensor(StandIn):
+    """A floating-point tensor of the right shape that takes no memory. Its values are on another stage."""
 
+    also_answers = MEMORY | AUTOGRAD
     origins: frozenset[Hashable]
     is_weight = False
 
     @classmethod
     def of(cls, origin: Hashable, shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> "RemoteTensor":
-        return _marked(_zero(dtype, device).expand(tuple(shape)), frozenset([origin]))
+        return _as_remote(_zero(dtype, device).expand(tuple(shape)), frozenset([origin]))
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = compat.called_name(func)
-        kwargs = kwargs or {}
-        read = (
-            [] if _reads_no_values(name) else remote_tensors_in(args[:1] if name in _TAKES_A_MODEL else (args, kwargs))
-        )
+    def on_read(cls, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        remote = [each for each in arguments_read(name, args, kwargs) if isinstance(each, RemoteTensor)]
         with compat.without_subclass_dispatch():
-            if not read or compat.is_in_backward():  # a recomputation repeats a miss that forward has noted
+            if not remote or compat.is_in_backward():  # a recomputation repeats a miss that forward has noted
                 return func(*args, **kwargs)
-            if (reads := RemoteReads.current) is None:
+            reads = RemoteReads.current
+            if reads is None:
                 raise Refusal(
                     "This tensor was made on another pipeline stage, and was not sent, since the loss did not read it. "
                     "Read it inside compute_loss; `tensor.detach()` keeps it for later."
                 )
-            origins = frozenset().union(*(each.origins for each in read))
-            reads.touch(origins)
+            origins = frozenset().union(*[each.origins for each in remote])
+            reads.before_read(origins)
+
             is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
             if is_write and args and isinstance(args[0], RemoteTensor) and reads.use is not ResultUse.NEEDED:
-                args[0].origins |= origins
+                args[0].origins |= origins  # it has no memory to write to
                 return args[0]
+
             result = _run_cheaply(func, name, args, kwargs)
-            if reads.use is ResultUse.DISCARDED:  # a kernel may come next, and needs real memory
-                is_alone = sum(isinstance(leaf, Tensor) for leaf in compat.tree_leaves((args, kwargs))) == 1
-                stays_remote = is_alone and name not in ("contiguous", "clone") and _is_floating(result)
+            if reads.use is ResultUse.DISCARDED:
+                # Nothing is missed here. But a custom kernel may come next, and it needs real memory.
+                is_unary = sum(isinstance(leaf, Tensor) for leaf in compat.tree_leaves((args, kwargs))) == 1
+                stays_remote = is_unary and name not in ("contiguous", "clone") and _is_floating(result)
             else:
-                stays_remote = (
-                    reads.use is ResultUse.PASSED_ON and _is_floating(result) and not (is_write or "out" in kwargs)
-                )
-                reads.missed |= set() if stays_remote else origins
-            return compat.tree_map_only(Tensor, lambda each: _marked(each, origins), result) if stays_remote else result
+                writes_real_tensor = is_write or "out" in kwargs
+                stays_remote = reads.use is ResultUse.PASSED_ON and _is_floating(result) and not writes_real_tensor
+                if not stays_remote:
+                    reads.missed |= origins
+            if not stays_remote:
+                return result
+            return compat.tree_map_only(Tensor, lambda each: _as_remote(each, origins), result)
 
 
 def results_are_discarded() -> bool:
@@ -108,29 +108,25 @@ def remote_tensors_in(value: Any) -> list[RemoteTensor]:
 
 
 @functools.cache
-@torch.inference_mode(False)
+@torch.inference_mode(False)  # it is kept, and training cannot use an inference tensor
 def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=dtype, device=device)
 
 
-def _marked(tensor: Tensor, origins: frozenset[Hashable]) -> RemoteTensor:
+def _as_remote(tensor: Tensor, origins: frozenset[Hashable]) -> RemoteTensor:
     remote = tensor.detach().as_subclass(RemoteTensor)
     remote.origins = origins
     return remote
 
 
-def _reads_no_values(name: str) -> bool:
-    is_question = name.startswith("is_") and name != "is_nonzero"
-    return name in _METADATA or is_question or name.startswith("new_") or name.endswith("_like")
-
-
 def _is_floating(result: Any) -> bool:
-    """Numbers, indices and masks may decide a shape or a branch, so they cannot be followed."""
+    """Numbers, indices and masks may decide a shape or a branch, so they cannot be placeholders."""
     return all(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in compat.tree_leaves(result))
 
 
+@calls_foreign_code
 def _run_cheaply(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Neither copies nor multiplies by a matrix of zeros, which may be a head."""
+    """Makes the model's call, but neither copies nor multiplies by a matrix of zeros, which may be a whole head."""
     if name in _CASTS and not any(args[0].stride()):
         return func(args[0].new_zeros(()), *args[1:], **kwargs).expand(args[0].shape)
     if name not in _PRODUCTS:

@@ -16,13 +16,16 @@ from strategies.modules.stack import ModelStructure
 from strategies.parameters.aliases import find_aliases
 from strategies.parameters.placements import Slot, named_slots
 from strategies.pipeline.balance import Segment, choose_edges
-from strategies.pipeline.chunk_modules import ChunkModules
-from strategies.pipeline.probe import Collected, ProbeResult, find_pipeline_modules, probe_model, try_chunks
+from strategies.pipeline.chunk_modules import ChunkModules, CollectedOutputs
+from strategies.pipeline.probe import ProbeResult, find_pipeline_modules, probe_model, try_chunks
 from strategies.pipeline.schedule.jobs import Program, ScheduleError, chunk_ranks
 from strategies.pipeline.schedule.program import build_program
 from strategies.pipeline.schedule.verifier import verify_alike
 from strategies.refusal import Refusal
 from strategies.strategy import Chunk, SplitModel, Strategy
+from strategies.trials.harness import run_trial
+
+Trial = Callable[[], AbstractContextManager[Callable[[], Any]]]
 
 
 class PipelineParallel(Strategy):
@@ -32,14 +35,14 @@ class PipelineParallel(Strategy):
         self,
         structure: ModelStructure,
         degree: int,
-        trial: Callable[[], AbstractContextManager[Callable[[], Any]]],
+        trial: Trial,
         *,
         schedule: str,
         chunks_per_stage: int,
         layer_counts: Sequence[int] | None,
         min_last: int,
         num_micro_batches: int,
-        collected: Collected = dict,
+        collected: CollectedOutputs = dict,
         may_halve: bool = False,
         max_bytes: float = math.inf,
     ) -> None:
@@ -62,18 +65,18 @@ class PipelineParallel(Strategy):
         self.chunk_modules: list[ChunkModules] = []
         self._programs: dict[tuple[int, frozenset[tuple[int, int]]], Program] = {}
         self._topology: Topology | None = None
-        try:
-            _refuse_what_cannot_be_cut(structure)
-            with trial() as forward:
-                self.probed, outputs = probe_model(structure, forward, collected)
-                self._refuse_counts(len(self.probed.pipeline_modules.layers))
-                self.edges = self._choose_edges()
-                try_chunks(self.model, self.probed, self.edges, forward, outputs)
-        except Exception as error:  # the model's own code may raise anything
-            cause = error if isinstance(error, Refusal) else f"a trial forward through its chunks failed with {error!r}"
-            self.problems.append(
-                f"{type(structure.core).__name__} cannot be cut into {self.num_chunks} pipeline chunks: {cause}."
-            )
+        failure = run_trial(lambda: self._probe(structure, trial, collected))
+        if failure is not None:
+            name = type(structure.core).__name__
+            self.problems.append(f"{name} cannot be cut into {self.num_chunks} pipeline chunks: {failure.reason}.")
+
+    def _probe(self, structure: ModelStructure, trial: Trial, collected: CollectedOutputs) -> None:
+        _refuse_what_cannot_be_cut(structure)
+        with trial() as forward:
+            self.probed, outputs = probe_model(structure, forward, collected)
+            self._refuse_counts(len(self.probed.pipeline_modules.layers))
+            self.edges = self._choose_edges()
+            try_chunks(self.model, self.probed, self.edges, forward, outputs)
 
     def apply(self, split: SplitModel) -> None:
         placements = split.placements
@@ -92,6 +95,8 @@ class PipelineParallel(Strategy):
             own = [p for p in placements if p in needed]
             stage = self.stage_of[modules.chunk]
             split.chunks.append(Chunk(layers, own, stage, modules.without_foreign_weights))
+
+        # Stages talk where chunks follow each other, over skip connections, and to sum a tied weight's gradient.
         pairs = [(chunk.stage, following.stage) for chunk, following in itertools.pairwise(split.chunks)]
         pairs += [(self.stage_of[source], self.stage_of[target]) for source, target in self.probed.loss_pattern.skips]
         stages = [(chunk.stage, set(chunk.placements)) for chunk in split.chunks]
@@ -99,7 +104,7 @@ class PipelineParallel(Strategy):
             holders = sorted({stage for stage, needed in stages if placement in needed}) or [self.stage_of[0]]
             placement.holders[self.axis] = tuple(holders)
             pairs += itertools.combinations(holders, 2)
-            # Buffers stay: the model may read one outside its window, and they are small.
+            # Buffers stay: the model may read one outside its chunk, and they are small.
             if placement.is_parameter and not placements.is_held(placement):
                 placement.replace(torch.empty_like(placement.tensor, device="meta"))
         self._topology.pipeline.connect(pairs, self._topology.device)
@@ -117,6 +122,7 @@ class PipelineParallel(Strategy):
             return self._programs[key]
         program = build_program(self.schedule, self.degree, num_micro_batches, self.num_chunks // self.degree, skips)
         if (topology := self._topology) is not None:
+            # A plug-in's schedule could differ by rank. Only if the checksums do are the programs themselves sent.
             text = repr([[tuple(job) for job in jobs] for jobs in program])
             if len(set(topology.cpu_world.all_gather_object(zlib.crc32(text.encode())))) > 1:
                 verify_alike(topology.cpu_world.all_gather_object(program))
@@ -168,25 +174,27 @@ class PipelineParallel(Strategy):
 
     def _choose_edges(self) -> list[float]:
         """The place at which each chunk begins. Root weights count with the layer that follows them."""
-        found = self.probed
+        probed = self.probed
         layers = self.probed.pipeline_modules.layers
         if self.layer_counts is not None:
             return [0, *itertools.accumulate(self.layer_counts[:-1])]
         slots: dict[float, list[Slot]] = {len(layers): []}
         for place, layer in enumerate(layers):
             slots[place] = [slot for _, slot in named_slots(layer)]
-            if self.may_halve and place in found.first_halves:
-                first = [slot for part in found.first_halves[place] for _, slot in named_slots(part)]
-                slots[place], slots[place + 0.5] = first, [slot for slot in slots[place] if slot not in first]
-        for slot, places in (found.unused_positions | found.positions).items():
-            for at in places if slot in found.positions or len(places) == 1 else ():
-                slots[int(at)].append(slot)
-        pieces = [Segment(at, weights_cost(each), sum(map(_state_bytes, each))) for at, each in sorted(slots.items())]
-        edges = choose_edges(pieces, self.stage_of, self.min_last, self.max_bytes)
+            if self.may_halve and place in probed.first_halves:
+                first = [slot for part in probed.first_halves[place] for _, slot in named_slots(part)]
+                slots[place + 0.5] = [slot for slot in slots[place] if slot not in first]
+                slots[place] = first
+        for slot, places in (probed.unused_positions | probed.positions).items():
+            if slot in probed.positions or len(places) == 1:
+                for at in places:
+                    slots[int(at)].append(slot)
+        segments = [Segment(at, weights_cost(each), sum(map(_state_bytes, each))) for at, each in sorted(slots.items())]
+        edges = choose_edges(segments, self.stage_of, self.min_last, self.max_bytes)
         for chunk, edge in enumerate(edges):  # two chunks of one stage gain nothing from a cut within a layer
             if edge % 1 and self.stage_of[chunk] == self.stage_of[chunk - 1] and edges[chunk - 1] < int(edge):
                 edges[chunk] = int(edge)
-        found.cut_within(self.model, [int(edge) for edge in edges if edge % 1])
+        probed.cut_within(self.model, [int(edge) for edge in edges if edge % 1])
         return edges
 
     def _refuse_counts(self, num_layers: int) -> None:
@@ -209,6 +217,7 @@ def _state_bytes(slot: Slot) -> int:
 def _refuse_what_cannot_be_cut(structure: ModelStructure) -> None:
     if not structure.stacks:
         raise Refusal("it has no stack of layers (an nn.ModuleList of a class that `_no_split_modules` names)")
+    # Each layer, and the rest of the model, must have memory of its own.
     memory = {id(alias): id(group[0]) for group in find_aliases(structure.model.parameters()) for alias in group}
     owners = [{id(p) for p in layer.parameters()} for layer in structure.layers]
     in_layers = {slot for layer in structure.layers for _, slot in named_slots(layer)}

@@ -1,7 +1,8 @@
-"""Weights that are not sharded as the model's others are: whole ones, and experts, which have a mesh of their own.
+"""Shows the optimizer one kind of DTensor, although some weights are not sharded as the model's others are.
 
-Between steps they pass as DTensors on the model's mesh, over the same memory. A fused optimizer takes no mixture of
-tensors, and `Trainer` would group and clip the weights of each mesh apart, so that its results followed the layout.
+Those are weights that stay whole, and experts, which have a mesh of their own. Between steps, or *at rest*, they are
+wrapped as DTensors on the model's mesh, over the same memory. A fused optimizer takes no mixture of tensors, and
+`Trainer` would group and clip the weights of each mesh apart, so that its results would depend on the layout.
 """
 
 import functools
@@ -19,7 +20,7 @@ Wrap = Callable[[Part, Topology, Reduction], DataParallel]
 
 
 def resting_on(topology: Topology, policy: type[DataParallel]) -> Wrap:
-    """`policy`, for a model that is sharded on `topology`."""
+    """`policy`, with weights that rest on the mesh of a model that is sharded on `topology`."""
     return functools.partial(type(policy.__name__, (_AtRest, policy), {}), mesh=sharding_mesh(topology))
 
 
@@ -45,7 +46,7 @@ class _AtRest(DataParallel):
 
     def before_forward(self) -> None:
         for slot, working in self._working.items():
-            if slot.get() is self._at_rest[working]:  # and not gathered still
+            if slot.get() is self._at_rest[working]:  # or else it is still gathered
                 slot.set(working)
         super().before_forward()
 

@@ -1,4 +1,4 @@
-"""What data parallelism wraps, and what it is told. It knows nothing of pipelines."""
+"""The interface of a data-parallel policy, and the part of a model that one wraps. It knows nothing of pipelines."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from strategies.mesh.topology import Topology
+from strategies.modules.patches import Patches
 from strategies.parameters.placements import Slot
 
 SHARD_AXES = ("sharding", "context")
@@ -37,6 +38,7 @@ class Part(nn.Module):
     `left_out` are weights within the layers that other parts hold. `stacks` divides the layers by the list that
     they are in, each with the module that loops over it, where that loop runs no other part's layers.
     `gather_dtypes` has the layers that may be gathered in another dtype than their weights'.
+    `patches` takes the hooks that a policy sets on the model.
     """
 
     def __init__(
@@ -45,12 +47,13 @@ class Part(nn.Module):
         left_out: Collection[Slot] = (),
         stacks: Sequence[tuple[nn.Module | None, list[nn.Module]]] = (),
         gather_dtypes: Mapping[nn.Module, torch.dtype] | None = None,
+        patches: Patches | None = None,
     ) -> None:
         super().__init__()
+        self.patches = Patches() if patches is None else patches
         self.gather_dtypes = gather_dtypes or {}
         self.layers = [member for member in members if isinstance(member, nn.Module)]
         self.root_slots = [member for member in members if isinstance(member, Slot)]
-        self.loose = self.root_slots  # its released name
         self.left_out = left_out
         self.stacks = stacks or [(None, self.layers)]
         for index, member in enumerate(members):
@@ -61,7 +64,7 @@ class Part(nn.Module):
             self.add_module(str(index), member)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        """Its own, which those that are left out are not."""
+        """All but those in `left_out`."""
         others = {slot.get() for slot in self.left_out}
         return (each for each in super().named_parameters(*args, **kwargs) if each[1] not in others)
 

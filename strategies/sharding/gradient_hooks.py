@@ -1,4 +1,4 @@
-"""Shows the hooks on a parameter what one process would: the whole gradient of each micro-batch.
+"""Runs a user's gradient hooks on what they would see in one process: the whole gradient of each micro-batch.
 
 Between steps a user's hooks are on the tensor that the model holds, since whatever replaces a parameter hands them on.
 During a step one hook of ours takes their place. It joins the ranks' parts, runs theirs, and keeps this rank's part.
@@ -15,6 +15,7 @@ from strategies import compat
 from strategies.parameters.placements import Placement, cut_pieces, placeholder
 from strategies.refusal import refuse
 from strategies.strategy import SplitModel
+from strategies.trials.harness import calls_foreign_code, run_trial
 
 Hook = Callable[[Tensor], Tensor]
 
@@ -30,7 +31,7 @@ class WholeGradientHooks:
         self._tried: set[tuple[Placement, tuple[object, ...]]] = set()
 
     def begin_step(self) -> None:
-        """Before data parallelism adds hooks of its own."""
+        """Must run before data parallelism adds hooks of its own."""
         self.finish_step()
         if self.topology.layout.is_plain:
             return
@@ -57,7 +58,7 @@ class WholeGradientHooks:
             compat.set_gradient_hooks(*self._set_aside.popitem())
 
     def _axes_of(self, placement: Placement) -> list[str]:
-        """Along which ranks have different parts or terms of one micro-batch's gradient."""
+        """The axes along which ranks have different parts or terms of one micro-batch's gradient."""
         if placement.unit is not None:  # its hooks are linear, so terms need no joining
             return list(placement.splits)
         axes = {*placement.splits, *placement.partial_over, *placement.averaged_over, *self._sharing}
@@ -65,8 +66,10 @@ class WholeGradientHooks:
 
     def _run_on_whole(self, placement: Placement, run: Hook, gradient: Tensor | None) -> Tensor | None:
         axes = self._axes_of(placement)
-        if gradient is None or not axes:
-            return None if gradient is None else run(gradient)
+        if gradient is None:
+            return None
+        if not axes:
+            return run(gradient)
         groups = {axis: self.placements.topology_of(placement).axis[axis] for axis in axes}
         pieces = cut_pieces(placement.shape, placement.splits.values(), 0, 1)
         has_terms = not placement.partial_over.isdisjoint(placement.splits)
@@ -108,28 +111,30 @@ class WholeGradientHooks:
             )
         return problems
 
-    @torch.no_grad()
     def _suits_terms(self, placement: Placement, run: Hook, is_repeated: bool) -> bool:
+        """A hook that raises on a stand-in doesn't, such as one that looks up the parameter's optimizer."""
+        trial = functools.partial(self._terms_add_up, placement, run, is_repeated)
+        return bool(run_trial(trial, self.topology.device, has_gradients=False))
+
+    def _terms_add_up(self, placement: Placement, run: Hook, is_repeated: bool) -> bool:
         """Whether the results for two terms add up to one process's. `is_repeated`: it runs after each is added."""
-        device = self.topology.device
         dtype = placement.tensor.dtype
-        generator = torch.Generator(device).manual_seed(0)
 
         def made_up() -> Tensor:  # of many magnitudes, to cross any threshold
-            noise = torch.empty(placement.shape, device=device).uniform_(-9, 9, generator=generator)
-            return noise.exp_().mul_(torch.empty_like(noise).uniform_(-1, 1, generator=generator)).to(dtype)
+            magnitudes = torch.empty(placement.shape, device=self.topology.device).uniform_(-9, 9).exp_()
+            return magnitudes.mul_(torch.empty_like(magnitudes).uniform_(-1, 1)).to(dtype)
 
-        first, second = made_up(), made_up()
-        try:
-            terms = run(first.clone()), run(second.clone())
-            whole = run((terms[0] if is_repeated else first) + second)
-        except Exception:  # such as a look-up of the parameter's optimizer
-            return False
+        first = made_up()
+        second = made_up()
+        terms = run(first.clone()), run(second.clone())
+        whole = run((terms[0] if is_repeated else first) + second)
         rounding = 8 * torch.finfo(dtype).eps * (terms[0].abs() + terms[1].abs()) + torch.finfo(dtype).tiny
         return bool(((terms[0] + terms[1] - whole).abs() <= rounding).all())
 
 
+@calls_foreign_code
 def _run_hooks(before: dict, after: dict, gradient: Tensor) -> Tensor:
+    """`before` are from `register_hook`, and `after` from `register_post_accumulate_grad_hook`."""
     for hook in list(before.values()):
         result = hook(gradient)
         gradient = gradient if result is None else result

@@ -14,10 +14,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from strategies import compat
+from strategies.modules.layer_hooks import Party, before_layer
 from strategies.sharding.base import Part
 
+_WHY = "a skipped layer still joins its collectives"
 
-class Pass:
+
+class _LayerCursor:
     """A position in a run through `layers`. `skip` does a layer's communication without its computing."""
 
     def __init__(self, layers: Sequence[nn.Module], skip: Callable[[nn.Module], None]) -> None:
@@ -50,25 +53,25 @@ class Pass:
 
 
 class LayerOrder:
-    """Of one part whose layers are FSDP2 units. `while_gathered` is told of a layer that is gathered and not run."""
+    """For one part whose layers are FSDP2 units. `while_gathered` is called for a skipped layer, as it is gathered."""
 
     def __init__(self, part: Part, while_gathered: Callable[[nn.Module], None]) -> None:
         self._while_gathered = while_gathered
         self._following = dict(itertools.pairwise(part.layers))
-        self._prefetches: dict[nn.Module, bool] = {}  # what each layer was last told
+        self._prefetches: dict[nn.Module, bool] = {}  # whether each layer is set to prefetch the next
         # Forward goes by stack, since generation runs an encoder once and its decoder many times.
-        self._forward: dict[nn.Module, Pass] = {}
-        self._running: Pass | None = None
-        self._backward = Pass(part.layers[::-1], compat.run_fsdp_backward)
-        self._unreduced: nn.Module | None = None  # the layer that backward is in
+        self._forward: dict[nn.Module, _LayerCursor] = {}
+        self._running: _LayerCursor | None = None
+        self._backward = _LayerCursor(part.layers[::-1], compat.run_fsdp_backward)
+        self._open_layer: nn.Module | None = None  # the layer that backward is in, whose gradients are not reduced yet
         for owner, layers in part.stacks:
-            forward = Pass(layers, self._skip_forward)
+            forward = _LayerCursor(layers, self._skip_forward)
             self._forward |= dict.fromkeys(layers, forward)
             if owner is not None:
-                owner.register_forward_pre_hook(functools.partial(self._switch_to, forward))
-                owner.register_forward_hook(functools.partial(self._switch_to, None))
+                part.patches.keep(owner.register_forward_pre_hook(functools.partial(self._switch_to, forward)), _WHY)
+                part.patches.keep(owner.register_forward_hook(functools.partial(self._switch_to, None)), _WHY)
         for layer in part.layers:
-            layer.register_forward_pre_hook(self._before_forward, prepend=True)
+            part.patches.keep(before_layer(layer, Party.SHARDING_ORDER, self._before_forward), _WHY)
             compat.before_fsdp_pre_backward(layer, functools.partial(self._before_backward, layer))
             compat.before_fsdp_post_backward(layer, functools.partial(self._note_reduced, layer))
 
@@ -76,10 +79,10 @@ class LayerOrder:
         """Forget a pass that an error broke off."""
         for each in filter(None, (self._running, self._backward)):
             each.reset()
-        self._running = self._unreduced = None
+        self._running = self._open_layer = None
 
     def watch_backward(self, output: Tensor) -> Tensor:
-        """What is left of the pass comes before FSDP2's own end of it, which reduces the root weights."""
+        """Queues the skipped layers' collectives ahead of FSDP2's final callback, which reduces the root weights."""
         if not (self._forward and output.requires_grad):
             return output
         self._switch_to(None)
@@ -87,7 +90,7 @@ class LayerOrder:
         output.register_hook(lambda _: compat.after_this_backward(self._finish_backward))
         return output
 
-    def _switch_to(self, forward: Pass | None, *_: Any) -> None:
+    def _switch_to(self, forward: _LayerCursor | None, *_: Any) -> None:
         if forward is not self._running and not compat.is_in_backward():
             if self._running is not None:
                 self._running.finish()
@@ -98,7 +101,7 @@ class LayerOrder:
         if not is_recomputed:
             self._switch_to(self._forward[layer])
             self._forward[layer].visit(layer)
-        elif self._unreduced is None and self._backward.is_ahead(layer):  # reentrant checkpointing gathers here first
+        elif self._open_layer is None and self._backward.is_ahead(layer):  # reentrant checkpointing gathers here first
             self._before_backward(layer)
         self._prefetch_after(layer, not is_recomputed)
 
@@ -113,22 +116,22 @@ class LayerOrder:
             layer.set_modules_to_forward_prefetch([following] if is_wanted and following is not None else [])
 
     def _before_backward(self, layer: nn.Module) -> None:
-        if layer is not self._unreduced:  # it is told once for each output
+        if layer is not self._open_layer:  # this hook runs once for each of a layer's outputs
             self._reduce_open_layer()
             self._backward.visit(layer)
-            self._unreduced = layer
+            self._open_layer = layer
 
     def _finish_backward(self) -> None:
         self._reduce_open_layer()
         self._backward.finish()
 
     def _reduce_open_layer(self) -> None:
-        """FSDP2 learns that a layer's backward is over from its inputs' gradient. Where none is needed, it is late."""
-        layer = self._unreduced
-        self._unreduced = None
+        """FSDP2 learns that a layer's backward is over from its inputs' gradient. Without one, we tell it."""
+        layer = self._open_layer
+        self._open_layer = None
         if layer is not None:
             compat.run_fsdp_post_backward(layer)
 
     def _note_reduced(self, layer: nn.Module) -> None:
-        if layer is self._unreduced:
-            self._unreduced = None
+        if layer is self._open_layer:
+            self._open_layer = None

@@ -1,4 +1,4 @@
-"""Divides a chunk's weights among parts.
+"""Groups a chunk's weights into the parts that data parallelism wraps, each of which holds FSDP2 units.
 
 FSDP2 gathers and reduces a unit through flat buffers, so its weights must be of one kind. A layer's unit keeps the
 kind that it has most of. Its other weights join the root weights, which get one part for each kind. A unit that
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure
 from strategies.parameters.placements import Placement, Slot, named_slots
 from strategies.sharding.base import Part
@@ -26,14 +27,18 @@ def trainable_dtype(placement: Placement) -> Hashable:
 
 
 def divide(
-    placements: list[Placement], structure: ModelStructure, kind_of: Kind | None, autocast: Autocast | None = None
+    placements: list[Placement],
+    structure: ModelStructure,
+    kind_of: Kind | None,
+    patches: Patches,
+    autocast: Autocast | None = None,
 ) -> list[Part]:
     """The part with the layers is the last. Without `kind_of` it is the only one."""
     layer_of = {slot: layer for layer in structure.layers for _, slot in named_slots(layer)}
     home: dict[Placement, nn.Module | None] = {}  # its layer, or None for a root weight
     for placement in placements:
         layer, *others = {layer_of.get(slot) for slot in placement.slots}
-        home[placement] = None if others else layer
+        home[placement] = None if others else layer  # a weight that layers share is a root weight
     dtypes = _gather_cast(home, autocast) if kind_of and autocast else {}
     groups = _group(home, structure, kind_of) if kind_of else [placements]
     parts = []
@@ -41,16 +46,20 @@ def divide(
         has_layers = group is groups[-1]
         members: list[nn.Module | Slot] = []
         for placement in group:
-            members += [layer] if has_layers and (layer := home[placement]) is not None else placement.slots
+            layer = home[placement]
+            members += [layer] if has_layers and layer is not None else placement.slots
         members = list(dict.fromkeys(members))
         held = {slot for placement in group for slot in placement.slots}
         left_out = {slot for slot, layer in layer_of.items() if slot not in held and layer in members}
-        parts.append(Part(members, left_out, _stacks_of(members, structure), dtypes))
+        parts.append(Part(members, left_out, _stacks_of(members, structure), dtypes, patches))
     return parts
 
 
 def _gather_cast(home: dict[Placement, nn.Module | None], autocast: Autocast) -> dict[nn.Module, torch.dtype]:
-    """The layers to gather in 16 bits. None, if what they give up would take more memory than one of them saves."""
+    """The layers to gather in 16 bits. Their weights that must keep their dtype become root weights in `home`.
+
+    Root weights stay gathered. So no layer is cast if those would take more memory than casting one layer saves.
+    """
     wide = [p for p, layer in home.items() if layer is not None and p.tensor.dtype != autocast.dtype]
     saved: Counter[Any] = Counter()
     staying = []

@@ -4,16 +4,17 @@ Gradients accumulate in flat buckets. In the step's last backward, each bucket i
 as soon as it is full, beside the rest of that backward. Nothing else is sent.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from strategies.mesh.collectives import Pending
 from strategies.mesh.topology import Topology
+from strategies.modules.patches import Patches
 from strategies.registry import register
 from strategies.sharding.base import DataParallel, DeferredGradient, Part, Reduction
 
@@ -26,11 +27,12 @@ class _Bucket:
     dtype: torch.dtype
     offsets: dict[Tensor, int] = field(default_factory=dict)  # of each parameter's gradient
     num_elements: int = 0
-    awaited: set[Tensor] = field(default_factory=set)
+    awaited: set[Tensor] = field(default_factory=set)  # parameters whose last gradient has not come yet
 
     def add(self, parameter: Tensor) -> None:
         alignment = ALIGNMENT_BYTES // self.dtype.itemsize
-        offset = self.offsets[parameter] = -(-self.num_elements // alignment) * alignment
+        offset = math.ceil(self.num_elements / alignment) * alignment
+        self.offsets[parameter] = offset
         self.num_elements = offset + parameter.numel()
 
     def allocate(self) -> None:
@@ -42,7 +44,7 @@ class _Bucket:
 
 
 def _set_gradient(parameter: Tensor, gradient: Tensor) -> None:
-    parameter.grad = None
+    parameter.grad = None  # `grad_dtype` cannot change while there is a gradient of another
     parameter.grad_dtype = gradient.dtype  # type: ignore[attr-defined]
     parameter.grad = gradient
 
@@ -55,7 +57,7 @@ class Replicated(DataParallel):
         self._unsent: deque[_Bucket] = deque()
         self._in_flight: deque[Pending] = deque()
         self._bucket_of: dict[Tensor, _Bucket] = {}
-        self._hooks: list[RemovableHandle] = []
+        self._step_hooks = Patches()
         self._reached: set[Tensor] = set()
         self._is_last = False
 
@@ -66,16 +68,17 @@ class Replicated(DataParallel):
         # Backward meets the parameters roughly last to first.
         for parameter in reversed([p for p in self._parameters if p.requires_grad]):
             dtype = self.reduction.dtype or parameter.dtype
-            if is_alone and dtype == parameter.dtype:
+            if is_alone and dtype == parameter.dtype:  # nothing to reduce, and no wider sum to keep
                 continue
             bucket = self._unsent[-1] if self._unsent else None
             num_bytes = (bucket.num_elements + parameter.numel()) * dtype.itemsize if bucket else 0
             if bucket is None or bucket.dtype != dtype or num_bytes > self.reduction.bucket_bytes:
                 self._unsent.append(bucket := _Bucket(dtype))
             bucket.add(parameter)
-            self._bucket_of[parameter] = bucket
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
+            hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+            self._step_hooks.keep(hook, "a full bucket is all-reduced at once")
         for bucket in self._unsent:
+            self._bucket_of |= dict.fromkeys(bucket.offsets, bucket)
             bucket.allocate()
 
     def holds(self, weight: Tensor) -> bool:
@@ -95,8 +98,7 @@ class Replicated(DataParallel):
             self._send_next()
         while self._in_flight:
             self._in_flight.popleft().wait()
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._step_hooks.undo()
         for parameter in self._parameters:
             if parameter.grad is None:
                 continue

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from strategies import compat
 from strategies.mesh.collectives import GlooGroup, Group
 from strategies.mesh.topology import Topology
+from strategies.modules.layer_hooks import Party, before_layer
 from strategies.parameters.placements import Slot, named_slots
 from strategies.registry import register
 from strategies.sharding.base import SHARD_AXES, DataParallel, DeferredGradient, Part, Reduction, sharding_mesh
@@ -24,7 +25,7 @@ from strategies.sharding.order import LayerOrder
 
 
 class _Collective:
-    """Lends FSDP2 one of our collectives."""
+    """Wraps one of our collectives in the interface of FSDP2's custom ones."""
 
     def __init__(self, start: Any) -> None:
         self.start = start
@@ -38,8 +39,8 @@ class _Collective:
 
 class Sharded(DataParallel):
     shards_parameters = True
-    reduces_each_micro_batch: bool
-    gathers_for_each_use: bool
+    reduces_each_micro_batch: bool  # or else full gradients accumulate until the step's last
+    gathers_for_each_use: bool  # or else full weights stay until the step ends
 
     def __init__(self, part: Part, topology: Topology, reduction: Reduction) -> None:
         super().__init__(part, topology, reduction)
@@ -60,18 +61,18 @@ class Sharded(DataParallel):
             self._slots[layer] = [slot for slot in slots if slot not in outside_layers]
             ignored: Any = {slot.get() for slot in slots if slot in outside_layers}
             policy = uncast
-            if dtype := part.gather_dtypes.get(layer):
+            if dtype := part.gather_dtypes.get(layer):  # gathered in 16 bits, and by default still reduced in fp32
                 policy = MixedPrecisionPolicy(dtype, reduction.dtype or torch.float32, cast_forward_inputs=False)
             make_layer(layer, ignored_params=ignored, mp_policy=policy)
         make_unit(part, reshard_after_forward=False, mp_policy=uncast)
         self._shards = {slot: slot.get() for slots in self._slots.values() for slot in slots}
-        for slot, shard in self._shards.items():
+        for slot, shard in self._shards.items():  # FSDP2's new parameters lack the user's hooks
             compat.set_gradient_hooks(shard, hooks[slot])
         self._gathered: dict[nn.Module, tuple[list[Tensor], list[Tensor]]] = {}  # full parameters, and their shards
         self._unit_of: dict[int, nn.Module] = {}  # by the id of a trained full parameter
         self._full_tensors: dict[nn.Module, list[Tensor]] = defaultdict(list)  # by unit
         self._reached: dict[int, Tensor] = {}  # shards by id, since a tensor's hash is a Python call
-        self._policy: tuple[bool, bool] | None = None  # as the units were last told
+        self._policy: tuple[bool, bool] | None = None  # the arguments that the units' flags were last set for
         self._reduces = self._has_unreduced = self._has_run = False
         self._configure_units(topology.along(SHARD_AXES))
         self._order = LayerOrder(part, self._watch_unsharded_parameters)
@@ -79,6 +80,7 @@ class Sharded(DataParallel):
     def _configure_units(self, group: Group) -> None:
         layers = self.part.layers
         for index, unit in enumerate(self._units):
+            # Gradients are summed and never averaged, since the loss is already divided by the global count.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             compat.before_fsdp_post_backward(unit, functools.partial(self._fill_gradients, unit))
@@ -89,7 +91,9 @@ class Sharded(DataParallel):
             # `LayerOrder` sets the forward prefetch.
             if layers:
                 unit.set_modules_to_backward_prefetch([self._units[index - 1]])
-            unit.register_forward_pre_hook(self._watch_unsharded_parameters)
+            # After FSDP2's own hook, which has gathered the parameters by then.
+            hook = before_layer(unit, Party.FSDP2, self._watch_unsharded_parameters)
+            self.part.patches.keep(hook, "gathered parameters get their gradient's dtype and hooks")
 
     def begin_step(self) -> None:
         self._reached = {}
@@ -100,11 +104,12 @@ class Sharded(DataParallel):
 
     def before_forward(self) -> None:
         self._order.reset()
-        self.part(lambda: None)
+        self.part(lambda: None)  # FSDP2's hooks gather the root weights
         self._has_run = True
 
     def before_backward(self, output: Tensor, *, is_complete: bool, is_last: bool) -> Tensor:
         self._set_policy(is_complete, is_last and is_complete)
+        # As the root unit's output, it gets the hook with which FSDP2 begins a backward pass.
         return self._order.watch_backward(self.part(output.clone))
 
     def run_deferred(self, gradients: Sequence[DeferredGradient], *, is_last: bool) -> None:

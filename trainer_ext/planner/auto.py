@@ -40,6 +40,7 @@ _TRIALS = {
     "expert": ("expert_parallel_degree", Layout(data=2, expert=2)),
     "pipeline": ("pipeline_parallel_degree", Layout(pipeline=2)),
 }
+_BY_HAND = "To choose by hand, leave auto_parallel out and set the degrees."
 
 
 def choose_layout(trainer: Trainer, inputs: Mapping[str, Any], styles: Mapping[str, str] | None) -> None:
@@ -56,16 +57,22 @@ def choose_layout(trainer: Trainer, inputs: Mapping[str, Any], styles: Mapping[s
         raise Refusal("auto_parallel=True plans for a model. Pass `model` or `model_init` to the trainer.")
     device = calibrate(args.device, AUTOCAST.get(args.mixed_precision))
 
-    outcome: tuple[dict[str, Any], str] | str | None = None
+    # Rank 0 chooses. Whatever it raises must reach the other ranks, which wait for its choice.
+    outcome: tuple[dict[str, Any], str] | Exception | None = None
+    bug = None
     if world.rank == 0:
         try:
             outcome = _Chooser(trainer, model, inputs, styles, device).choose()
-        except Exception as error:  # the other ranks are waiting
-            outcome = str(error) if isinstance(error, Refusal) else f"The planner failed with {error!r}."
+        except Refusal as refusal:
+            outcome = Refusal(f"{refusal} {_BY_HAND}")
+        except Exception as error:
+            bug = error
+            outcome = RuntimeError(f"The planner failed on rank 0 with {error!r}. {_BY_HAND}")
     outcome = world.broadcast_object(outcome, 0)
     rng_states.restore(args.device)
-    if not isinstance(outcome, tuple):
-        raise Refusal(f"{outcome} To choose by hand, leave auto_parallel out and set the degrees.")
+    if isinstance(outcome, Exception):
+        raise bug or outcome
+    assert outcome is not None
     settings, reason = outcome
     # With the choice in them, the arguments are plain ones. Planning again would multiply the accumulation again.
     vars(args).update(settings, auto_parallel=False, gradient_checkpointing=settings["activation_checkpointing"])

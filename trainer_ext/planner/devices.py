@@ -1,7 +1,8 @@
 """Figures for common devices. docs/planner.md gives the source of each, and says which are assumed."""
 
 import dataclasses
-import os
+
+import psutil
 
 from strategies.costs import Device, Link
 
@@ -60,7 +61,7 @@ def adjusted(device: Device, memory_gb: float | None, ranks_per_node: int | None
 
 def host_memory() -> int:
     """The machine's, or less where a container is limited."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    total = psutil.virtual_memory().total
     try:
         with open("/sys/fs/cgroup/memory.max") as file:
             return min(total, int(file.read()))

@@ -13,6 +13,7 @@ from strategies.costs import Device
 from strategies.mesh.layout import Layout
 from strategies.ops.quantized import KINDS
 from strategies.refusal import refuse
+from strategies.trials.harness import run_trial
 from trainer_ext.config.options import PLANNED, ParallelOptions
 from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
@@ -151,13 +152,13 @@ def _read_given(given: dict[str, Any], world_size: int) -> dict[str, Any]:
 def _problem_with(axis: str, profile: Profile) -> str | None:
     """The trainer's own trial, on a small model of the same family."""
     layout = dataclasses.replace(Layout(), **{axis: 2})  # type: ignore[arg-type]
-    try:
-        with torch.random.fork_rng(devices=[]):
-            small = build(shrink(profile.config, num_layers=2, vocab_size=64))  # type: ignore[arg-type]
+
+    def plan_small_model() -> None:
+        small = build(shrink(profile.config, num_layers=2, vocab_size=64))  # type: ignore[arg-type]
         plan_model(small, ParallelOptions(virtual_pp_degree=1), layout, may_refuse=lambda _: True)
-    except Exception as error:  # the model's own code
-        return first_sentence(error)
-    return None
+
+    failure = run_trial(plan_small_model)
+    return None if failure is None else first_sentence(failure.reason)
 
 
 def _measure_here(precision: str | None) -> Device:

@@ -23,6 +23,7 @@ from strategies.parameters.placements import Slot, named_slots
 from strategies.pipeline.balance import Segment, choose_edges, layer_ranges
 from strategies.refusal import Refusal, refuse
 from strategies.tensor.plan import TensorPlan
+from strategies.trials.harness import run_trial
 from trainer_ext.model.planning.tensor_plan import plan_chooser
 from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.planner.choice import Choice
@@ -112,18 +113,14 @@ class Profile:
         self._sort_weights(structure)
         for name in ("_plan", "_trace", "_layer", "_ends", "_cut", "_chunk", "_chunks"):
             setattr(self, name, functools.cache(getattr(self, name)))
-        try:
-            if not self.stack:
-                raise Refusal("it has no stack of layers")
-            if getattr(self.core, "main_input_name", "input_ids") not in ("input_ids", "input_features"):
-                raise Refusal("its input is not text or speech")
-            self._trace_kinds()
-        except Exception as error:  # the model's own code, which may need real values
-            self.is_traced = False
-            reason = f"the activations of {type(self.core).__name__} cannot be traced ({first_sentence(error)})"
-            self.limits = dict.fromkeys(("tensor", "sequence", "context", "expert", "pipeline"), reason)
-        else:
+        failure = run_trial(self._trace_kinds)  # the model's own code may need real values
+        if failure is None:
             self._find_tensor_limits()
+        else:
+            self.is_traced = False
+            cause = first_sentence(failure.reason)
+            reason = f"the activations of {type(self.core).__name__} cannot be traced ({cause})"
+            self.limits = dict.fromkeys(("tensor", "sequence", "context", "expert", "pipeline"), reason)
 
     @property
     def is_half(self) -> bool:
@@ -150,6 +147,10 @@ class Profile:
         return tuple(self._chunk(share, each, index == 0, index == len(stages) - 1) for index, each in enumerate(kinds))
 
     def _trace_kinds(self) -> None:
+        if not self.stack:
+            raise Refusal("it has no stack of layers")
+        if getattr(self.core, "main_input_name", "input_ids") not in ("input_ids", "input_features"):
+            raise Refusal("its input is not text or speech")
         if len(self._stacks) > 1:
             reason = "the planner prices an encoder-decoder on whole rows only"
             self.limits |= dict.fromkeys(("sequence", "context"), reason)
@@ -160,7 +161,9 @@ class Profile:
 
     def _sort_weights(self, structure: ModelStructure) -> None:
         """Root weights that are registered before the last layer are the first end's, and so are the towers."""
-        in_layers, ends = {slot for _, slot in named_slots(self.stack)}, ([], [])  # type: ignore[var-annotated]
+        self._first: list[Slot] = []
+        self._last: list[Slot] = []
+        in_layers = {slot for _, slot in named_slots(self.stack)}
         in_last_layer = {slot for _, slot in named_slots(self.stack[-1:])}
         is_past = False
         for_media = set()
@@ -169,11 +172,14 @@ class Profile:
         for _, slot in named_slots(self.model):
             is_past |= slot in in_last_layer
             if slot not in in_layers and isinstance(slot.get(), nn.Parameter):
-                ends[is_past and (slot.module not in for_media or structure.base is self.core)].append(slot)
-        self._first: list[Slot] = ends[0]
-        self._last: list[Slot] = ends[1]
+                is_tower = slot.module in for_media and structure.base is not self.core
+                end = self._last if is_past and not is_tower else self._first
+                end.append(slot)
+
         # A layer's kind is the index of the first layer like it.
-        self._kinds, self._needs_gradient, seen = [], [], {}  # type: ignore[var-annotated]
+        self._kinds: list[int] = []
+        self._needs_gradient: list[bool] = []
+        seen: dict[object, int] = {}
         needs_gradient = any(slot.get().requires_grad for slot in self._first)
         for index, layer in enumerate(self.stack):
             shapes = tuple((p.shape, p.dtype, p.requires_grad) for p in layer.parameters())

@@ -24,14 +24,17 @@ from strategies.mesh.collectives import Group, Pending
 from strategies.mesh.layout import Layout
 from strategies.mesh.topology import Topology
 from strategies.modules.dropouts import Dropouts
+from strategies.modules.layer_hooks import Party, before_layer
 from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure, hidden_input, hidden_output, with_hidden_input
 from strategies.ops.products import LayerState
 from strategies.ops.quantized import set_packing
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.parameters.placements import Placements
+from strategies.refusal import Refusal
 from strategies.tensor.plan import LayerPlan, TensorPlan
 from strategies.tensor.split import LayerSplitter
+from strategies.trials.harness import calls_foreign_code
 from trainer_ext.model.planning.context_access import TransformersAccess
 from trainer_ext.model.quantization import quantized_layers, use_packed_layers, without_quantization_state
 from trainer_ext.model.trials.tiny_forward import spectrogram_shape
@@ -39,7 +42,7 @@ from trainer_ext.planner.experts import trace_dispatch
 from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
 
 # A prime that is in no weight's shape. A tensor whose size it divides grows with the micro-batch.
-_MARK = 61
+_ROW_PRIME = 61
 _CPU = torch.device("cpu")
 # The place of the left factor among the arguments.
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
@@ -57,7 +60,9 @@ class Trace(TorchDispatchMode):
         self.phase = "forward"
         self.work: dict[tuple[str, bool], Work] = defaultdict(Work)
         self.transfers: list[Transfer] = []
-        self.live, self.peak, self.saved = ({False: 0, True: 0} for _ in range(3))
+        self.live = {False: 0, True: 0}  # bytes
+        self.peak = {False: 0, True: 0}
+        self.saved = {False: 0, True: 0}  # for backward
         self.hidden = self.deferred = 0
         self.takes_shared_state = False  # from earlier layers
         self.exchanges: list[int] = []
@@ -192,7 +197,7 @@ class _OneChunk(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_by_size = func is Tensor.split and isinstance(args[-1], int) and len(args) == 2
-        if is_by_size and not (kwargs or {}).get("dim") and len(args[0]) % _MARK == 0 and args[1] % _MARK:
+        if is_by_size and not (kwargs or {}).get("dim") and len(args[0]) % _ROW_PRIME == 0 and args[1] % _ROW_PRIME:
             return args[:1]
         return func(*args, **kwargs or {})
 
@@ -236,7 +241,7 @@ def trace_layer(
     plan = plans.get(layer, LayerPlan())
     group = _TracedGroup(tensor)
     gradients = _TracedGradients()
-    num_rows = _MARK * tensor
+    num_rows = _ROW_PRIME * tensor
     state = LayerState(gradients, group=group)
     state.tokens.shape = num_rows, setting.seq_len
     if tensor > 1:
@@ -279,6 +284,7 @@ def trace_layer(
     return trace
 
 
+@calls_foreign_code
 def _run_fake(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The experts' grouped product runs in any dtype, but its fake kernel takes only bf16."""
     if compat.name_of(func) != "_grouped_mm":
@@ -307,8 +313,8 @@ def _weightless_copy(
     memo |= {id(module.weight): nn.Parameter(each.packed_like(), False) for module, each in quantized.items()}
     memo |= without_quantization_state(quantized)
     for stack in stacks:
-        memo[id(stack)] = nn.ModuleList(copy.deepcopy(kept, memo) if layer in stack else [])
-    model, layer, plans = copy.deepcopy((model, layer, {each: plans[each] for each in split}), memo)
+        memo[id(stack)] = nn.ModuleList(_deep_copy(kept, memo) if layer in stack else [])
+    model, layer, plans = _deep_copy((model, layer, {each: plans[each] for each in split}), memo)
     for module in (module for module in quantized if id(module) in memo):
         set_packing(memo[id(module)], quantized[module])
     for module in model.modules():
@@ -319,6 +325,12 @@ def _weightless_copy(
         if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
             config._attn_implementation_internal = "sdpa"  # as lean as flash attention, and it runs here
     return model, layer, plans
+
+
+@calls_foreign_code
+def _deep_copy(modules: Any, memo: dict[int, Any]) -> Any:
+    """A user's module may hold something that cannot be copied."""
+    return copy.deepcopy(modules, memo)
 
 
 def _make_fake(model: nn.Module) -> None:
@@ -346,7 +358,7 @@ def _layer_arguments(
     if getattr(getattr(core, "config", None), "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = ids
     try:
-        with torch.no_grad(), layer.register_forward_pre_hook(stop, with_kwargs=True, prepend=True):
+        with torch.no_grad(), before_layer(layer, Party.TOKEN_MAP, stop, with_kwargs=True):  # ahead of all other hooks
             model(**inputs, use_cache=False)
     except _Reached as reached:
         # transformers leaves out a mask that hides nothing but the future, which it cannot tell of a fake one.
@@ -355,7 +367,7 @@ def _layer_arguments(
             lambda t: None if t.ndim == 4 and t.dtype == torch.bool and not setting.has_masks else t,
             reached.args,
         )
-    raise RuntimeError("its forward never reaches its layers")
+    raise Refusal("its forward never reaches its layers")
 
 
 @contextlib.contextmanager
@@ -373,7 +385,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _grows(tensor: Tensor) -> bool:
-    return tensor.numel() % _MARK == 0
+    return tensor.numel() % _ROW_PRIME == 0
 
 
 def _size(tensor: Tensor) -> int:

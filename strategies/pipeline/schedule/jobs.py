@@ -25,7 +25,7 @@ class Job(NamedTuple):
 
 
 class SkipTransfer(NamedTuple):
-    """A send or a receive between chunks that are not neighbours."""
+    """A send or a receive for a skip connection, between chunks that are not neighbours."""
 
     kind: str
     micro_batch: int

@@ -50,9 +50,9 @@ def prove(
 
 
 def forward_tick(rank_of: dict[int, int], rank: int, tick: int, micro_batches: range) -> list[Job]:
-    """One beat of a pipeline without backward: chunk c runs micro-batch `beat - c`, and then all hand theirs on.
+    """One clock tick of a pipeline without backward: chunk c runs micro-batch `tick - c`, and then all send.
 
-    The transfers go in the chunks' order on every rank, and nothing is left open between two beats.
+    The transfers go in the chunks' order on every rank, and nothing is left open between two ticks.
     """
     forwards = [Job("forward", tick - chunk, chunk) for chunk in sorted(rank_of) if tick - chunk in micro_batches]
     sends = [

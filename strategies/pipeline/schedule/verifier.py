@@ -53,7 +53,8 @@ def verify_compute(schedule: Schedule, num_stages: int, num_micro_batches: int, 
 def _verify_each_job_once(schedule: Schedule, num_micro_batches: int, num_chunks: int) -> None:
     rank_of = chunk_ranks(schedule)
     for rank, jobs in enumerate(schedule):
-        kinds, forwards = defaultdict(list), defaultdict(list)
+        kinds = defaultdict(list)
+        forwards = defaultdict(list)
         for kind, micro_batch, chunk in jobs:
             kinds[micro_batch, chunk].append(kind)
             if kind == "forward":
@@ -121,7 +122,7 @@ def verify_alike(programs: Sequence[Program]) -> None:
 def _verify_inputs(rank: int, jobs: Sequence[Job | SkipTransfer], rank_of: dict[int, int]) -> None:
     """Follow the tensors through one rank: each is produced or received before its one use."""
     present: set[tuple[bool, int, int]] = set()  # (is a gradient, micro-batch, the chunk that produced it)
-    _verify_shortcuts(rank, jobs)
+    _verify_skip_transfers(rank, jobs)
     for job in jobs:
         if isinstance(job, SkipTransfer) or job.kind == "backward_weight":
             continue
@@ -143,7 +144,7 @@ def _verify_inputs(rank: int, jobs: Sequence[Job | SkipTransfer], rank_of: dict[
         raise ScheduleError(f"Rank {rank} never passes on what chunk {chunk} made of micro-batch {micro_batch}.")
 
 
-def _verify_shortcuts(rank: int, jobs: Sequence[Job | SkipTransfer]) -> None:
+def _verify_skip_transfers(rank: int, jobs: Sequence[Job | SkipTransfer]) -> None:
     """A send follows the job that makes its tensors. A receive follows the job that tells their shapes, and comes
     before the one that uses them."""
     if not any(isinstance(job, SkipTransfer) for job in jobs):
@@ -158,9 +159,9 @@ def _verify_shortcuts(rank: int, jobs: Sequence[Job | SkipTransfer]) -> None:
         if job.kind in RECEIVE_OF:
             is_in_place = used_by in done
         else:
-            tellers = [("forward", micro_batch, chunk)]
+            shape_sources = [("forward", micro_batch, chunk)]
             if job.kind == "recv_forward":
-                tellers = [("recv_forward", micro_batch, chunk), ("forward", micro_batch, chunk - 1)]
-            is_in_place = used_by not in done and not done.isdisjoint(tellers)
+                shape_sources = [("recv_forward", micro_batch, chunk), ("forward", micro_batch, chunk - 1)]
+            is_in_place = used_by not in done and not done.isdisjoint(shape_sources)
         if not is_in_place:
             raise ScheduleError(f"Rank {rank} reaches {job} out of turn.")

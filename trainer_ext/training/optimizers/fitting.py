@@ -48,31 +48,33 @@ def fit_optimizer(optimizer: optim.Optimizer, placements: Placements, offloaded:
     """In place, so that a scheduler built on it still works. Collective."""
     optimizer = getattr(optimizer, "optimizer", optimizer)
     earlier = turns_of(optimizer)
-    moves = not {"optimizer", "parameters"}.isdisjoint(offloaded)
+    is_offloaded = not {"optimizer", "parameters"}.isdisjoint(offloaded)
     if earlier is not None and earlier.placements is placements:
         return
-    gathers = not is_elementwise(optimizer) and any(map(placements.cut_axes, placements))
-    refuse(_problems(optimizer, placements, gathers, moves))
+    needs_whole = not is_elementwise(optimizer) and any(map(placements.cut_axes, placements))
+    refuse(_problems(optimizer, placements, needs_whole, is_offloaded))
     if not placements.topology.layout.is_plain:
-        _keep_own_parts(optimizer, placements, cuts_state=not gathers)
-    if gathers or moves or earlier is not None:
-        owners = WholeMatrices(placements, optimizer) if gathers else None
-        BucketedOptimizerStep(optimizer, placements, owners, offloads_state="optimizer" in offloaded)
+        _keep_own_parts(optimizer, placements, cuts_state=not needs_whole)
+    if earlier is not None:
+        earlier.patches.undo()
+    if needs_whole or is_offloaded or earlier is not None:
+        whole_matrices = WholeMatrices(placements, optimizer) if needs_whole else None
+        BucketedOptimizerStep(optimizer, placements, whole_matrices, offloads_state="optimizer" in offloaded)
 
 
 def _keep_own_parts(optimizer: optim.Optimizer, placements: Placements, cuts_state: bool) -> None:
-    known = {id(tensor): p for p in placements.parameters for tensor in (p.original(), p.tensor)}
+    placement_of = {id(tensor): p for p in placements.parameters for tensor in (p.original(), p.tensor)}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    # Checkpoints go by these, and the upstream Trainer's by their order.
-    names = [[known[id(p)].name for p in group["params"]] for group in optimizer.param_groups]
+    # Our checkpoints find a state by these names, and the upstream Trainer's by their order.
+    names = [[placement_of[id(p)].name for p in group["params"]] for group in optimizer.param_groups]
     vars(optimizer).setdefault("names_in_one_process", names)
     for group in optimizer.param_groups:
-        held = [index for index, p in enumerate(group["params"]) if placements.is_held(known[id(p)])]
+        held = [index for index, p in enumerate(group["params"]) if placements.is_held(placement_of[id(p)])]
         if "param_names" in group:
             group["param_names"] = [group["param_names"][index] for index in held]
-        group["params"] = [known[id(group["params"][index])].tensor for index in held]
+        group["params"] = [placement_of[id(group["params"][index])].tensor for index in held]
     for parameter in parameters:
-        placement = known[id(parameter)]
+        placement = placement_of[id(parameter)]
         state = optimizer.state.pop(parameter, None)
         if state and placements.is_held(placement):
             is_full = cuts_state and parameter is not placement.tensor
@@ -100,29 +102,29 @@ def suits_cut_weights(optimizer: object) -> bool:
     return is_elementwise(optimizer) or is_per_parameter(optimizer)
 
 
-def _problems(optimizer: optim.Optimizer, placements: Placements, gathers: bool, moves: bool) -> list[str]:
+def _problems(optimizer: optim.Optimizer, placements: Placements, needs_whole: bool, is_offloaded: bool) -> list[str]:
     layout = placements.topology.layout
     name = type(optimizer).__name__
     problems = []
     known = {id(tensor) for p in placements.parameters for tensor in (p.original(), p.tensor)}
-    num_strangers = sum(id(p) not in known for group in optimizer.param_groups for p in group["params"])
-    if num_strangers and not layout.is_plain:
+    num_foreign = sum(id(p) not in known for group in optimizer.param_groups for p in group["params"])
+    if num_foreign and not layout.is_plain:
         problems.append(
-            f"The optimizer has {num_strangers} parameters that are not the model's, and nothing would sum their "
+            f"The optimizer has {num_foreign} parameters that are not the model's, and nothing would sum their "
             "gradients over the ranks. Register them on the model before you build the trainer."
         )
-    if gathers and not is_per_parameter(optimizer):
+    if needs_whole and not is_per_parameter(optimizer):
         problems.append(
             f"{name} may need whole matrices, and on this layout a rank holds parts. Use AdamW "
             f"or SGD, or plain data parallelism. If {name} updates each element by itself, set "
             f"`is_elementwise = True` on its class. If it {_OPT_IN}."
         )
-    elif moves and not is_per_parameter(optimizer):
+    elif is_offloaded and not is_per_parameter(optimizer):
         problems.append(
             f"With offload, an optimizer is stepped for a few parameters at a time, and {name} may need all at once. "
             f"Use AdamW, or offload activations alone. If {name} {_OPT_IN} on its class."
         )
-    if gathers and getattr(optimizer, "bf16_stochastic_round", False):
+    if needs_whole and getattr(optimizer, "bf16_stochastic_round", False):
         problems.append(
             "With bf16_stochastic_round, ranks that update different matrices would lose their common random state. "
             "Leave it out, or use a pipeline or plain data parallelism."

@@ -39,13 +39,14 @@ class WholeMatrices:
         cut = [p for p in placements.parameters if placements.is_held(p) and placements.cut_axes(p)]
         trained = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
         self._rank_of: dict[Placement, int] = {}
+        # Greedily: the largest trained matrix goes to the rank with the least so far.
         loads = [0] * self.group.size
         for placement in sorted(cut, key=lambda p: (p.tensor not in trained, -p.shape.numel())):
             self._rank_of[placement] = rank = loads.index(min(loads))
             loads[rank] += placement.shape.numel()
-        self._own = {placement: self._share_of(placement) for placement in cut}
+        self._own = {placement: self._shard_of(placement) for placement in cut}
         everyones = topology.along(self._axes, CPU).all_gather_object(list(self._own.values()))
-        self._shares = {p: shares for p, *shares in zip(cut, *everyones, strict=True) if self.keeps(p)}
+        self._shards = {p: shards for p, *shards in zip(cut, *everyones, strict=True) if self.keeps(p)}
 
     def __contains__(self, placement: object) -> bool:
         return placement in self._rank_of
@@ -58,24 +59,24 @@ class WholeMatrices:
         return placement is None or self._rank_of.get(placement, self.group.rank) == self.group.rank
 
     def writes(self, placement: Placement) -> bool:
-        """Of its owners, one in each replica, the first."""
+        """Whether this rank saves its state. Each replica has an owner, and the first of them does."""
         groups = self.placements.topology.axis
         firsts = {axis: placement.holders.get(axis, (0,))[0] for axis in groups if axis not in self._axes}
         return self.keeps(placement) and all(groups[axis].rank == first for axis, first in firsts.items())
 
     def gather(self, parts: Parts) -> dict[Placement, list[Tensor]]:
-        """The whole tensors of those that this rank owns."""
+        """Sends all parts to their owners, and returns the whole tensors that this rank owns."""
         wholes = {p: [part.new_empty(p.shape) for part in parts[p]] for p in parts if self.keeps(p)}
         sends: dict[int, list[Tensor]] = defaultdict(list)
         arriving = []
         for placement in _aligned(parts):
             if self._own[placement].is_sent:
                 sends[self._rank_of[placement]] += parts[placement]
-            for rank, share in enumerate(self._shares.get(placement, ())):
-                arriving += [(rank, share, whole) for whole in wholes[placement] if share.is_sent]
-        received = self._exchange(sends, [(rank, share.shape, whole.dtype) for rank, share, whole in arriving])
-        for part, (_, share, whole) in zip(received, arriving, strict=True):
-            for piece in share.pieces:
+            for rank, shard in enumerate(self._shards.get(placement, ())):
+                arriving += [(rank, shard, whole) for whole in wholes[placement] if shard.is_sent]
+        received = self._exchange(sends, [(rank, shard.shape, whole.dtype) for rank, shard, whole in arriving])
+        for part, (_, shard, whole) in zip(received, arriving, strict=True):
+            for piece in shard.pieces:
                 whole[piece.full] = part[piece.local]
         return wholes
 
@@ -84,15 +85,15 @@ class WholeMatrices:
         sends = defaultdict(list)
         order = _aligned(parts)
         for placement in order:
-            for rank, share in enumerate(self._shares.get(placement, ())):
-                sends[rank].append(part := wholes[placement].new_empty(share.shape))
-                for piece in share.pieces:
+            for rank, shard in enumerate(self._shards.get(placement, ())):
+                sends[rank].append(part := wholes[placement].new_empty(shard.shape))
+                for piece in shard.pieces:
                     part[piece.local] = wholes[placement][piece.full]
         expected = [(self._rank_of[p], parts[p][0].shape, parts[p][0].dtype) for p in order]
         for placement, part in zip(order, self._exchange(sends, expected), strict=True):
             parts[placement][0].copy_(part)
 
-    def _share_of(self, placement: Placement) -> _ParameterShard:
+    def _shard_of(self, placement: Placement) -> _ParameterShard:
         placements = self.placements
         copied_over = set(self._axes) - set(placements.cut_axes(placement))
         is_sent = all(placements.topology_of(placement).axis[axis].rank == 0 for axis in copied_over)
@@ -107,15 +108,17 @@ class WholeMatrices:
         sizes = defaultdict(list)
         for rank, shape, dtype in expected:
             sizes[rank].append(shape.numel() * dtype.itemsize)
-        out = {rank: torch.cat([t.contiguous().view(-1).view(torch.uint8) for t in sends[rank]]) for rank in sends}
-        back = {
-            rank: out[rank] if rank == group.rank else torch.empty(sum(each), dtype=torch.uint8, device=device)
+        outgoing = {rank: torch.cat([t.contiguous().view(-1).view(torch.uint8) for t in sends[rank]]) for rank in sends}
+        incoming = {
+            rank: outgoing[rank] if rank == group.rank else torch.empty(sum(each), dtype=torch.uint8, device=device)
             for rank, each in sizes.items()
         }
-        between = ({rank: t for rank, t in side.items() if rank != group.rank and len(t)} for side in (out, back))
+        between = (
+            {rank: t for rank, t in side.items() if rank != group.rank and len(t)} for side in (outgoing, incoming)
+        )
         for work in group.exchange(*between):
             work.wait()
-        chunks = {rank: iter(back[rank].split(each)) for rank, each in sizes.items()}
+        chunks = {rank: iter(incoming[rank].split(each)) for rank, each in sizes.items()}
         return (next(chunks[rank]).view(dtype).view(shape) for rank, shape, dtype in expected)
 
 

@@ -1,5 +1,8 @@
-"""Lets all stages run the same code at the same time, without gradients: a call of the model passes through the chunks
-in turn, and every stage gets its result. One stage works at a time, but the code may do anything with that result."""
+"""A pipelined forward without gradients whose result every stage gets, for code such as `generate`.
+
+All stages run the same code. A call of the model passes through the chunks one by one, and the last stage broadcasts
+the result. Only one stage works at a time, but the code may do anything with that result.
+"""
 
 import contextlib
 import functools
@@ -9,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from strategies import compat
-from strategies.compat import tree_flatten, tree_map_only, tree_unflatten
+from strategies.compat import tree_leaves, tree_map_only
 from strategies.mesh.topology import Topology
+from strategies.modules.patches import Patches
 from strategies.pipeline.executor import Executor, Outgoing
+from strategies.pipeline.interception import intercept_calls
 from strategies.pipeline.record import LossPattern, MicroBatchRecord, ModelCall
 from strategies.pipeline.schedule.jobs import Job
 from strategies.pipeline.schedule.program import forward_tick
@@ -42,7 +46,7 @@ class ForwardWork:
 
 
 class AllStagesForward:
-    """Of one model that a pipeline cuts."""
+    """While it is active, each call of one pipelined model is collective, and returns its result on every stage."""
 
     def __init__(self, calls: ModelCalls) -> None:
         self.calls = calls
@@ -51,7 +55,7 @@ class AllStagesForward:
         self.pipeline = calls.parallel.pipeline
         self.loss_pattern = LossPattern()
         self.seeds: Callable[[], object] = lambda: None  # of a call's dropout
-        # Told of a call's arguments before it runs, and given a generation to run.
+        # Set by `rehearse`. The first sees a call's arguments before it runs, and the second wraps `generate`.
         self.on_call: Callable[[tuple[Any, ...], dict[str, Any]], None] | None = None
         self.on_generate: Callable[[Callable[[], Any]], Any] | None = None
         self.is_active = self._is_in_unit = False
@@ -63,10 +67,10 @@ class AllStagesForward:
             return
         pipeline_modules = self.pipeline.probed.pipeline_modules
         outside_layers = pipeline_modules.units.keys() - pipeline_modules.output_lengths.keys()
-        with (
-            compat.calls_through(pipeline_modules.parents, self._call),
-            compat.calls_through(outside_layers, self._call_unit),
-        ):
+        with Patches() as patches:
+            why = "every pipeline stage gets the result of a call"
+            intercept_calls(patches, pipeline_modules.parents, self._call, why)
+            intercept_calls(patches, outside_layers, self._call_unit, why)
             self.is_active = True
             try:
                 yield
@@ -74,6 +78,7 @@ class AllStagesForward:
                 self.is_active = False
 
     def stay_active(self) -> None:
+        """For a frozen model, which the user's code may call at any time."""
         self._activity = self.active()
         self._activity.__enter__()
 
@@ -109,6 +114,7 @@ class AllStagesForward:
                 if not record.needs_rerun:
                     cache.mirror(record.notes, record.calls[0].token_shape, self.topology)
                     return cache.restored_to(result)
+                # A chunk missed an activation. It is sent from now on, and the call runs again.
                 before = self.loss_pattern
                 self.loss_pattern = self.loss_pattern | LossPattern(readers=record.discovered.readers)
                 if cache.is_given or self.loss_pattern == before:
@@ -120,7 +126,7 @@ class AllStagesForward:
     def _pass_through(
         self, parent: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cache: StageCache, seed: object
     ) -> tuple[MicroBatchRecord, Any]:
-        """The record and the result, on the last stage."""
+        """Runs this rank's chunks. The record and the result are complete on the last stage alone."""
         topology = self.topology
         stage_of = self.pipeline.stage_of
         runner = ChunkRunner([self.calls], self.loss_pattern, is_guarded=False, sends_eagerly=True)
@@ -131,7 +137,7 @@ class AllStagesForward:
         ) -> tuple[MicroBatchRecord, Outgoing]:
             nonlocal last
             record = record or MicroBatchRecord(RngState.capture(topology.device))
-            # A model may add to a mapping that it is given.
+            # Each chunk gets containers of its own, since a model may add to a mapping that it is given.
             own_args, own_kwargs = tree_map_only(Tensor, lambda tensor: tensor, (args, kwargs))
             with cache.seen_by(job.chunk, record.notes):
                 call = functools.partial(parent, *own_args, **own_kwargs)
@@ -152,10 +158,12 @@ class AllStagesForward:
         owners = [modules.chunk for modules in self.pipeline.chunk_modules if unit in modules.own]
         if is_in_chunk() or self._is_in_unit or not owners or next(unit.parameters(), None) is None:
             return run(*args, **kwargs)
+        # Only one stage runs it, so its random draws are undone, and the stages go on sampling alike.
+        devices = [] if self.topology.device.type == "cpu" else [self.topology.device]
         self._is_in_unit = True
         result = None
         try:
-            with self._managed(), torch.random.fork_rng([self.topology.device] * (self.topology.device.type != "cpu")):
+            with self._managed(), torch.random.fork_rng(devices):
                 if (chunk := self.parallel.chunks.get(owners[0])) is not None:
                     result = self.calls.run(chunk, functools.partial(run, *args, **kwargs), is_guarded=False)
                 return from_stage(self.topology, self.pipeline.stage_of[owners[0]], result)
@@ -164,21 +172,24 @@ class AllStagesForward:
 
 
 def from_stage(topology: Topology, stage: int, value: Any) -> Any:
-    """That stage's `value`. The structure goes over the CPU group, and the tensors between the devices."""
+    """Broadcasts that stage's `value`. The structure goes over the CPU group, and the tensors between the devices."""
     is_source = topology.pipeline.rank == stage
     layout = topology.layout
-    leaves, structure = tree_flatten(value if is_source else None)
-    shapes = [_Shape(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     source = layout.rank_at(layout.model_axes, pipeline=stage)
-    shapes, structure = tree_flatten(topology.cpu_model.broadcast_object(tree_unflatten(shapes, structure), source))
-    for index, leaf in enumerate(shapes):
-        if isinstance(leaf, _Shape):
-            own = leaves[index].to(topology.device) if is_source else leaf.empty(topology.device)
-            shapes[index] = topology.pipeline.broadcast(own.contiguous(), stage)
-    return tree_unflatten(shapes, structure)
+    value = value if is_source else None
+    own_tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
+    shapes = tree_map_only(Tensor, lambda tensor: _Shape(tensor.shape, tensor.dtype), value)
+
+    def broadcast(shape: _Shape) -> Tensor:
+        tensor = next(own_tensors).to(topology.device) if is_source else shape.empty(topology.device)
+        return topology.pipeline.broadcast(tensor.contiguous(), stage)
+
+    return tree_map_only(_Shape, broadcast, topology.cpu_model.broadcast_object(shapes, source))
 
 
 class _Shape:
+    """Not a tuple, which `tree_map_only` would take apart."""
+
     def __init__(self, shape: torch.Size, dtype: torch.dtype) -> None:
         self.shape = shape
         self.dtype = dtype

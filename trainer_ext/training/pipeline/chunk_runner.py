@@ -1,4 +1,4 @@
-"""Runs a function that calls the model, such as the trainer's step, as one chunk of a pipeline sees it."""
+"""Runs a function that calls the model, such as the trainer's step, for one chunk and with the right RNG state."""
 
 import copy
 import functools
@@ -19,12 +19,15 @@ from strategies.tensors.host_copy import known_values, note_values
 from trainer_ext.model.guards.calls import ModelCalls
 from trainer_ext.runtime.rng import RngScope, RngState
 
-_PLAIN = (Tensor, bool, int, float, str, type(None))
+_PLAIN_TYPES = (Tensor, bool, int, float, str, type(None))
 
 
 @dataclass
 class Rehearsal:
-    """What a loss whose calls depend on each other did when all stages ran it together."""
+    """For a loss that feeds one call's result into the next, which only the last chunk could do.
+
+    All stages first run it together without gradients. The chunks then take these true arguments.
+    """
 
     rng_state: RngState | None = None  # at its start
     arguments: list[Arguments] = field(default_factory=list)  # of each call
@@ -37,7 +40,7 @@ class ChunkRunner:
     def __init__(
         self, models: Sequence[ModelCalls], loss_pattern: LossPattern, is_guarded: bool, sends_eagerly: bool = False
     ) -> None:
-        """The first of `models` is the one whose weights `is_guarded` is about."""
+        """The first of `models` is the trained one. `is_guarded` turns on the weight guard for it."""
         self.models = models
         self.loss_pattern = loss_pattern
         self.is_guarded = is_guarded
@@ -54,7 +57,7 @@ class ChunkRunner:
         seeds: Callable[[int], object],
         rehearsal: Rehearsal | None = None,
     ) -> tuple[ChunkPass, Any]:
-        """`seeds` gives, for the number of a call, what seeds the RNG from its first layer on."""
+        """`seeds(n)` seeds the layers' RNG in the n-th call of a model."""
         chunk_modules = [calls.parallel.pipeline.chunk_modules[chunk] for calls in self.models]
         listener = _Listener(self, chunk, seeds, rehearsal)
         chunk_pass = ChunkPass(chunk_modules, self.loss_pattern, record, received, listener, self.sends_eagerly)
@@ -64,8 +67,8 @@ class ChunkRunner:
             is_guarded = self.is_guarded and (calls is self.models[0] or calls.layout.tensor > 1)
             function = functools.partial(calls.run, calls.parallel.chunks[chunk], function, is_guarded=is_guarded)
         rng = RngScope(self.device)
+        rng.state = record.rng_state  # so that the user's code draws on every chunk what it drew on the first
         result = None
-        rng.state = record.rng_state
         try:
             with rng.active():
                 result = chunk_pass.run(function)
@@ -75,7 +78,7 @@ class ChunkRunner:
                     "hold it."
                 )
         except Refusal as refusal:
-            advice = f" Or use {self.parallel.plan.instead()}." * isinstance(refusal, PipelineRefusal)
+            advice = f" Or use {self.parallel.plan.instead()}." if isinstance(refusal, PipelineRefusal) else ""
             record.refusal = record.refusal or f"{refusal}{advice}"
             record.is_abandoned = True
         if record.is_abandoned:
@@ -104,7 +107,7 @@ class _Listener:
         if self.rehearsal is not None and number < len(self.rehearsal.arguments):
             arguments = _as_rehearsed(arguments, self.rehearsal.arguments[number])
         form, values = _fingerprint(arguments)
-        return arguments, (form, [*values, *(_switches(each.parallel.model) for each in self.runner.models)])
+        return arguments, (form, [*values, *(_modes(each.parallel.model) for each in self.runner.models)])
 
     def enter_stack(self, number: int, call: ModelCall, hidden: Tensor) -> None:
         device = self.runner.device
@@ -117,7 +120,8 @@ class _Listener:
 
     def end_call(self, number: int, call: ModelCall) -> None:
         loss_pattern = self.runner.loss_pattern
-        if call.rng_state is not None and (number + 1 < loss_pattern.num_calls or loss_pattern.is_chained):
+        may_call_again = number + 1 < loss_pattern.num_calls or loss_pattern.is_chained
+        if call.rng_state is not None and may_call_again:  # back to the stream that all chunks share
             call.rng_state.restore(self.runner.device)
 
 
@@ -130,7 +134,7 @@ def is_in_last_chunk() -> bool:
 
 
 def rehearsed_generation() -> Any:
-    """Stands for `generate` in a chunk, which cannot wait for the others token by token."""
+    """What `generate` returned in the rehearsal. A chunk cannot wait for the others token by token."""
     chunk_pass = RemoteReads.current
     assert isinstance(chunk_pass, ChunkPass) and isinstance(chunk_pass.listener, _Listener)
     listener = chunk_pass.listener
@@ -152,7 +156,7 @@ def fresh_copy(inputs: Any) -> Any:
 
 
 def _as_rehearsed(arguments: Arguments, rehearsed: Arguments) -> Arguments:
-    """A tensor with a gradient stays, since the rehearsed one has none."""
+    """The rehearsal's arguments, but for tensors that need a gradient, which the rehearsed ones lack."""
     own, structure = tree_flatten(arguments)
     others, other_structure = tree_flatten(rehearsed)
     if structure != other_structure:
@@ -161,17 +165,20 @@ def _as_rehearsed(arguments: Arguments, rehearsed: Arguments) -> Arguments:
     return tree_unflatten([a if getattr(a, "requires_grad", False) else b for a, b in pairs], structure)
 
 
-def _switches(model: nn.Module) -> tuple[bool, set[str]]:
+def _modes(model: nn.Module) -> tuple[bool, set[str]]:
     """What a loss may set between calls, as it may choose an adapter by an earlier result."""
     adapted = (each for each in model.modules() if "base_layer" in each._modules)
     return model.training, {repr((each.disable_adapters, each.active_adapters)) for each in adapted}
 
 
 def _fingerprint(arguments: Arguments) -> tuple[Any, Any]:
-    """Of their form, and of their values. Before the last chunk, earlier calls have returned zeros, so arguments that
-    depend on those differ between the chunks."""
+    """One for the arguments' shapes and names, and one for their values.
+
+    On all chunks but the last, earlier calls have returned zeros. So an argument that depends on an earlier call has
+    different fingerprints on different chunks.
+    """
     leaves = tree_leaves(arguments)
-    if remote_tensors_in(leaves) or not all(isinstance(leaf, _PLAIN) for leaf in leaves):
+    if remote_tensors_in(leaves) or not all(isinstance(leaf, _PLAIN_TYPES) for leaf in leaves):
         raise PipelineRefusal(
             "A call of the model after the first takes a cache, or embeddings that the loss made itself, and a stage "
             "has only its own part of those. Pass token ids."

@@ -21,18 +21,18 @@ from trainer_ext.training.state import BatchInfo
 
 
 @dataclass
-class Batch:
+class EvalBatch:
     inputs: Any
     info: BatchInfo | None
-    rng_state: RngState | None = None  # that its first chunk met
+    rng_state: RngState | None = None  # as its first chunk began
 
 
 class EvalQueue:
     """Batches on their way through the chunks. `batches` holds the one that is due, and then those read ahead."""
 
-    def __init__(self, batches: list[Batch]) -> None:
+    def __init__(self, batches: list[EvalBatch]) -> None:
         self.batches = batches
-        self._due = 0
+        self._due = 0  # the number of the batch that the loop asks for
         self._executor: Executor | None = None
         self._tick = 0
 
@@ -42,7 +42,7 @@ class EvalQueue:
         return self._executor is not None and self._tick == self._due + len(self._executor.rank_of)
 
     def run_due(
-        self, runner: ChunkRunner, function: Callable[[Batch], Any], rng: RngScope, key: object
+        self, runner: ChunkRunner, function: Callable[[EvalBatch], Any], rng: RngScope, key: object
     ) -> tuple[Any, Findings]:
         """What `function` returns for the batch that is due, on the last stage. Collective."""
         topology = runner.parallel.topology
@@ -64,7 +64,7 @@ class EvalQueue:
             if job.chunk == 0 and record.calls:
                 rng.state = record.calls[-1].rng_state or rng.state
             if job.chunk == chunk_pass.last_chunk:
-                record.discovered.skips = frozenset()  # a beat has none
+                record.discovered.skips = frozenset()  # `forward_tick` has no skip connections
                 findings.add(record)
                 result = output
             return record, chunk_pass.outgoing
@@ -72,7 +72,8 @@ class EvalQueue:
         if self._executor is None:
             self._executor = Executor(stage_of, topology, ForwardWork(forward), has_backward=False)
             self._tick = self._due
-        self._executor.worker, known = ForwardWork(forward), range(self._due, self._due + len(self.batches))
+        self._executor.worker = ForwardWork(forward)
+        known = range(self._due, self._due + len(self.batches))
         while self._tick < self._due + len(stage_of):
             self._executor.run(forward_tick(stage_of, topology.pipeline.rank, self._tick, known))
             self._tick += 1
@@ -86,7 +87,7 @@ class EvalQueue:
         self._executor = None
 
     def advance(self) -> None:
-        """Past the batch that was due, whether or not its result was asked for."""
+        """Drops the batch that was due, whether or not its result was asked for."""
         if self._executor is not None and not self.is_served:
             self._executor.drop_inputs()
             self._executor = None
@@ -95,7 +96,7 @@ class EvalQueue:
 
 
 class ReadAheadLoader:
-    """A loader whose batches are in `queue` some turns before it hands them out."""
+    """A loader that keeps `depth` batches in an `EvalQueue`, and yields the oldest."""
 
     def __init__(self, loader: ReplicaLoader, depth: int, on_queue: Callable[[EvalQueue | None], None]) -> None:
         self._loader = loader
@@ -119,7 +120,7 @@ class ReadAheadLoader:
                 while len(queue.batches) < self._depth and not (iterator.info and iterator.info.is_last):
                     if not (read := list(itertools.islice(iterator, 1))):
                         break
-                    queue.batches.append(Batch(read[0], iterator.info))
+                    queue.batches.append(EvalBatch(read[0], iterator.info))
                 if not queue.batches:
                     yield from iterator
                     return

@@ -1,4 +1,4 @@
-"""The trainer's way into a pipeline: a step's micro-batches, an evaluation batch, or code for all stages at once."""
+"""What the trainer calls to use a pipeline: for a training step, an evaluation batch, or code for all stages."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.training.data.dataloader import ReplicaLoader
 from trainer_ext.training.pipeline.all_stages import AllStagesForward, from_stage
 from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, fresh_copy, is_in_last_chunk
-from trainer_ext.training.pipeline.evaluation import Batch, EvalQueue, ReadAheadLoader
+from trainer_ext.training.pipeline.evaluation import EvalBatch, EvalQueue, ReadAheadLoader
 from trainer_ext.training.pipeline.training import Findings, TrainingWork, on_all_stages, rehearse
 from trainer_ext.training.trl_rules import TrlRules
 
@@ -49,9 +49,10 @@ class Pipeline:
         """Forward and backward of `count` micro-batches."""
         loss_pattern = self._training
         rehearsals = []
-        for index in range(count) if loss_pattern.is_chained else ():
-            with self._holding_logs(), self.trl.metrics_restored(), self.together(index, is_guarded):
-                rehearsals.append(rehearse(self._models, loss_pattern, functools.partial(step, index)))
+        if loss_pattern.is_chained:
+            for index in range(count):
+                with self._holding_logs(), self.trl.metrics_restored(), self.together(index, is_guarded):
+                    rehearsals.append(rehearse(self._models, loss_pattern, functools.partial(step, index)))
         work = TrainingWork(self._runner(loss_pattern, is_guarded), step, self.rng, self._key, rehearsals)
         strategy = self.parallel.pipeline
         self.last_executor = Executor(strategy.stage_of, self.topology, work)
@@ -60,16 +61,16 @@ class Pipeline:
         return work.findings, logs
 
     def learn(self, findings: Findings) -> None:
-        """Collective. Raises what a chunk refused."""
+        """Adds what a step showed of the loss. Collective. Raises what a chunk refused."""
         self._training = findings.settle(self._training, self.topology, self.parallel.plan.instead())
 
     def predict(self, kind: Any, step: Callable[[Any], Any], inputs: Any, is_guarded: bool) -> Any:
         """Every stage gets `step(inputs)`. Steps of one `kind` call the model alike. Collective."""
         queue = self._queue
         if queue is None or not queue.batches or queue.batches[0].inputs is not inputs or queue.is_served:
-            queue = EvalQueue([Batch(inputs, self.state.batch)])
+            queue = EvalQueue([EvalBatch(inputs, self.state.batch)])
 
-        def run(batch: Batch) -> Any:
+        def run(batch: EvalBatch) -> Any:
             with self.state.restored(), self._holding_logs() as logs:
                 self.state.batch = batch.info
                 return step(fresh_copy(batch.inputs)), logs
@@ -84,15 +85,16 @@ class Pipeline:
                 for entry in logs:
                     self.trainer.log(entry)
                 return result
+            # A chunk lacked something. All ranks learn of it, and the batch runs again.
             queue.restart(self.rng)
             restore_metrics()
             self._evaluation[kind] = findings.settle(loss_pattern, self.topology, self.parallel.plan.instead())
             self._share_rng_state()
-        with self.together(0, is_guarded):
+        with self.together(0, is_guarded):  # the loss's calls depend on each other
             return step(inputs)
 
     def holds(self, entry: dict[str, float]) -> bool:
-        """Whether a loss logs this inside the pipeline. What its last chunk logs reaches all ranks later."""
+        """Holds back what a loss logs in a chunk, and says if it did. All ranks log the last chunk's entries later."""
         if self._held_logs is not None and is_in_last_chunk():
             self._held_logs.append(entry)
         return self._held_logs is not None
@@ -112,13 +114,14 @@ class Pipeline:
 
     @property
     def _key(self) -> object:
+        """Seeds dropout, differently for each step and replica."""
         return self.trainer.args.seed, self.trainer.state.global_step, self.topology.batch.rank
 
     def _runner(self, loss_pattern: LossPattern, is_guarded: bool) -> ChunkRunner:
         return ChunkRunner([each.calls for each in self._models], loss_pattern, is_guarded)
 
     def _share_rng_state(self) -> None:
-        """Only the first chunk's stage has followed it through the batches."""
+        """Broadcasts it from the first chunk's stage, which alone has advanced it through the batches."""
         layout = self.topology.layout
         first = layout.rank_at(layout.model_axes, pipeline=self.parallel.split.chunks[0].stage)
         self.rng.state = self.topology.cpu_model.broadcast_object(self.rng.state, first)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationMixin
 
-from strategies.compat import tree_flatten, tree_unflatten
+from strategies.compat import tree_map_only
 from strategies.mesh.topology import Topology
 from strategies.pipeline.chunk_modules import ChunkModules
 from strategies.refusal import Refusal
@@ -82,7 +82,8 @@ class StageCache:
         self._own.update(own)
         for index in own:
             states = getattr(real[index], "has_previous_state", {})
-            filled[index] = getattr(real[index], "keys", None) is not keys[index], [n for n in states if states[n]]
+            got_keys = getattr(real[index], "keys", None) is not keys[index]
+            filled[index] = got_keys, [number for number in states if states[number]]
 
     def mirror(self, filled: Filled, token_shape: tuple[int, ...], topology: Topology) -> None:
         """Add to the stubs what other stages have added to their layers."""
@@ -100,19 +101,15 @@ class StageCache:
                 self._layers[index].update_conv_state(stub[..., 0], state_idx=state, conv_kernel_size=1)
 
     def removed_from(self, output: Any) -> Any:
-        """No cache is sent."""
-        return _replacing(output, lambda each: isinstance(each, Cache), _ITS_CACHE)
+        """`output` with a marker in place of the cache, which each stage keeps for itself."""
+        return tree_map_only(Cache, lambda _: _CacheMarker(), output)
 
     def restored_to(self, output: Any) -> Any:
-        return _replacing(output, lambda each: each is _ITS_CACHE, self._given)
+        return tree_map_only(_CacheMarker, lambda _: self._given, output)
 
 
-_ITS_CACHE = Ellipsis
-
-
-def _replacing(output: Any, is_it: Any, other: Any) -> Any:
-    leaves, structure = tree_flatten(output)
-    return tree_unflatten([other if is_it(leaf) else leaf for leaf in leaves], structure)
+class _CacheMarker:
+    """Where an output had the cache."""
 
 
 def _stub_of(layer: Any) -> Any:

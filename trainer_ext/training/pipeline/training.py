@@ -1,7 +1,7 @@
-"""Training under a pipeline: the trainer's own step function, seen through each chunk's window.
+"""A training step under a pipeline: each chunk runs the trainer's own step function, and computes its part of it.
 
-What a loss needs is learned as it runs. A step in which a chunk lacked something is completed with zeros, so that no
-rank is left waiting, and is then dropped and run again.
+Which tensors a loss needs is learned as it runs. A step in which a chunk lacked one is completed with zeros, so that no
+rank is left waiting. It is then dropped and run again.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ class Findings:
         return self.needs_rerun or self.refusal is not None or self.discovered != LossPattern()
 
     def settle(self, loss_pattern: LossPattern, topology: Topology, instead: str) -> LossPattern:
-        """What all ranks know now. Collective."""
+        """Merges all ranks' findings into `loss_pattern`. `instead` names the layouts to suggest. Collective."""
         everyones = topology.cpu_world.all_gather_object(self)
         refuse(each.refusal for each in everyones if each.refusal)
         learned = functools.reduce(LossPattern.__or__, (each.discovered for each in everyones), loss_pattern)
@@ -56,7 +56,7 @@ class Findings:
         return learned
 
 
-class _Roots(torch.autograd.Function):
+class _BackwardRoot(torch.autograd.Function):
     """One number from which backward reaches all of a chunk's outputs. Data parallelism hangs its hooks on it."""
 
     @staticmethod
@@ -90,7 +90,8 @@ class TrainingWork:
         self.key = key
         self.rehearsals = rehearsals
         self.findings = Findings()
-        self._ends: dict[tuple[int, int], tuple[Tensor | None, list[Tensor]]] = {}  # the loss, or where a chunk stopped
+        # By micro-batch and chunk: the loss, or the layers' outputs if the chunk was abandoned.
+        self._backward_starts: dict[tuple[int, int], tuple[Tensor | None, list[Tensor]]] = {}
         self._deferred: dict[tuple[int, int], Deferred] = {}
 
     def forward(self, job: Job, record: Any, received: dict[Any, Tensor]) -> tuple[Any, Outgoing]:
@@ -102,24 +103,25 @@ class TrainingWork:
         chunk_pass, loss = self.runner.run(
             chunk, step, record, received, lambda n: (self.key, micro_batch, n), rehearsal
         )
-        if chunk == min(self.parallel.chunks) and record.calls:
+        if chunk == min(self.parallel.chunks) and record.calls:  # the next micro-batch draws on from here
             self.rng.state = record.calls[-1].rng_state or self.rng.state
         if chunk == chunk_pass.last_chunk:
             self.findings.add(record)
         if is_run and not record.refusal:
-            self._ends[micro_batch, chunk] = (None, chunk_pass.layer_outputs) if record.is_abandoned else (loss, [])
+            start = (None, chunk_pass.layer_outputs) if record.is_abandoned else (loss, [])
+            self._backward_starts[micro_batch, chunk] = start
         return record, chunk_pass.outgoing
 
     def backward(self, job: Job, outputs: list[Tensor], gradients: list[Tensor]) -> None:
-        if (end := self._ends.pop((job.micro_batch, job.chunk), None)) is None:
+        if (start := self._backward_starts.pop((job.micro_batch, job.chunk), None)) is None:
             return
-        root, unfinished = end
+        root, unfinished = start
         chunk = self.parallel.chunks[job.chunk]
         if unfinished:  # another replica may have gone on, and its backward needs this rank
             outputs = unfinished
             gradients = [each.new_zeros(each.shape) for each in unfinished]
         if outputs:
-            root = _Roots.apply(gradients, *outputs)
+            root = _BackwardRoot.apply(gradients, *outputs)
         elif root is None or not root.requires_grad:  # this batch met frozen weights alone; another's may not have
             if not any(placement.tensor.requires_grad for placement in chunk.placements):
                 return
@@ -150,7 +152,7 @@ def on_all_stages(
 
 
 def rehearse(models: Sequence[AllStagesForward], loss_pattern: LossPattern, function: Callable[[], Any]) -> Rehearsal:
-    """Inside `on_all_stages`: runs a loss up to its last call, for the true arguments of all its calls."""
+    """For use inside `on_all_stages`. Runs a loss up to its last call, for the true arguments of all its calls."""
     device = models[0].topology.device
     is_generating = False
     rehearsal = Rehearsal(RngState.capture(device))
