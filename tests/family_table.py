@@ -1,5 +1,9 @@
-"""Trains each family on each layout beside one process, and writes the table in docs/models.md."""
+"""Trains each family on each layout beside one process, and holds the result to the table in docs/models.md.
 
+With WRITE_FAMILY_TABLE=1 it rewrites the table instead, for a change that is meant.
+"""
+
+import os
 import re
 from pathlib import Path
 
@@ -29,10 +33,20 @@ def attempt(script, layout, folder):
         return None
 
 
-def write_row(family, cells):
+def read_page():
+    """The text before the table, its rows by family, and the text after it."""
     before, table, after = re.split(r"<!-- /?families -->", PAGE.read_text(encoding="utf-8"))
     rows = {line.split("`")[1]: line for line in table.splitlines() if "`" in line}
-    rows[family] = f"| `{family}` | {' | '.join(cells)} |"
+    return before, rows, after
+
+
+def check_row(family, cells):
+    row = f"| `{family}` | {' | '.join(cells)} |"
+    before, rows, after = read_page()
+    if os.environ.get("WRITE_FAMILY_TABLE") != "1":
+        assert row == rows.get(family), "docs/models.md says otherwise. If this is meant, set WRITE_FAMILY_TABLE=1."
+        return
+    rows[family] = row
     header = [f"| model type | {' | '.join(LAYOUTS)} |", "| --- " * (1 + len(LAYOUTS)) + "|"]
     table = "\n".join([*header, *(rows[name] for name in FAMILIES if name in rows)])
     PAGE.write_text(f"{before}<!-- families -->\n{table}\n<!-- /families -->{after}", encoding="utf-8")
@@ -53,4 +67,4 @@ def test_each_layout_matches_one_process_or_is_refused(family, tmp_path):
         if cells[name] == "yes":
             assert_alike(outcomes, [want, want], where=name)
             assert_same_updates(tmp_path / name, tmp_path / "twin", 1e-3)
-    write_row(family, cells.values())
+    check_row(family, cells.values())

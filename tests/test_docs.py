@@ -1,8 +1,8 @@
 """The examples in the README and in docs/, found afresh on each run, so that a new one is tested too.
 
 Python and diff blocks run on real ranks, with a tiny model under each model's name. They may use trainer_ext's names
-and transformers' classes without an import, and those in `given_names`. A block that needs any other name, that
-has `...` for a function's body, or that opens with "```python fragment" is only compiled, and its imports are checked.
+and transformers' classes without an import, and those in `given_names`. Every block runs: one that needs any other
+name, or that has `...` for a function's body, fails.
 
 Of the `trainer-ext` commands, the quick ones run, and must print what a console block shows. For the others, which
 their own tests run, the flags are parsed and the layout is checked against the number of ranks.
@@ -18,9 +18,12 @@ import os
 import re
 import shlex
 import symtable
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
+import datasets
+import parity
 import pytest
 import torch
 import transformers
@@ -39,7 +42,6 @@ from trainer_ext import cli
 from trainer_ext.config.options import ParallelOptions
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MAX_RANKS = 4
 
 
 class Block(NamedTuple):
@@ -49,12 +51,18 @@ class Block(NamedTuple):
 
 
 def blocks(*languages):
+    """By the first word after the fence, so that no word after it can hide a block."""
     found = []
     for page in PAGES:
         text = page.read_text(encoding="utf-8")
-        for match in re.finditer(r"^```(.*?)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-            if match[1] in languages:
-                found.append(Block(f"{page.name}:{text.count(chr(10), 0, match.start()) + 1}", match[1], match[2]))
+        for match in re.finditer(r"^ *```(.*?)\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL):
+            language = match[1].partition(" ")[0]
+            if language in languages:
+                found.append(
+                    Block(
+                        f"{page.name}:{text.count(chr(10), 0, match.start()) + 1}", language, textwrap.dedent(match[2])
+                    )
+                )
     return pytest.mark.parametrize("block", found, ids=lambda block: block.place)
 
 
@@ -66,13 +74,26 @@ def tiny_model(tmp_path_factory):
 def given_names(folder):
     """What an example may take for granted, each as a function that makes it."""
     ids = torch.randint(2, 258, (4, 6), generator=torch.Generator().manual_seed(0))
+    data = [{"input_ids": row, "labels": row.clone()} for row in ids]
     resnet = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+
+    def model():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+    def trainer():
+        args = trainer_ext.AutoParallelArguments("out", save_strategy="no")
+        return trainer_ext.AutoParallelTrainer(model=model(), args=args, train_dataset=data, eval_dataset=data)
+
     return {
         "torch": lambda: torch,
+        "transformers": lambda: transformers,
         "trainer_ext": lambda: trainer_ext,
-        "model": lambda: transformers.AutoModelForCausalLM.from_pretrained(folder),
+        "model": model,
+        "trainer": trainer,
+        "MyTrainer": lambda: type("MyTrainer", (trainer_ext.AutoParallelTrainer,), {}),
         "tokenizer": lambda: transformers.AutoTokenizer.from_pretrained(folder),
-        "data": lambda: [{"input_ids": row, "labels": row.clone()} for row in ids],
+        "data": lambda: data,
+        "pairs": lambda: datasets.Dataset.from_list([{"prompt": "2 + 2 =", "chosen": " 4", "rejected": " 5"}] * 4),
         "images": lambda: [{"pixel_values": torch.linspace(0, 1, 3072).view(3, 8, 128), "labels": 1}] * 2,
         "AutoModelForImageClassification": lambda: type(
             "Tiny", (), {"from_pretrained": lambda _: transformers.ResNetForImageClassification(resnet)}
@@ -90,42 +111,54 @@ def free_names(source):
     return used - defined - set(dir(builtins))
 
 
-def run_example(source, place, names, folder, model_folder):
+def run_example(source, place, model_folder):
+    given = given_names(model_folder)
+    scope = {"__name__": "__main__"}
+    for name in free_names(source):
+        owner = next((each for each in (trainer_ext, parity, transformers) if name in dir(each)), None)
+        assert name in given or owner, f"{place} uses {name}. Define it there, or add it to `given_names`."
+        scope[name] = given[name]() if name in given else getattr(owner, name)
+    exec(compile(source, place, "exec"), scope)
+
+
+def run_example_on_rank(folder, *example):
     os.chdir(folder)
     # These are the ranks that `launch` would start.
     trainer_ext.launch = lambda function, *args, nproc, **kwargs: [function(*args, **kwargs)]
-    given = given_names(model_folder)
-    library = {name: trainer_ext if name in trainer_ext.__all__ else transformers for name in names}
-    scope = {name: given[name]() if name in given else getattr(library[name], name) for name in names}
-    exec(compile(source, place, "exec"), scope | {"__name__": "__main__"})
+    run_example(*example)
 
 
-@blocks("python", "python fragment", "diff")
-def test_python(block, tiny_model, tmp_path):
+def count_ranks(source):
+    """The fewest on which every axis that the example names is at work."""
+    if not re.search(r'Arguments\(|Config\("out"|\btrainer\.', source):
+        return 1
+    degrees = {axis: int(degree) for axis, degree in re.findall(r"(\w+)_parallel_degree=(\d+)", source)}
+    num_expert_ranks = degrees.pop("expert", 1)  # it takes its ranks from the other axes
+    if "sharding=" in source:
+        degrees.setdefault("sharding", 2)
+    return max(2, math.prod(degrees.values()), num_expert_ranks)
+
+
+@blocks("python", "py", "diff")
+def test_python(block, tiny_model, tmp_path, monkeypatch):
     source = block.text
     if block.language == "diff":
         source = "\n".join(line[1:] for line in source.splitlines() if not line.startswith("-"))
-    nodes = list(ast.walk(ast.parse(source, block.place)))
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in ("trainer_ext", "recipes"):
-            assert all(hasattr(importlib.import_module(node.module), each.name) for each in node.names)
+    for node in ast.walk(ast.parse(source, block.place)):
+        assert not (isinstance(node, ast.FunctionDef) and ast.unparse(node.body[-1]) == "..."), "Give it a body."
 
-    names = free_names(source)
-    known = {*given_names(tiny_model), *trainer_ext.__all__, *filter(lambda name: name[0].isupper(), dir(transformers))}
-    degrees = dict(re.findall(r"(\w+_parallel_degree)=(\d+)", source))
-    num_ranks = max(2, math.prod(map(int, degrees.values())))
-    has_gap = any(isinstance(node, ast.FunctionDef) and ast.unparse(node.body[-1]) == "..." for node in nodes)
-    if block.language == "python fragment" or has_gap or names - known or num_ranks > MAX_RANKS:
-        return
+    if "expert_parallel_degree" in source:
+        experts = {"num_experts": count_ranks(source), "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+        tiny_model = save_tiny_model(tmp_path / "experts", "qwen3_moe", num_hidden_layers=1, **experts)
     # A folder takes precedence over the hub.
-    for name in set(re.findall(r'(?:from_pretrained|load_lazily|plan)\(\s*"([^"]+)"', source)):
+    for name in set(re.findall(r'(?:from_pretrained|load_lazily|plan|check|Trainer)\(\s*"([^"]+)"', source)):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).symlink_to(tiny_model)
-    if "Arguments(" not in source:
-        num_ranks = 1
-    elif "sharding=" in source and "sharding_parallel_degree" not in degrees and degrees:
-        num_ranks *= 2
-    run_ranks(num_ranks, run_example, source, block.place, names, tmp_path, tiny_model)
+    if re.search(r"\b(check|assert_matches_reference)\(", source):  # these start their own ranks
+        monkeypatch.chdir(tmp_path)
+        run_example(source, block.place, tiny_model)
+    else:
+        run_ranks(count_ranks(source), run_example_on_rank, tmp_path, source, block.place, tiny_model)
 
 
 def check_recipe(words, num_ranks):
