@@ -1,4 +1,4 @@
-"""What work costs: the one model behind the planner, the stage balancer and the schedule simulator.
+"""The cost model behind the planner, the stage balancer and the schedule simulator.
 
 A `Device` turns `Work` into seconds, and a `Link` does so for collectives. The planner adds those up
 into each chunk's `JobCosts`, which the simulator lays out in time.

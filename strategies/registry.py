@@ -1,4 +1,4 @@
-"""Where schedules, tensor plans, layers and sharding policies are found by name."""
+"""The registry of plug-ins: schedules, tensor plans, layers and sharding policies, each found by name."""
 
 import functools
 import importlib

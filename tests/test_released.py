@@ -29,7 +29,8 @@ KEYWORDS = {
     "check": "nproc trainer_class",
     "launch": "nproc",
     "load_lazily": "model_class",
-    "plan": "world_size seq_len global_batch device memory_gb",
+    "plan": "world_size seq_len global_batch device memory_gb ranks_per_node network_gbps precision weights padded "
+    "lora_rank lora_target_modules freeze top",
     "register": "replace",
     "simulate_schedule": "num_stages num_micro_batches num_chunks",
 }
@@ -44,6 +45,7 @@ FLAGS = {
 def test_all_that_is_pinned_here_is_in_the_docs():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     shown = set(re.findall(r"[\w-]+", " ".join(page.read_text(encoding="utf-8") for page in pages)))
+    shown |= {flag.lstrip("-").replace("-", "_") for flag in shown}  # `plan` takes its options as keywords too
     pinned = " ".join([NAMES, METHODS, *DEFAULTS, *KEYWORDS.values(), *FLAGS.values()]).split()
     assert set(pinned) - shown == set()
 

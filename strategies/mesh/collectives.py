@@ -99,8 +99,9 @@ class Group:
         return Pending(out, works, add_up)
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Pending:
-        """Runs of `rows` go to the ranks in turn, and theirs are joined. The lists have the lengths of the runs."""
-        rows, out = rows.contiguous(), rows.new_empty((sum(received), *rows.shape[1:]))
+        """Sends the next `sent[r]` rows to each rank r, and joins the `received[r]` rows that come from each."""
+        rows = rows.contiguous()
+        out = rows.new_empty((sum(received), *rows.shape[1:]))
         return Pending(out, [dist.all_to_all_single(out, rows, received, sent, self.process_group, async_op=True)])
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
@@ -144,16 +145,18 @@ class GlooGroup(Group):
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
         if self.size != 2 or op != dist.ReduceOp.SUM:
             return super().all_reduce(tensor, op)
+        # Two ranks swap and add. A sum of two terms has the same bits in either order.
         other = torch.empty_like(tensor)
         (peer,) = self.peers
         return Pending(tensor, self.exchange({peer: tensor}, {peer: other}), lambda: tensor.add_(other))
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Pending:
         out = rows.new_empty((sum(received), *rows.shape[1:]))
-        runs, places = rows.contiguous().split(sent), out.split(received)
-        works = self.exchange(
-            *({peer: side[peer] for peer in self.peers if len(side[peer])} for side in (runs, places))
-        )
+        runs = rows.contiguous().split(sent)
+        places = out.split(received)
+        sends = {peer: runs[peer] for peer in self.peers if sent[peer]}
+        recvs = {peer: places[peer] for peer in self.peers if received[peer]}
+        works = self.exchange(sends, recvs)
         places[self.rank].copy_(runs[self.rank])
         return Pending(out, works)
 

@@ -46,7 +46,7 @@ def find_aliases(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def rejoin(tensors: Sequence[Tensor], views: Sequence[View], device: torch.device) -> None:
-    """Lay `tensors` over each other again, on `device`. Moving or copying them one by one parts them."""
+    """Lay `tensors` over each other again, on `device`. Moving or copying them one by one separates them."""
     memory = torch.empty(_num_spanned(views), dtype=tensors[0].dtype, device=device)
     for tensor, room in zip(tensors, _laid_over(memory, views), strict=True):
         tensor.data = room.copy_(tensor.detach())

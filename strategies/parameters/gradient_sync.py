@@ -1,4 +1,4 @@
-"""What happens to gradients once a step, after data parallelism has summed them over the replicas.
+"""Once a step, after data parallelism's reduction: sums gradients over the other axes, takes their norm, and clips.
 
 The gradient of an offloaded weight is on the host, and collectives take tensors on the device.
 """
@@ -88,7 +88,7 @@ def _sum_copies(group: Group, partial: list[Placement], device: torch.device) ->
 
 
 def _sum_shared_spans(placements: Placements, placement: Placement, axis: str) -> None:
-    """Replicated key-value heads. Their holders may be sharded differently, so meet in the original."""
+    """For replicated key-value heads. Their holders may be sharded differently, so the sum has the full shape."""
     gradient = _local_gradient(placement)
     pieces = placements.pieces(placement)
     full = gradient.new_zeros(placement.shape, device=placements.topology.device)

@@ -97,7 +97,8 @@ class Placement:
                 "Make them one Parameter, or use sharding in place of tensor parallelism."
             )
         if axis not in self.splits:  # a tied weight is asked for under each of its names
-            self.splits[axis], full = Split(dim, spans), self.tensor.detach()
+            self.splits[axis] = Split(dim, spans)
+            full = self.tensor.detach()
             self.replace(torch.cat([full.narrow(dim, span.start, span.length) for span in spans], dim))
 
 
@@ -119,7 +120,7 @@ class Placements:
             placement.slots.append(slot)
         self._all = list(by_tensor.values())
         self.parameters = [placement for placement in self._all if placement.is_parameter]
-        # Moving a model to its device parts them in one process too.
+        # Aliases on another device don't count: moving the model separates them in one process too.
         for group in find_aliases(p.tensor for p in self.parameters if p.tensor.device.type == topology.device.type):
             aliases = {by_tensor[id(tensor)]: View.of(tensor) for tensor in group}
             for placement in aliases:
@@ -142,7 +143,7 @@ class Placements:
         return not holders or all(self.topology.axis[axis].rank in ranks for axis, ranks in holders.items())
 
     def cut_axes(self, placement: Placement) -> list[str]:
-        """Those along which ranks hold different parts of it."""
+        """The axes along which ranks hold different parts of it."""
         groups = self.topology_of(placement).axis
         return [axis for axis in (*placement.splits, *placement.sharded_over) if groups[axis].size > 1]
 
@@ -160,7 +161,7 @@ class Placements:
         return [piece._replace(is_primary=piece.is_primary and is_primary) for piece in pieces]
 
     def primary_pieces(self, placement: Placement) -> list[Piece]:
-        """Those that no other rank counts. The answer is kept, so ask only once the layout is applied."""
+        """This rank's pieces that no other rank counts. The answer is kept, so ask only once the layout is applied."""
         if placement not in self._primary_pieces:
             self._primary_pieces[placement] = [piece for piece in self.pieces(placement) if piece.is_primary]
         return self._primary_pieces[placement]
@@ -180,11 +181,11 @@ class Placements:
 def cut_pieces(shape: torch.Size, splits: Iterable[Split], shard: int, num_shards: int) -> list[Piece]:
     """The boxes left by keeping the spans of `splits`, and then block `shard` of dim 0 as FSDP2 cuts it."""
     spans_by_dim = dict(splits)
-    sides = []
+    sides = []  # for each dim, its runs as (local slice, slice of the original, is primary)
     for dim, size in enumerate(shape):
         spans = spans_by_dim.get(dim, (Span(0, size),))
         offsets = [0, *itertools.accumulate(span.length for span in spans)]
-        block = -(-offsets[-1] // num_shards)
+        block = -(-offsets[-1] // num_shards)  # rounded up, so the last shards may be short or empty
         low, high = (shard * block, (shard + 1) * block) if dim == 0 else (0, offsets[-1])
         side = []
         for span, offset in zip(spans, offsets, strict=False):

@@ -23,7 +23,7 @@ from trainer_ext.planner.devices import DEVICES, GIB
 from trainer_ext.planner.memory import held_weights
 from trainer_ext.planner.profile import Profile
 from trainer_ext.planner.search import Search
-from trainer_ext.planner.timing import Clock
+from trainer_ext.planner.timing import StepTimer
 from trainer_ext.planner.usage import Setting
 
 LLAMA_1B = transformers.LlamaConfig(
@@ -189,7 +189,7 @@ def test_the_search_finds_what_trying_everything_finds(seed):
 @pytest.mark.parametrize(("name", "num_chunks"), [("1F1B", 1), ("GPipe", 1), ("ZBH1", 1), ("VPP", 2), ("ZBV", 2)])
 def test_a_shortened_step_predicts_the_whole_one(name, num_chunks):
     profile, choice = profile_1b(), Choice(Layout(pipeline=4), 1, 64, num_chunks=num_chunks, schedule=name)
-    clock, chunks = Clock(choice, DEVICES["h100"], profile.setting, True), profile.chunks_of(choice)
+    clock, chunks = StepTimer(choice, DEVICES["h100"], profile.setting, True), profile.chunks_of(choice)
     whole = type(choice.summary)(lookup("schedule", name)(4, 64, num_chunks), 64)
     assert choice.summary.num_micro_batches < 64
     assert clock.timing(chunks, choice.summary).seconds == pytest.approx(clock.timing(chunks, whole).seconds, rel=0.05)

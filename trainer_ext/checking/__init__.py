@@ -1,1 +1,1 @@
-"""Proves a layout before the cluster is paid for: on a small model against one process, or as a dry run."""
+"""Checks a layout before a real run: on a small model against one process, or as a dry run at full size."""

@@ -1,4 +1,4 @@
-"""A rank's side of a check: a few steps in which a fault cannot hide, and a record of every gradient."""
+"""One rank's part of `check`: trains a few steps with settings that hide no fault, and records every gradient."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from strategies.modules.dropouts import Dropouts
+from strategies.modules.patches import Patches
 from strategies.parameters.placements import local_part
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.model.summary import describe
@@ -49,9 +50,8 @@ def trial_settings(given: Mapping[str, Any], folder: str, nproc: int, num_micro_
         **{"push_to_hub": False, "resume_from_checkpoint": None},
     }
     optimizer = given.get("optim", "adamw_torch")
-    if (
-        getattr(optimizer, "value", optimizer).removeprefix("paged_").startswith("adamw")
-    ):  # it would blow rounding up into whole steps
+    optimizer_name = getattr(optimizer, "value", optimizer).removeprefix("paged_")
+    if optimizer_name.startswith("adamw"):  # it would blow rounding errors up into whole steps
         settings |= {"optim": "sgd", "optim_args": None, "learning_rate": 0.01}
     if num_micro_batches is not None:
         settings |= vars(ParallelOptions(fused_grad_accumulation=False, skip_padding=False))
@@ -98,10 +98,12 @@ def record(trainer: AutoParallelTrainer, train: Callable[[], object]) -> Trainin
     def note_order(name: str, _: Tensor) -> None:
         result.backward_order.setdefault(name)
 
-    for placement in trained if num_ranks(args) == 1 else ():
-        placement.tensor.register_post_accumulate_grad_hook(functools.partial(note_order, placement.name))
     trainer.add_callback(Watcher())
-    with contextlib.redirect_stdout(io.StringIO()):
+    with Patches() as patches, contextlib.redirect_stdout(io.StringIO()):
+        if num_ranks(args) == 1:
+            for placement in trained:
+                hook = functools.partial(note_order, placement.name)
+                patches.keep(placement.tensor.register_post_accumulate_grad_hook(hook), "a check notes their order")
         train()
     result.end = parts(lambda weight: weight)
     result.logs = [entry for entry in trainer.state.log_history if "loss" in entry]

@@ -16,6 +16,7 @@ import torch.distributed as dist
 import transformers
 
 import trainer_ext
+from strategies.modules.patches import Patches
 from trainer_ext.arguments import AutoParallelArguments
 from trainer_ext.checking.dry_run import dry_run
 from trainer_ext.checking.recording import TrainingTrace, expose_faults, record, trial_settings
@@ -91,9 +92,10 @@ def _run_script(start: Callable[[], object], trainer_class: type, overrides: Cal
             vars(self).update(overrides(self))
             super().__post_init__()
 
-    vars(trainer_ext).update(AutoParallelArguments=Overridden, AutoParallelTrainer=trainer_class)
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with Patches() as patches, contextlib.redirect_stdout(io.StringIO()):
+            patches.set(trainer_ext, "AutoParallelArguments", Overridden, "a check overrides the script's arguments")
+            patches.set(trainer_ext, "AutoParallelTrainer", trainer_class, "a check ends the script at `train`")
             start()
     except _Finished as finished:
         return finished.args[0]

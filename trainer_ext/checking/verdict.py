@@ -88,7 +88,8 @@ def _errors(ranks: Sequence[TrainingTrace], alone: TrainingTrace) -> Iterator[Di
                 want = float(alone.logs[index][key])
                 yield Difference(index + 1, "logged value", key, rank, abs(got - want) / (abs(want) or 1))
 
-    start, end = _full_tensors(alone.start), _full_tensors(alone.end)
+    start = _full_tensors(alone.start)
+    end = _full_tensors(alone.end)
     for name in filter(telling.__contains__, names):
         scale = _norm(end[name] - start[name]) + _norm(end[name]) * _WEIGHT_ROUNDING / TOLERANCE
         for rank, each in enumerate(ranks):

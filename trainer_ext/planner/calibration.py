@@ -82,7 +82,8 @@ class _Stopwatch:
 
         is_gpu = self.device.type != "cpu"
         small, large = (torch.zeros(2, size, device=self.device) for size in (1, 2**25 if is_gpu else 2**20))
-        latency, alone = self.seconds(lambda: exchange(small)), self.seconds(lambda: exchange(large), 3)
+        latency = self.seconds(lambda: exchange(small))
+        alone = self.seconds(lambda: exchange(large), 3)
         rate = large[0].nbytes / max(alone - latency, alone / 2)
         if is_gpu:
             return Link(rate, latency)

@@ -1,4 +1,4 @@
-"""One way to run a step, and what its schedule makes each rank hold."""
+"""A candidate layout with its batch and its schedule, and what that schedule makes each rank hold."""
 
 import functools
 from collections import Counter

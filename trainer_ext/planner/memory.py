@@ -1,6 +1,6 @@
-"""The peak of tensor memory on the fullest rank.
+"""Predicts the peak of tensor memory on the fullest rank.
 
-Before each backward of the schedule, three instants are tried: in the head, in a layer, and at the end,
+For each backward of the schedule, three instants are tried: in the head, in a layer, and at the end,
 where all gradients exist and sharding reduces those of the root weights.
 """
 
@@ -53,7 +53,7 @@ def peak_memory(chunks: Sequence[ChunkUsage], choice: Choice, setting: Setting, 
 
 
 def least_memory(model: ChunkUsage, choice: Choice, setting: Setting) -> float:
-    """A floor under `peak_memory` for any cut and any schedule that fills the pipeline: the average stage's."""
+    """A lower bound on `peak_memory` for any cut and any schedule that fills the pipeline: the average stage's."""
     num_stages = choice.layout.pipeline
     count = choice.num_micro_batches
     held = (model.in_layers + model.root) / num_stages
@@ -101,11 +101,13 @@ class _Rank:
         self.held = held_weights(chunks)
         self.shard = self.held / choice.num_shards
         self.stage = choice.sharding if choice.num_shards > 1 else None
-        self.stage = "stage3" if "parameters" in choice.offload else self.stage
+        if "parameters" in choice.offload:
+            self.stage = "stage3"
         self.at_rest = self.shard.total - layers_on_host(chunks, choice).total
         # bitsandbytes keeps an embedding's state in 32 bits.
         self.optimizer = setting.optimizer_bytes(self.shard) + 2 * setting.largest_trained * setting.has_8bit_state
-        self.optimizer *= "optimizer" not in choice.offload
+        if "optimizer" in choice.offload:
+            self.optimizer = 0.0
         # Stages 2 and 3 reduce in every backward, and stage 1 in the last.
         self.reduces = self.stage in ("stage2", "stage3") or (self.stage is not None and choice.num_micro_batches == 1)
 

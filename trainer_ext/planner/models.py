@@ -19,7 +19,8 @@ from trainer_ext.model.quantization import quantized_layers
 
 ModelSource = str | os.PathLike[str] | PreTrainedConfig | nn.Module
 
-_HEAD_SIZE, _NUM_LAYERS = 8, 6  # six layers show a pattern of local and global attention
+_HEAD_SIZE = 8
+_NUM_LAYERS = 6  # enough to show a pattern of local and global attention
 _WIDTHS = (
     *("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "moe_intermediate_size"),
     *("d_ff", "encoder_ffn_dim", "decoder_ffn_dim"),

@@ -8,23 +8,23 @@ from trainer_ext.planner.profile import ChunkUsage
 from trainer_ext.planner.usage import Setting, Usage, Weights
 from trainer_ext.training.optimizers.bucketed_step import BUCKET_BYTES
 
-_TURNS_AT_ONCE = 3  # one arrives, one is updated and one leaves
+_BUCKETS_AT_ONCE = 3  # one arrives, one is updated and one leaves
 
 
 def layers_on_host(chunks: Sequence[ChunkUsage], choice: Choice) -> Weights:
-    """A rank's shard of them."""
+    """A rank's shard of the layers' weights, if those are offloaded."""
     held = sum((chunk.in_layers for chunk in chunks), Weights())
     return held / choice.num_shards if "parameters" in choice.offload else Weights()
 
 
 def update_buffers(shard: Weights, choice: Choice, setting: Setting) -> float:
-    """Of an update in turns. With 8-bit state, a tensor's owner holds all of it and its gradient, as they came too."""
+    """Of a bucketed update. With 8-bit state, a tensor's owner holds it and its gradient twice: whole and in parts."""
     layout = choice.layout
     largest = setting.largest_trained
     is_whole = setting.has_8bit_state and choice.num_shards * layout.tensor * layout.expert > 1
-    turn = min(max(BUCKET_BYTES, largest if is_whole else largest / choice.num_shards), shard.trained)
+    bucket = min(max(BUCKET_BYTES, largest if is_whole else largest / choice.num_shards), shard.trained)
     copies = setting.num_optimizer_states * ("optimizer" in choice.offload) + 2 * ("parameters" in choice.offload)
-    return _TURNS_AT_ONCE * turn * copies + 4 * largest * is_whole
+    return _BUCKETS_AT_ONCE * bucket * copies + 4 * largest * is_whole
 
 
 def host_bytes(chunks: Sequence[ChunkUsage], choice: Choice, setting: Setting) -> float:

@@ -1,4 +1,4 @@
-"""`plan`: the best layouts for a model on a cluster that isn't there yet."""
+"""`plan`: ranks the layouts for a model and a described cluster, without needing that cluster."""
 
 import dataclasses
 import math

@@ -1,4 +1,7 @@
-"""A model as the planner sees it: a first end, kinds of layers and a last end, each with its `Usage`."""
+"""Profiles a model for the planner: a `Usage` for each kind of layer, and for the two *ends* around the layers.
+
+The first end has the embedding and any towers. The last has the final norm, the head and the loss.
+"""
 
 import dataclasses
 import functools
@@ -318,7 +321,8 @@ class Profile:
         cast = num_weights * size * (compute != self.dtype)
         is_fused = self.setting.is_gpu and size == 2
         chunk = CHUNK_ELEMENTS * (GPU_CHUNK_FACTOR if is_fused else 1)
-        traffic, is_chunked = 3 * size if is_fused else 8 * 4, False  # bytes for each logit, beside the products'
+        traffic = 3 * size if is_fused else 8 * 4  # bytes for each logit, beside the products'
+        is_chunked = False
         if self.setting.has_own_loss or not type(self.core).__name__.endswith(("ForCausalLM", "LMHeadModel")):
             # Full logits, their log-softmax in fp32, and a gradient for each.
             num_logits = num_logits * tensor

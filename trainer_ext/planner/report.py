@@ -140,7 +140,8 @@ def why_nothing_fits(search: Search, batch_for: Callable[[int], int], offers: Se
             f"{max(len(search.profile.stack), 1)}."
         )
         return Refusal(" ".join([problem, *limit_notes(search.profile)]))
-    needed, limit = leanest.memory.total / GIB, search.memory_limit / GIB
+    needed = leanest.memory.total / GIB
+    limit = search.memory_limit / GIB
     size = search.smallest_world(batch_for)
     advice = (
         f"The smallest world that fits has {size} ranks."

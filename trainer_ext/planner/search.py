@@ -1,7 +1,7 @@
 """Finds the fastest layouts that fit, by branch and bound.
 
-A branch fixes everything but the chunks and the schedule. Branches are tried in the order of a floor
-under their time, and only those that could still win reach the simulator.
+A branch fixes everything but the chunks and the schedule. Branches are tried in the order of a lower bound
+on their time, and only those that could still win reach the simulator.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from trainer_ext.config.options import divisors
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.memory import Memory, least_memory, peak_memory
 from trainer_ext.planner.profile import Profile
-from trainer_ext.planner.timing import Clock, Timing
+from trainer_ext.planner.timing import StepTimer, Timing
 
 USABLE_SHARE = 0.9  # of a device's memory; the rest is for the driver, NCCL and fragmentation
 _UNTRACED_SHARE = 0.5  # where the activations are unknown
@@ -52,33 +52,35 @@ class Search:
     def estimate(self, choice: Choice) -> Estimate:
         chunks = self.profile.chunks_of(choice)
         memory = peak_memory(chunks, choice, self.profile.setting)
-        return Estimate(choice, memory, self._clock(choice).timing(chunks, choice.summary))
+        return Estimate(choice, memory, self._timer(choice).timing(chunks, choice.summary))
 
     def best(self, count: int) -> list[Estimate]:
         """Fastest first. They differ in sharding stage or in a degree within the replica, so none is a near copy."""
         setting = self.profile.setting
-        floors = []
+        bounded = []
         for branch in self.branches():
             if self._least_memory(branch) <= self.memory_limit:
-                clock = self._clock(branch)
-                floors.append((clock.floor(self.profile.uncut(branch)), branch, clock))
+                timer = self._timer(branch)
+                bounded.append((timer.lower_bound(self.profile.uncut(branch)), branch, timer))
         found: dict[tuple[object, ...], Estimate] = {}
         to_beat = math.inf
-        for floor, branch, clock in sorted(floors, key=lambda entry: entry[0]):
-            if floor >= to_beat:
+        for lower_bound, branch, timer in sorted(bounded, key=lambda entry: entry[0]):
+            if lower_bound >= to_beat:
                 break
             layout = branch.layout
             family = layout.tensor, layout.context, layout.expert, layout.pipeline, branch.sharding
-            bar = min(to_beat, found[family].timing.seconds) if family in found else to_beat
-            for choice in self.leaves(branch) if floor < bar else ():
+            must_beat = min(to_beat, found[family].timing.seconds) if family in found else to_beat
+            if lower_bound >= must_beat:
+                continue
+            for choice in self.leaves(branch):
                 chunks = self.profile.chunks_of(choice)
                 summary = choice.summary
                 memory = peak_memory(chunks, choice, setting, self.memory_limit)
-                if memory.total > self.memory_limit or clock.closer_floor(chunks, summary) >= bar:
+                if memory.total > self.memory_limit or timer.tighter_lower_bound(chunks, summary) >= must_beat:
                     continue
-                if (timing := clock.timing(chunks, summary)).seconds < bar:
+                if (timing := timer.timing(chunks, summary)).seconds < must_beat:
                     found[family] = Estimate(choice, memory, timing)
-                    bar = timing.seconds
+                    must_beat = timing.seconds
             if len(found) >= count:
                 to_beat = sorted(each.timing.seconds for each in found.values())[count - 1]
         return sorted(found.values(), key=lambda each: each.timing.seconds)[:count]
@@ -88,13 +90,17 @@ class Search:
         least = below
         leanest = None
         for branch in self.branches(is_lean=True):
-            for choice in itertools.islice(self.leaves(branch), int(self._least_memory(branch) < least)):
+            if self._least_memory(branch) >= least:
+                continue
+            for choice in itertools.islice(self.leaves(branch), 1):
                 total = peak_memory(self.profile.chunks_of(choice), choice, self.profile.setting).total
-                least, leanest = (total, choice) if total < least else (least, leanest)
+                if total < least:
+                    least = total
+                    leanest = choice
         return self.estimate(leanest) if leanest else None
 
     def smallest_world(self, batch_for: Callable[[int], int]) -> int | None:
-        """Above this one. Past one node it counts in whole nodes, down from the first power of two that fits."""
+        """The fewest ranks above `world_size` on which the model fits. Past one node, only whole nodes are tried."""
 
         def fits(size: int) -> bool:
             search = dataclasses.replace(self, world_size=size, global_batch=batch_for(size))
@@ -119,7 +125,8 @@ class Search:
         widest = min(profile.max_tensor, self.device.ranks_per_node)
         tensors = pick("tensor_parallel_degree", [d for d in divisors(world) if d <= widest], "tensor")
         offload = self.given.get("offload", ())
-        order, counts = self.given.get("hybrid_parallel_topo_order", "pp_first"), self.given.get("pipeline_layers")
+        order = self.given.get("hybrid_parallel_topo_order", "pp_first")
+        counts = self.given.get("pipeline_layers")
         contexts = [d for d in divisors(world) if d == 1 or d * MIN_CONTEXT_TOKENS <= profile.setting.seq_len]
         for tensor, context, pipeline in itertools.product(
             tensors,
@@ -159,7 +166,9 @@ class Search:
         schedules = self._pick("pipeline_schedule_mode", sorted(registry.names("schedule"), key=lambda n: n != "1F1B"))
         possible = self._pick("virtual_pp_degree", [len(counts) // num_stages] if counts else _CHUNKS)
         for num_chunks, name in itertools.product(possible, schedules):
-            if len(counts) != num_stages * num_chunks if counts else num_stages * num_chunks > len(self.profile.stack):
+            total = num_stages * num_chunks
+            can_be_cut = total == len(counts) if counts else total <= len(self.profile.stack)
+            if not can_be_cut:
                 continue
             choice = dataclasses.replace(branch, num_chunks=num_chunks, schedule=name)
             try:
@@ -171,9 +180,8 @@ class Search:
     def _is_supported(self, tensor: int, context: int, pipeline: int) -> bool:
         given = self.given
         num_heads = getattr(self.profile.config, "num_attention_heads", self.world_size)
-        needs_pipeline = given.get("virtual_pp_degree", 1) > 1 or {"pipeline_schedule_mode", "pipeline_layers"} & {
-            *given
-        }
+        has_pipeline_option = "pipeline_schedule_mode" in given or "pipeline_layers" in given
+        needs_pipeline = has_pipeline_option or given.get("virtual_pp_degree", 1) > 1
         return (
             (tensor <= self.profile.max_tensor or "tensor" in self.profile.limits)
             and (tensor > 1 or not self.needs_tensor)
@@ -190,7 +198,7 @@ class Search:
         # A stage over one rank is no sharding. It passes only where the user's own degrees leave no more.
         num_taken = self.given.get("tensor_parallel_degree", 1) * self.given.get("pipeline_parallel_degree", 1)
         if len(stages) == 1 and (num_taken == self.world_size or self.given.get("sharding_parallel_degree") == 1):
-            return [(stages[0], 1)] * (1 in degrees)
+            return [(stages[0], 1)] if 1 in degrees else []
         return [(stage, degree) for stage in stages for degree in degrees if (degree > 1) == (stage is not None)]
 
     def _pick(self, name: str, options: list[Any], axis: str | None = None) -> list[Any]:
@@ -202,5 +210,5 @@ class Search:
     def _least_memory(self, branch: Choice) -> float:
         return least_memory(self.profile.uncut(branch), branch, self.profile.setting)
 
-    def _clock(self, choice: Choice) -> Clock:
-        return Clock(choice, self.device, self.profile.setting, self.profile.is_half)
+    def _timer(self, choice: Choice) -> StepTimer:
+        return StepTimer(choice, self.device, self.profile.setting, self.profile.is_half)

@@ -1,4 +1,4 @@
-"""The time of a step: each chunk's jobs priced by the cost model, laid out by the schedule simulator."""
+"""Predicts a step's time: the cost model prices each chunk's jobs, and the schedule simulator lays them out."""
 
 import functools
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Timing(NamedTuple):
     idle_share: float  # of the step, in which the average rank waits for another stage
 
 
-class Clock:
+class StepTimer:
     """Prices the choices that differ in their chunks and schedule alone."""
 
     def __init__(self, choice: Choice, device: Device, setting: Setting, is_half: bool) -> None:
@@ -45,24 +45,24 @@ class Clock:
         # Neighbouring stages talk one to one, so a rank has only its own way out of the node.
         spans_nodes = choice.stride("pipeline") * layout.pipeline > device.ranks_per_node
         self.pipeline_link = device.between if spans_nodes else device.inside
-        self.experts = Clock(choice.of_experts, device, setting, is_half) if choice.of_experts else None
+        self.experts = StepTimer(choice.of_experts, device, setting, is_half) if choice.of_experts else None
         self._costs: dict[tuple[ChunkUsage, bool], JobCosts] = {}
 
-    def floor(self, model: ChunkUsage) -> float:
-        """Under `timing` for any cut and schedule: all stages equally busy, and never idle."""
+    def lower_bound(self, model: ChunkUsage) -> float:
+        """On the time of any cut and schedule. It takes all stages to be equally busy, and never idle."""
         costs = self._chunk_costs(model, defers=False)
         choice = self.choice
         busy = (costs.forward + costs.backward) * choice.num_micro_batches
-        evenly = (busy + self._once_a_step((model,), costs.backward, is_floor=True)) / choice.layout.pipeline
+        evenly = (busy + self._once_a_step((model,), costs.backward, is_lower_bound=True)) / choice.layout.pipeline
         return max(evenly, costs.forward + costs.backward_input)  # one micro-batch, down the pipeline and back
 
-    def closer_floor(self, chunks: Sequence[ChunkUsage], summary: ScheduleSummary) -> float:
+    def tighter_lower_bound(self, chunks: Sequence[ChunkUsage], summary: ScheduleSummary) -> float:
         """A rank is busy with its own jobs, after the first micro-batch has reached it."""
         costs = [self._chunk_costs(chunk, summary.defers) for chunk in chunks]
         starts = [0.0]
         for each in costs[: len(summary.chunks_of)]:
             starts.append(starts[-1] + each.forward)
-        return self._tail(chunks, summary) + max(
+        return self._after_last_backward(chunks, summary) + max(
             starts[min(indices[0], len(starts) - 1)] + busy * self.choice.num_micro_batches
             for indices, busy in zip(summary.chunks_of, _busy(costs, summary), strict=True)
         )
@@ -72,10 +72,10 @@ class Clock:
         count = self.choice.num_micro_batches
         busy = _busy(costs, summary)
         duration = _duration(summary, costs) + (count - summary.num_micro_batches) * max(busy)
-        seconds = duration + self._tail(chunks, summary)
+        seconds = duration + self._after_last_backward(chunks, summary)
         return Timing(seconds, max(0.0, duration - count * sum(busy) / len(busy)) / seconds)
 
-    def _tail(self, chunks: Sequence[ChunkUsage], summary: ScheduleSummary) -> float:
+    def _after_last_backward(self, chunks: Sequence[ChunkUsage], summary: ScheduleSummary) -> float:
         def tail(own: tuple[ChunkUsage, ...]) -> float:
             beside = 0 if summary.defers else sum(self._chunk_costs(chunk, False).backward for chunk in own)
             return self._once_a_step(own, beside)
@@ -92,34 +92,44 @@ class Clock:
 
     def _price(self, chunk: ChunkUsage, defers: bool) -> JobCosts:
         forward = backward_input = backward_weight = 0.0
-        for usage, count, is_layer in [(*each, True) for each in chunk.layers] + [(e, 1, False) for e in chunk.ends]:
-            ahead, back, late = self._computing(usage, defers)
-            back += ahead * (is_layer and self.choice.recomputes)
+        parts = [(usage, count, True) for usage, count in chunk.layers]
+        parts += [(end, 1, False) for end in chunk.ends]
+        for usage, count, is_layer in parts:
+            forward_seconds, input_seconds, weight_seconds = self._compute_seconds(usage, defers)
+            input_seconds += forward_seconds * (is_layer and self.choice.recomputes)
             if is_layer and self.choice.offload:
-                ahead, back = (pass_seconds(each, usage, self.choice, self.device) for each in (ahead, back))
-            if self.experts and usage.experts.total:
-                ahead, back = (
-                    pass_seconds(each, Usage(usage.experts), self.experts.choice, self.device) for each in (ahead, back)
+                forward_seconds, input_seconds = (
+                    pass_seconds(each, usage, self.choice, self.device) for each in (forward_seconds, input_seconds)
                 )
-                ahead, back, late = self.experts._with_sharding(
-                    usage.experts, ahead, back, late, defers, is_hidden=True
+            if self.experts and usage.experts.total:
+                forward_seconds, input_seconds = (
+                    pass_seconds(each, Usage(usage.experts), self.experts.choice, self.device)
+                    for each in (forward_seconds, input_seconds)
+                )
+                forward_seconds, input_seconds, weight_seconds = self.experts._with_sharding(
+                    usage.experts, forward_seconds, input_seconds, weight_seconds, defers, overlaps=True
                 )
             if is_layer:
-                ahead, back, late = self._with_sharding(usage.weights, ahead, back, late, defers, is_hidden=True)
-            forward, backward_input = forward + ahead * count, backward_input + back * count
-            backward_weight += late * count
-        ahead, back, late = self._with_sharding(chunk.root, 0, 0, 0, defers, is_hidden=False)
+                forward_seconds, input_seconds, weight_seconds = self._with_sharding(
+                    usage.weights, forward_seconds, input_seconds, weight_seconds, defers, overlaps=True
+                )
+            forward += forward_seconds * count
+            backward_input += input_seconds * count
+            backward_weight += weight_seconds * count
+        forward_seconds, input_seconds, weight_seconds = self._with_sharding(
+            chunk.root, 0, 0, 0, defers, overlaps=False
+        )
         link = self.pipeline_link
         sending = link.send_seconds(chunk.hidden) * (self.choice.layout.pipeline > 1)
         busy = sending * (1 - link.overlap)
         return JobCosts(
-            forward + ahead + busy * (chunk.last is None),
-            backward_input + back + busy * (chunk.first is None),
-            backward_weight + late,
+            forward + forward_seconds + busy * (chunk.last is None),
+            backward_input + input_seconds + busy * (chunk.first is None),
+            backward_weight + weight_seconds,
             transfer=sending - busy,
         )
 
-    def _computing(self, usage: Usage, defers: bool) -> tuple[float, float, float]:
+    def _compute_seconds(self, usage: Usage, defers: bool) -> tuple[float, float, float]:
         """Forward, backward_input and backward_weight, with the collectives within them."""
         seconds = functools.partial(self.device.seconds, is_half=self.is_half)
         link = self.links["tensor"]
@@ -139,21 +149,29 @@ class Clock:
         )
 
     def _with_sharding(
-        self, weights: Weights, forward: float, backward: float, late: float, defers: bool, is_hidden: bool
+        self, weights: Weights, forward: float, backward: float, weight_seconds: float, defers: bool, overlaps: bool
     ) -> tuple[float, float, float]:
         """Adds what stages 2 and 3 send for one unit in every micro-batch."""
         if self.stage not in ("stage2", "stage3") or not weights.total:
-            return forward, backward, late
+            return forward, backward, weight_seconds
         gather = self._sharded("all_gather", weights) if self.stage == "stage3" else (0.0, 0.0)
         reduce = self._sharded("reduce_scatter", weights)
-        forward += self._waiting(*gather, beside=forward)
-        if not is_hidden:  # the root weights stay unsplit from forward to backward
+        forward += self._exposed_seconds(*gather, beside=forward)
+        if not overlaps:  # the root weights stay unsplit from forward to backward
             gather = 0.0, 0.0
         if defers:
-            return forward, backward + self._waiting(*gather, backward), late + self._waiting(*reduce, late)
-        return forward, backward + self._waiting(gather[0] + reduce[0], gather[1] + reduce[1], backward + late), late
+            return (
+                forward,
+                backward + self._exposed_seconds(*gather, backward),
+                weight_seconds + self._exposed_seconds(*reduce, weight_seconds),
+            )
+        return (
+            forward,
+            backward + self._exposed_seconds(gather[0] + reduce[0], gather[1] + reduce[1], backward + weight_seconds),
+            weight_seconds,
+        )
 
-    def _once_a_step(self, chunks: tuple[ChunkUsage, ...], beside: float, is_floor: bool = False) -> float:
+    def _once_a_step(self, chunks: tuple[ChunkUsage, ...], beside: float, is_lower_bound: bool = False) -> float:
         """`beside` is the time of the rank's last backward, which its reductions can hide behind."""
         num_shards = self.choice.num_shards
         held = held_weights(chunks)
@@ -162,29 +180,40 @@ class Clock:
         update = 5 * shard.gradients + 2 * (1 + self.setting.num_optimizer_states) * shard.trained
         seconds = self.device.seconds(Work(0, update, held.num_tensors))
         if self.experts:
-            seconds += self.experts._once_a_step(tuple(chunk.experts for chunk in chunks), beside, is_floor)
+            seconds += self.experts._once_a_step(tuple(chunk.experts for chunk in chunks), beside, is_lower_bound)
         if self.choice.offload:
             seconds += update_seconds(chunks, shard, self.choice, self.device, self.setting)
         if self.setting.has_8bit_state:  # weights and gradients go to their owners, and weights come back
             link = self.links["sharding" if num_shards > 1 else "tensor"]
-            seconds += link.send_seconds(3 * shard.trained) * (
-                num_shards * self.choice.layout.size(["tensor", "expert"]) > 1
-            )
+            if num_shards * self.choice.layout.size(["tensor", "expert"]) > 1:
+                seconds += link.send_seconds(3 * shard.trained)
         # The first end's gradient is the last to be ready, so nothing is left to hide its reduction.
         last_ready = sum((c.first.weights + c.tied for c in chunks if c.first is not None), Weights())
-        across, late = (self._collective("data", "all_reduce", w.gradients / num_shards) for w in (held, last_ready))
-        if not self.choice.layout.experts_span_replicas if self.stage is None else self.device.is_gpu:
-            across = max(self.links["data"].exposed(across, beside), 0 if is_floor else late)
-        seconds += across
+        all_reduce, last_part = (
+            self._collective("data", "all_reduce", w.gradients / num_shards) for w in (held, last_ready)
+        )
+        can_overlap = self.device.is_gpu if self.stage else not self.choice.layout.experts_span_replicas
+        if can_overlap:
+            all_reduce = max(self.links["data"].exposed(all_reduce, beside), 0 if is_lower_bound else last_part)
+        seconds += all_reduce
         units = [(usage.weights, count, True) for chunk in chunks for usage, count in chunk.layers]
         units += [(chunk.root, 1, False) for chunk in chunks if chunk.ends]
-        kinds: dict[Collective, float] = {"all_gather": beside / 2, "reduce_scatter": beside}
-        for kind in list(kinds)[: {"stage1": 2, "stage2": 1}.get(self.stage or "", 0)]:
+        # The collectives that this stage runs once a step, each with the computing that it can hide behind.
+        kinds: dict[Collective, float] = {}
+        if self.stage in ("stage1", "stage2"):
+            kinds["all_gather"] = beside / 2
+        if self.stage == "stage1":
+            kinds["reduce_scatter"] = beside
+        for kind in kinds:
             sending = copying = 0.0
-            for weights, count, is_hidden in units:
+            for weights, count, overlaps in units:
                 send, copy = self._sharded(kind, weights)
-                sending, copying = sending + send * count * is_hidden, copying + (copy + send * (not is_hidden)) * count
-            seconds += self._waiting(sending, copying, kinds[kind])
+                if overlaps:
+                    sending += send * count
+                    copying += copy * count
+                else:  # as exposed as a copy
+                    copying += (copy + send) * count
+            seconds += self._exposed_seconds(sending, copying, kinds[kind])
         return seconds
 
     def _sharded(self, kind: Collective, weights: Weights) -> tuple[float, float]:
@@ -193,7 +222,7 @@ class Clock:
         copies = Work(0, 2 * size + 3 * size / self.choice.num_shards, _CALLS_PER_TENSOR * weights.num_tensors)
         return self._collective("sharding", kind, size), self.device.seconds(copies)
 
-    def _waiting(self, sending: float, copying: float, beside: float) -> float:
+    def _exposed_seconds(self, sending: float, copying: float, beside: float) -> float:
         """On a CPU, FSDP2 has no second stream, and waits for each collective."""
         return copying + self.links["sharding"].exposed(sending, beside * self.device.is_gpu)
 

@@ -1,4 +1,4 @@
-"""What a part of a model holds, computes and sends on one rank, and the setting in which it does."""
+"""The planner's records: the memory, computing and communication of a part of a model on one rank."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -18,7 +18,8 @@ def simulate(schedule: Schedule, costs: JobCosts | Sequence[JobCosts]) -> list[l
     runnable = list(range(len(schedule)))
     while runnable:
         rank = runnable.pop()
-        jobs, done = schedule[rank], times[rank]
+        jobs = schedule[rank]
+        done = times[rank]
         now = done[-1][1] if done else 0.0
         while len(done) < len(jobs):
             kind, micro_batch, chunk = jobs[len(done)]
