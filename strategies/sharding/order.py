@@ -20,7 +20,7 @@ from strategies.sharding.base import Part
 _WHY = "a skipped layer still joins its collectives"
 
 
-class _LayerCursor:
+class LayerCursor:
     """A position in a run through `layers`. `skip` does a layer's communication without its computing."""
 
     def __init__(self, layers: Sequence[nn.Module], skip: Callable[[nn.Module], None]) -> None:
@@ -60,12 +60,12 @@ class LayerOrder:
         self._following = dict(itertools.pairwise(part.layers))
         self._prefetches: dict[nn.Module, bool] = {}  # whether each layer is set to prefetch the next
         # Forward goes by stack, since generation runs an encoder once and its decoder many times.
-        self._forward: dict[nn.Module, _LayerCursor] = {}
-        self._running: _LayerCursor | None = None
-        self._backward = _LayerCursor(part.layers[::-1], compat.run_fsdp_backward)
+        self._forward: dict[nn.Module, LayerCursor] = {}
+        self._running: LayerCursor | None = None
+        self._backward = LayerCursor(part.layers[::-1], compat.run_fsdp_backward)
         self._open_layer: nn.Module | None = None  # the layer that backward is in, whose gradients are not reduced yet
         for owner, layers in part.stacks:
-            forward = _LayerCursor(layers, self._skip_forward)
+            forward = LayerCursor(layers, self._skip_forward)
             self._forward |= dict.fromkeys(layers, forward)
             if owner is not None:
                 part.patches.keep(owner.register_forward_pre_hook(functools.partial(self._switch_to, forward)), _WHY)
@@ -90,7 +90,7 @@ class LayerOrder:
         output.register_hook(lambda _: compat.after_this_backward(self._finish_backward))
         return output
 
-    def _switch_to(self, forward: _LayerCursor | None, *_: Any) -> None:
+    def _switch_to(self, forward: LayerCursor | None, *_: Any) -> None:
         if forward is not self._running and not compat.is_in_backward():
             if self._running is not None:
                 self._running.finish()

@@ -9,7 +9,7 @@ from parity import ADAMW, PP2, STAGE1, STAGE2, STAGE3, Script, assert_matches_re
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from strategies.modules.stack import ModelStructure
-from strategies.sharding.order import Pass
+from strategies.sharding.order import LayerCursor
 
 pytestmark = pytest.mark.parity
 
@@ -164,7 +164,7 @@ def test_the_text_layers_are_the_stack_however_large_the_tower():
 
 def test_a_pass_visits_every_layer_once():
     visited = []
-    order = Pass("abcd", visited.append)
+    order = LayerCursor("abcd", visited.append)
     for layer in "bdac":
         order.visit(layer)
         visited.append(layer.upper())
