@@ -17,7 +17,7 @@ _PARTS = ("conv1d", "A_log", "dt_bias", "out_proj", "num_k_heads", "num_v_heads"
 
 
 def can_split_heads(module: Any, degree: int) -> bool:
-    """Qwen3.5's and Qwen3-Next's."""
+    """Whether it is a gated delta layer, as Qwen3.5 and Qwen3-Next have, with a key head for each rank."""
     has_parts = all(hasattr(module, name) for name in _PARTS) and "forward" not in vars(module)
     return has_parts and bool(_projections(module)) and module.num_k_heads >= degree
 
@@ -41,10 +41,12 @@ class DeltaByHeads:
         if not length:
             return type(module).forward(module, *args, **kwargs)
         hidden = hidden_input(args, kwargs)
-        if (is_real := kwargs.pop("attention_mask", None)) is not None:
+        is_real = kwargs.pop("attention_mask", None)
+        if is_real is not None:  # the module would mask its input, which is only a placeholder below
             hidden = (hidden * is_real[..., None]).to(hidden.dtype)
         local = object.__new__(type(module))
         vars(local).update(vars(module), **self._own_heads(hidden))
+        # The forward reads only its input's shape. The projections in `local` use `hidden` itself.
         whole = placeholder((len(hidden), length, hidden.shape[-1]), hidden.dtype, hidden.device)
         args, kwargs = with_hidden_input(args, kwargs, whole)
         return type(module).forward(local, *args, **kwargs)

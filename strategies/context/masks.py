@@ -21,7 +21,7 @@ class DeferredMask:
 
     length: int
     tile_length: int
-    is_seen: Callable[[range, range], Tensor]  # by those queries, of those keys: (rows, 1, queries, keys)
+    is_seen: Callable[[range, range], Tensor]  # for those queries and keys, flags of (rows, 1, queries, keys)
     build: Callable[[range, range], Any]  # the same, as the model's kernel takes it
 
     def __getitem__(self, index: Any) -> Any:

@@ -195,7 +195,8 @@ class RowCutter:
 
     @torch.compiler.disable
     def _gather_inputs(self, dim: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (length := self.tokens.cut_length):
+        length = self.tokens.cut_length
+        if not length:
             return None
         hidden = hidden_input(args, kwargs)
         whole = self.exchange.gather(hidden, length, dim)

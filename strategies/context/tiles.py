@@ -1,4 +1,4 @@
-"""A token-wise block, such as an MLP, in tiles of tokens."""
+"""Runs a token-wise block, such as an MLP, on a few tokens at a time, to lower the peak of its activations."""
 
 from typing import Any
 

@@ -80,7 +80,10 @@ def halos(kernel: SlidingKernel, width: int, num_ranks: int) -> tuple[Halo, ...]
     for reader, outputs in enumerate(split_evenly(kernel.output_width(width), num_ranks)):
         for owner, owned in enumerate(split_evenly(width, num_ranks)):
             columns = overlap(kernel.inputs(outputs), owned)
-            if owner != reader and columns and (readers := overlap(kernel.readers(columns), outputs)):
+            if owner == reader or not columns:
+                continue
+            readers = overlap(kernel.readers(columns), outputs)
+            if readers:
                 found.append(Halo(owner, reader, columns, readers))
     return tuple(found)
 

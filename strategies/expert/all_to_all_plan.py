@@ -24,7 +24,7 @@ class AllToAllPlan(NamedTuple):
 
 
 class AllToAllPlanner:
-    """One for each model. `shares` has, for each layer with experts, those of each rank."""
+    """One for each model. `shares[layer][rank]` is the range of experts that a rank holds."""
 
     def __init__(self, group: Group, state: LayerState, shares: Sequence[Sequence[range]]) -> None:
         self.group = group
@@ -53,7 +53,10 @@ class AllToAllPlanner:
         )
 
     def _count(self, layer: int, ids: Tensor, needs_gradient: bool) -> tuple[Tensor, bool]:
-        """Each rank's rows for each expert. Its message ends with its layer, and whether it needs a gradient."""
+        """All-gathers (ranks, experts) counts of rows.
+
+        Two more numbers ride along to save a collective: the layer's index, and whether the rows need a gradient.
+        """
         message = ids.new_zeros(self.load.most_experts + 2).scatter_add_(0, ids, torch.ones_like(ids))
         message[-2:-1].fill_(layer)
         message[-1:].fill_(needs_gradient)

@@ -9,7 +9,7 @@ from strategies.mesh.collectives import Group
 
 
 class ExpertLoad:
-    """`shares` has, for each layer with experts, those of each rank."""
+    """`shares[layer][rank]` is the range of experts that a rank holds."""
 
     def __init__(self, shares: Sequence[Sequence[range]]) -> None:
         self.shares = shares

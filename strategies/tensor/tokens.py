@@ -61,7 +61,7 @@ def _join(products: Products, local: Tensor, dim: int, num_rows: int, length: in
 
 def _own_tokens(full: Tensor, dim: int, rank: int, degree: int) -> Tensor:
     local = _zero_share(full, dim, rank, degree)
-    size = -(-full.shape[dim] * full.shape[dim + 1] // degree)
+    size = local.shape[dim + 1]
     own = full.flatten(dim, dim + 1).movedim(dim, 0)[rank * size : (rank + 1) * size]
     local.squeeze(dim).movedim(dim, 0)[: len(own)] = own
     return local

@@ -123,7 +123,7 @@ class Recording:
             yield
 
     def _stand_in(self) -> None:
-        """Modules whose stand-ins read no weight must still show in the graph."""
+        """Replaces the experts, and links each replaced `forward` to its weights, so that the graph shows them."""
         for module in self.structure.model.modules():
             if has_stacked_experts(module):
                 module.forward = _token_wise_experts
@@ -189,7 +189,8 @@ class Recording:
         return leaf
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (given := first_tensor(args, kwargs)) is not None:
+        given = first_tensor(args, kwargs)
+        if given is not None:
             self.calls[module] = RecordedCall(args, dict(kwargs), given.clone())
 
     def _after(self, module: nn.Module, _: Any, output: Any) -> None:

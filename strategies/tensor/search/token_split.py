@@ -5,6 +5,7 @@ cheapest way that works.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,8 @@ _WAYS = (
 def plan_tokens(recording: Recording, layer: nn.Module, plan: LayerPlan, degree: int, dim: int) -> TokenPlan | None:
     """Also marks the linear layers that gather or scatter tokens. None where the layer needs whole rows."""
     unread = recording.unread.intersection(layer.parameters())
-    idle = [child for child in layer.children() if (own := set(child.parameters())) and own <= unread]
+    with_weights = [child for child in layer.children() if list(child.parameters())]
+    idle = [child for child in with_weights if unread.issuperset(child.parameters())]  # the trial never ran them
     if unread.difference(*(child.parameters() for child in idle)):  # no trial has seen what those do
         return None
     call = recording.calls[layer]
@@ -83,7 +85,8 @@ class _Replay:
         self.columns = {column.module: block.row.module for block in plan.blocks for column in block.all_columns}
         self.rows = {row.module for row in (*(block.row for block in plan.blocks), *plan.lone_rows)}
         self.split = {linear.module for linear in plan.linears}
-        size = -(-token_shape.numel() // degree)
+        size = math.ceil(token_shape.numel() / degree)
+        # Indices into the flattened tokens. The last rank's padding repeats the last token.
         self.own = torch.arange(rank * size, (rank + 1) * size).clamp(max=token_shape.numel() - 1)
         self._notes: list[tuple[str, Any]] = []  # (kind, value); those of a way that failed are removed
         self._scatters = True
@@ -212,11 +215,13 @@ class _Replay:
         return is_local
 
     def _rows(self, whole: Tensor) -> Tensor:
+        """As (rows, length, features)."""
         if whole.shape[:-1].numel() != self.token_shape.numel():
             raise Mismatch
         return whole.reshape(*self.token_shape, whole.shape[-1])
 
     def _cut(self, whole: Tensor) -> Tensor:
+        """This rank's tokens, of a tensor that has (rows, length) among its dims, or those two flattened first."""
         whole = whole.detach()
         own = self.own
         for dim in range(whole.ndim - 1):
