@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from strategies.tensors.checksum import raw_bytes
 from trainer_ext.weights.errors import Damaged
 from trainer_ext.weights.files import Record, write_file
 
@@ -39,10 +40,6 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MAPPED_BYTES = 64 * 2**20
 
 Box = tuple[slice, ...]
-
-
-def raw_bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
 
 
 def in_file_order(meta_state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:

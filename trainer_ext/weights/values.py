@@ -15,8 +15,9 @@ import numpy as np
 import torch
 
 from strategies.refusal import Refusal
+from strategies.tensors.checksum import raw_bytes
 from trainer_ext.weights.files import Record, write_file
-from trainer_ext.weights.tensor_files import DTYPE_NAMES, DTYPES, raw_bytes
+from trainer_ext.weights.tensor_files import DTYPE_NAMES, DTYPES
 
 
 def write_json(path: Path, value: Any) -> Record:

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 from transformers.trainer_utils import seed_worker
 
 from strategies.refusal import Refusal
+from strategies.tensors.checksum import tensor_checksum
 from strategies.tensors.host_copy import note_values, to_device
 from trainer_ext.runtime.rng import RngScope, RngTracker
 from trainer_ext.training.data.same_data import check_same_data, fingerprint
@@ -221,8 +222,7 @@ def _with_tokens_on_device(batch: Any, device: torch.device) -> Any:
 
 def _checksum(value: Any, total: int = 0) -> int:
     if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided:
-        data = value.detach().contiguous().view(-1).view(torch.uint8).numpy().data
-        return zlib.crc32(data, zlib.crc32(f"{value.shape}{value.dtype}".encode(), total))
+        return tensor_checksum(value, zlib.crc32(f"{value.shape}{value.dtype}".encode(), total))
     if isinstance(value, Mapping | list | tuple):
         for item in value.items() if isinstance(value, Mapping) else value:
             total = _checksum(item, total)

@@ -10,6 +10,7 @@ from torch.utils.data import Subset
 
 from strategies.mesh.topology import Topology
 from strategies.refusal import Refusal
+from strategies.tensors.checksum import tensor_checksum
 from trainer_ext.runtime.logs import logger
 from trainer_ext.training.state import BatchInfo
 
@@ -38,7 +39,7 @@ def check_same_data(dataset: Any, first: BatchInfo, topology: Topology) -> None:
 def fingerprint(value: Any) -> int:
     """Of rows or a batch. It is the same in every process that has equal values."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
-        return zlib.crc32(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return tensor_checksum(value)
     if isinstance(value, Mapping):
         return sum(fingerprint((str(key), item)) for key, item in value.items())
     if isinstance(value, list | tuple):
