@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 GPU_JOBS ?= 4
+VERSIONS ?= oldest between newest
 
 .PHONY: demo test test-wide test-faults test-gpu test-gpu-lines test-trl test-memory test-families test-versions lint bench
 
@@ -43,10 +44,9 @@ test-memory: $(INSTALLED)
 test-families: $(INSTALLED)
 	$(BIN)/python -m pytest --capture no tests/family_table.py
 
-# The parity tests on the oldest and the newest versions, each in an environment of its own.
-test-versions: .venv-oldest/.installed .venv-newest/.installed
-	.venv-oldest/bin/python -m pytest -m parity
-	.venv-newest/bin/python -m pytest -m parity
+# The oldest versions, some between, and the newest, each in an environment of its own.
+test-versions: $(VERSIONS:%=.venv-%/.installed)
+	for name in $(VERSIONS); do .venv-$$name/bin/python -m pytest -m 'parity or upstream' || exit; done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -143,7 +143,7 @@ def main() -> None:
         print(f"| {name} | {costs.planning_seconds:.2f} | {sizes} | {costs.reading_seconds:.2f} |", flush=True)
     model = skeleton(NUM_LAYERS)
     seconds, files = timed(lambda: ModelFiles.plan(model, model.state_dict(), MAX_SHARD_SIZE))
-    shares = files.share_out(list(range(NUM_RANKS)))
+    shares = files.assign_files(list(range(NUM_RANKS)))
     largest = max(sum(like.nbytes for file in own for like in files.tensors[file].values()) for own in shares.values())
     print(f"\n`save_model` in fp32 plans for {seconds:.1f} CPU s. {len(shares)} ranks write at once, ", end="")
     print(f"at most {largest / 1e9:.1f} GB each.")

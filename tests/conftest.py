@@ -11,6 +11,8 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
 SUPPORT = str(Path(__file__).parent / "support")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SUPPORT, os.environ.get("PYTHONPATH")]))
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a process may ask whether there is a GPU, and still fork
+# `make test-versions` runs these beside the parity tests.
+UPSTREAM_FOLDERS = ["upstream", "weights", "checkpoints", "config", "training", "planner", "strategies/expert"]
 OPTIONAL_PACKAGES = ["bitsandbytes", "ipykernel", "nbclient", "nbformat", "peft", "tensorboard", "torchao", "trl"]
 
 
@@ -66,6 +68,11 @@ def forget_plug_ins(monkeypatch):
     from strategies import registry
 
     monkeypatch.setattr(registry, "_entries", {kind: dict(registry._entries_of(kind)) for kind in registry._entries})
+
+
+def pytest_itemcollected(item):
+    if any(item.path.is_relative_to(Path(__file__).parent / folder) for folder in UPSTREAM_FOLDERS):
+        item.add_marker("upstream")
 
 
 def is_wide(item):

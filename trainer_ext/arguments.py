@@ -7,8 +7,6 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from transformers import TrainingArguments
-
 from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal
 from trainer_ext.config.options import ParallelOptions
@@ -21,10 +19,11 @@ from trainer_ext.runtime.process_group import (
     own_rank,
     shared_gpu_problems,
 )
+from trainer_ext.upstream.activation_checkpointing import ArgumentsWithBothNames
 
 
 @dataclasses.dataclass
-class AutoParallelArguments(ParallelOptions, TrainingArguments):
+class AutoParallelArguments(ParallelOptions, ArgumentsWithBothNames):
     """Every field of `TrainingArguments`, and those of a layout.
 
     Degrees left at -1 are filled in from the world size. `per_device_train_batch_size` is one micro-batch
@@ -42,10 +41,12 @@ class AutoParallelArguments(ParallelOptions, TrainingArguments):
         self.use_cpu = self.use_cpu or not has_accelerator(world_size)
         if self.recompute:  # a kind of checkpointing, which the loop would replace by its own
             self.activation_checkpointing = self.gradient_checkpointing = False
-        is_open = self.activation_checkpointing is None and self.gradient_checkpointing is None
+        is_left_to_planner = self.activation_checkpointing is None and self.gradient_checkpointing is None
         with joining(self):
             super().__post_init__()
-        if self.auto_parallel and is_open:  # the base class reads None as False, and the planner must tell them apart
+        if (
+            self.auto_parallel and is_left_to_planner
+        ):  # the base class reads None as False, and the planner must tell them apart
             self.activation_checkpointing = self.gradient_checkpointing = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

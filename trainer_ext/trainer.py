@@ -8,23 +8,24 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
+from strategies.mesh.layout import Layout
 from strategies.mesh.topology import Topology
 from strategies.modules.outline import outline_of
+from strategies.modules.patches import Patches
 from strategies.pipeline.schedule.timeline import Timeline
 from strategies.refusal import Refusal
-from trainer_ext.checkpoints.trainer_mixin import Checkpointing
+from trainer_ext.checkpoints.mixins.resuming import Resuming
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.guards.refusals import is_split
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.parallelize import parallelize
 from trainer_ext.model.planning.gradient_check import check_gradient_path
-from trainer_ext.model.planning.plan import plan_model
+from trainer_ext.model.planning.plan import ParallelPlan, plan_model
 from trainer_ext.model.summary import describe
 from trainer_ext.planner.auto import choose_layout
 from trainer_ext.runtime.logs import logger, report
@@ -39,13 +40,18 @@ from trainer_ext.training.generation import Generation, generate_alike
 from trainer_ext.training.optimizers.fitting import fit_optimizer
 from trainer_ext.training.overrides import UserOverrides
 from trainer_ext.training.replica_functions import spanning_replicas
+from trainer_ext.training.startup_check import check_features
+from trainer_ext.training.step_check import check_step
 from trainer_ext.training.steps import Steps
-from trainer_ext.training.trl_rules import TrlRules
+from trainer_ext.upstream.checks import require
+from trainer_ext.upstream.parts import Feature
+from trainer_ext.upstream.trainer import TrainerAdapter
+from trainer_ext.upstream.trl_rules import TrlRules
 
 _COLLECTIVE_METHODS = ("train", "evaluate", "predict", "generate", "pipeline_timeline")
 
 
-class AutoParallelTrainer(Checkpointing):
+class AutoParallelTrainer(Resuming):
     """Trains on the layout that `args` gives, with the results of the upstream `Trainer` in one process.
 
     It takes what `Trainer` takes. `tensor_plan` maps module patterns to styles, and overrides the plan that
@@ -56,11 +62,13 @@ class AutoParallelTrainer(Checkpointing):
     model: Any
 
     def __init__(self, *args: Any, tensor_plan: Mapping[str, str] | None = None, **kwargs: Any) -> None:
+        self._patches = Patches()  # on the trainer and its parts; those on the model are the split's
         self._tensor_plan = tensor_plan
         self._steps: Steps | None = None
         self._watchdog: Watchdog | None = None
         self._strategy_logs: dict[str, float] = {}
         self._trl = TrlRules(self)
+        require(Feature.TRAINING, *self._trl.features)
         self._inputs = dict(zip(list(inspect.signature(Trainer).parameters), args, strict=False)) | kwargs
         super().__init__(*args, **kwargs)
         del self._inputs  # the planner's view of the data and the optimizer, before Trainer has stored them
@@ -72,9 +80,10 @@ class AutoParallelTrainer(Checkpointing):
         self._callback_sync = CallbackSync(
             self.callback_handler, self._get_parallel, self.accelerator.step_state, self._before_event
         )
-        self.callback_handler.call_event = self._callback_sync  # type: ignore[method-assign]
+        self._patches.set(self.callback_handler, "call_event", self._callback_sync, "all ranks follow one's decision")
         # On the instance, so that they wrap a subclass's override whether or not it calls super().
         self._wrap(
+            "it runs on the layout",
             get_train_dataloader=self._wrap_loader,
             get_batch_samples=self._fetch,
             training_step=lambda *a, **k: self._frozen.run(self.model, self._current_steps().train, *a, **k),
@@ -85,7 +94,7 @@ class AutoParallelTrainer(Checkpointing):
             topology.cpu_world, self._options.absent_rank_timeout, self.args.ddp_timeout
         )
         for name in (*_COLLECTIVE_METHODS, *["save_model"] * topology.layout.splits_model):
-            setattr(self, name, watchdog.collective(getattr(self, name)))
+            self._patches.set(self, name, watchdog.collective(getattr(self, name)), "to notice a rank that is absent")
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """`model.generate` on any layout, from a callback too. Call it on all ranks, with the same arguments."""
@@ -107,21 +116,20 @@ class AutoParallelTrainer(Checkpointing):
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
         is_first = not hasattr(self, "_options")
-        join_launched_processes(args)
-        if is_planned := getattr(args, "auto_parallel", False):
-            choose_layout(self, self._inputs, self._tensor_plan)
+        is_planned = getattr(args, "auto_parallel", False)  # the planner turns it off
+        layout = self._choose_layout()
         self._options = ParallelOptions.of(args)
-        layout = self._options.resolve(
-            num_ranks(args), args.gradient_accumulation_steps, refused_fields(args, num_ranks(args))
-        )
         super().create_accelerator_and_postprocess()
-        topology = Topology(layout, args.device, timedelta(seconds=args.ddp_timeout))
-        self.accelerator = ReplicaAccelerator.adopt(self.accelerator, topology, self._get_parallel, self._place_model)
+        topology = self._connect_ranks(layout)
+        self.accelerator = ReplicaAccelerator.adopt(
+            self.accelerator, self._patches, topology, self._get_parallel, self._place_model
+        )
         if is_planned:
             self._trl.follow_planner(layout)
         if is_first:  # TRL's constructors go on to use both
             self._frozen = FrozenModels(topology, args, self._watched)
-            self._wrap(**self._trl.wrappers(layout, self._run_forward, lambda: self._generation.gathered()))
+            wrappers = self._trl.wrappers(layout, self._run_forward, lambda: self._generation.gathered())
+            self._wrap("it runs the model outside a step, or is written for DDP", **wrappers)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._notice_changed_model()
@@ -146,7 +154,7 @@ class AutoParallelTrainer(Checkpointing):
             state.shares_batches = True
             state.batch = None
             loader = accelerator.prepare_data_loader(dataloader)
-            loop = super(Checkpointing, self).evaluation_loop
+            loop = super(TrainerAdapter, self).evaluation_loop
             # Another class's loop may change a batch before it asks for its result.
             if (pipeline := self._get_steps().pipeline) and getattr(loop, "__func__", None) is Trainer.evaluation_loop:
                 loader = pipeline.reading_ahead(loader)
@@ -175,7 +183,7 @@ class AutoParallelTrainer(Checkpointing):
         return self.accelerator.num_processes
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        return self._train_batch_size * args.gradient_accumulation_steps * self.accelerator.topology.batch.size
+        return self._micro_batch_size * args.gradient_accumulation_steps * self.accelerator.topology.batch.size
 
     def get_num_trainable_parameters(self) -> int:
         return sum(p.shape.numel() for p in self._get_parallel().placements.parameters if p.tensor.requires_grad)
@@ -188,33 +196,51 @@ class AutoParallelTrainer(Checkpointing):
             return 0
         return 6 * inputs[name].numel() * self._num_multiplied_parameters
 
-    # Overrides of Trainer's private methods. A test checks each against upstream.
+    # Hooks of `TrainerAdapter`. The mixins in checkpoints/ have the others.
 
-    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """The full model may not fit. `parallelize` moves this rank's part."""
-
-    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        """`parallelize` compiles by layer, so accelerate must not compile the whole."""
-        return super()._build_accelerator_args(**kwargs) | {"dynamo_plugin": None}
-
-    def _get_num_items_in_batch(self, batch_samples: list, device: torch.device) -> Tensor | int | None:
+    def _count_items(self, count_upstream: Callable[[], Any]) -> Tensor | int | None:
         """This replica's own count. A training step adds the others'; an evaluation batch stands alone."""
         state = self.accelerator.step_state
         with state.restored():
             state.is_local = True
             state.batch = None
-            return super()._get_num_items_in_batch(batch_samples, device)
+            return count_upstream()
 
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        self._current_steps()
-        self._callback_sync.expects_report = (
-            self.control.should_log and self.state.global_step > self._globalstep_last_logged
-        )
-        for strategy in self._get_parallel().plan.strategies if self._callback_sync.expects_report else ():
-            self._strategy_logs |= strategy.logs()
-        super()._maybe_log_save_evaluate(*args, **kwargs)
+    def _is_step_ending(self) -> bool:
+        return self._get_steps().is_next_the_last
+
+    def _between_steps(self, log_save_evaluate: Callable[[], None], grad_norm: Any) -> None:
+        logs_loss = self.control.should_log and self.state.global_step > self._step_of_last_log
+        self._callback_sync.expects_report = logs_loss
+        if logs_loss:
+            for strategy in self._get_parallel().plan.strategies:
+                self._strategy_logs |= strategy.logs()
+        if self.control.should_log:
+            self._check_gradient_norm(grad_norm)
+        if self._preemption:
+            self._preemption.between_steps(log_save_evaluate, self)
+        else:
+            log_save_evaluate()
 
     # Ours.
+
+    def _choose_layout(self) -> Layout:
+        """Joins the process group, and refuses what this layout or this version of transformers cannot do."""
+        args = self.args
+        join_launched_processes(args)
+        check_step(AutoParallelTrainer, args)
+        if getattr(args, "auto_parallel", False):
+            choose_layout(self, self._inputs, self._tensor_plan)
+        problems = refused_fields(args, num_ranks(args))
+        layout = ParallelOptions.of(args).resolve(num_ranks(args), args.gradient_accumulation_steps, problems)
+        check_features(self, layout)
+        return layout
+
+    def _connect_ranks(self, layout: Layout) -> Topology:
+        return Topology(layout, self.args.device, timedelta(seconds=self.args.ddp_timeout))
+
+    def _check_torch(self, plan: ParallelPlan) -> None:
+        check_gradient_path(plan, self.accelerator.topology, self.args.torch_compile)
 
     def _get_steps(self) -> Steps:
         """Applies the layout to `self.model`, the first time that it is asked about that model. Collective then."""
@@ -230,7 +256,7 @@ class AutoParallelTrainer(Checkpointing):
             plan = plan_model(
                 model, self._options, topology.layout, self._tensor_plan, problems, self.args, overrides.may_refuse
             )
-            check_gradient_path(plan, topology, self.args.torch_compile)
+            self._check_torch(plan)
             counts = hasattr(model, "num_parameters")
             self._num_multiplied_parameters = model.num_parameters(exclude_embeddings=True) if counts else 0
             parallel = parallelize(plan, self.args, topology)
@@ -252,11 +278,11 @@ class AutoParallelTrainer(Checkpointing):
     def _get_parallel(self) -> ParallelModel:
         return self._get_steps().parallel
 
-    def _wrap(self, **wrappers: Callable[..., Any]) -> None:
+    def _wrap(self, why: str, **wrappers: Callable[..., Any]) -> None:
         """Each wrapper takes the method of its name, and then that method's arguments."""
         for name, wrapper in wrappers.items():
             method = getattr(self, name)
-            setattr(self, name, functools.wraps(method)(functools.partial(wrapper, method)))
+            self._patches.set(self, name, functools.wraps(method)(functools.partial(wrapper, method)), why)
 
     def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Not while batches are fetched, where a rank may be late for a good reason."""
@@ -298,10 +324,9 @@ class AutoParallelTrainer(Checkpointing):
             get_batch_samples = alike_on_all_ranks(get_batch_samples, self.accelerator.rng_tracker, key)
         return steps.fetch(get_batch_samples, *args, **kwargs)
 
-    def _is_step_ending(self) -> bool:
-        return self._get_steps().is_next_the_last
-
     def _before_event(self, event: str) -> None:
+        if event not in ("on_train_begin", "on_pre_optimizer_step", "on_step_end", "on_train_end"):
+            return
         steps = self._get_steps()
         state = self.state
         if event == "on_train_begin":

@@ -1,7 +1,6 @@
 """Dropout masks that differ between the ranks of a replica where their activations do."""
 
 import functools
-import zlib
 from collections.abc import Callable
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from strategies.mesh.collectives import Group
 from strategies.modules.dropouts import Dropouts
+from strategies.tensors.checksum import tensor_checksum
 from strategies.trials import randomness
 
 
@@ -33,7 +33,7 @@ class OwnDropout:
 
     def enter(self) -> None:
         common = randomness.get_state(self.device)
-        own = randomness.seeded_state(self.device, zlib.crc32(common.numpy().tobytes(), self.group.rank))
+        own = randomness.seeded_state(self.device, tensor_checksum(common, self.group.rank))
         randomness.set_state(self.device, own)
         self._states = common, own
 

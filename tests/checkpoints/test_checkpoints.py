@@ -1,7 +1,6 @@
 """A resumed run is the unbroken one: bit for bit on the same layout, and up to rounding on any other."""
 
 import functools
-import inspect
 import json
 import logging
 import os
@@ -33,7 +32,6 @@ from ranks import ROOT, run_ranks
 
 from strategies.mesh.collectives import Group
 from trainer_ext.checkpoints.resuming import choose_checkpoint
-from trainer_ext.checkpoints.trainer_mixin import Checkpointing
 from trainer_ext.weights.values import read_json, write_json
 
 pytestmark = pytest.mark.parity
@@ -323,15 +321,6 @@ def test_a_kill_between_the_two_renames_of_an_overwrite_loses_nothing(tmp_path):
         shutil.copytree(FIXTURE, tmp_path / name)
     assert choose_checkpoint(True, tmp_path, [], Group()) == str(tmp_path / "checkpoint-1")
     assert os.listdir(tmp_path) == ["checkpoint-1"]
-
-
-def test_the_loop_still_has_the_seams_that_checkpoints_use():
-    for name in ("_save_checkpoint", "_load_from_checkpoint", "_load_best_model", "_load_optimizer_and_scheduler"):
-        assert name in vars(Checkpointing) and name in vars(transformers.Trainer)
-    loop = inspect.getsource(transformers.Trainer._inner_training_loop)
-    keywords = ("train_dataloader", "steps_in_epoch", "num_update_steps_per_epoch", "steps_trained_in_current_epoch")
-    for text in ("_init_training_state(", "_run_epoch(", "_finalize_training(", *(f"{k}={k}" for k in keywords)):
-        assert text in loop
 
 
 @pytest.mark.parametrize("async_save", [False, True])

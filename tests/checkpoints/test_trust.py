@@ -152,7 +152,7 @@ def test_a_second_live_run_is_refused_before_it_touches_anything(tmp_path):
         with pytest.raises(ValueError, match=r"Another run is saving in .*: process \d+ on"):
             train(SCRIPT, tmp_path, "auto", STAGE3)
 
-    first = claim.Claim(tmp_path)
+    first = claim.FolderClaim(tmp_path)
     (tmp_path / "_partial-checkpoint-1").mkdir()
     before = os.listdir(tmp_path)
     run_ranks(2, second)
@@ -164,12 +164,12 @@ def test_claims_of_other_machines_count_while_they_beat(tmp_path, monkeypatch):
     monkeypatch.setattr(claim, "BEAT_SECONDS", 0.05)
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(claim, "_this_machine", lambda: "far-away.0")
-        first = claim.Claim(tmp_path)
+        first = claim.FolderClaim(tmp_path)
     with pytest.raises(ValueError, match="on far-away"):
-        claim.Claim(tmp_path)
+        claim.FolderClaim(tmp_path)
     monkeypatch.setattr(claim, "SILENCE_SECONDS", 0.2)
     with first._lock:  # frozen
-        second = claim.Claim(tmp_path)
+        second = claim.FolderClaim(tmp_path)
     assert second.is_held() and not first.is_held()
     for each in (first, second):
         each.release()
@@ -182,7 +182,7 @@ def test_of_runs_that_start_together_one_goes_on(tmp_path):
     def run():
         start.wait()
         try:
-            held.append(claim.Claim(tmp_path))
+            held.append(claim.FolderClaim(tmp_path))
         except ValueError as error:
             refused.append(error)
 

@@ -137,15 +137,7 @@ def test_the_docs_account_for_every_field():
     assert not {rule.field for rule in RULES if rule.scope == ALWAYS} & set(kept)
 
 
-def test_overridden_private_methods_still_exist_upstream():
-    expected = {
-        "_move_model_to_device": ["self", "model", "device"],
-        "_build_accelerator_args": ["self", "kwargs"],
-        "_get_num_items_in_batch": ["self", "batch_samples", "device"],
-    }
-    for name, parameters in expected.items():
-        assert list(inspect.signature(getattr(Trainer, name)).parameters) == parameters
-    assert callable(Trainer._maybe_log_save_evaluate)
+def test_overrides_take_upstreams_parameters():
     assert callable(transformers.trainer_callback.CallbackHandler.call_event)
     for cls in AutoParallelTrainer.__mro__[: AutoParallelTrainer.__mro__.index(Trainer)]:
         for name, method in vars(cls).items():

@@ -35,7 +35,7 @@ KNOWN_WAITS = {
     "transformers/trainer.py:Trainer._maybe_log_save_evaluate": "logging reads the loss and the norm",
     "transformers/trainer.py:Trainer.store_flos": "logging sums the arithmetic over the ranks",
     "transformers/trainer_pt_utils.py:distributed_broadcast_scalars": "the same sum",
-    "trainer_ext/checkpoints/trainer_mixin.py:Checkpointing._maybe_log_save_evaluate": "logging checks the loss",
+    "trainer_ext/checkpoints/mixins/divergence.py:DivergenceGuard._check_gradient_norm": "logging checks the loss",
 }
 KNOWN_WAITS_OF_EXPERTS = {
     "strategies/expert/exchange.py:share_counts": "an all-to-all needs its sizes on the host",

@@ -30,6 +30,7 @@ from trainer_ext.planner.profile import Profile
 from trainer_ext.planner.report import in_words, text_table
 from trainer_ext.planner.usage import AUTOCAST, Setting
 from trainer_ext.training.overrides import UserOverrides
+from trainer_ext.upstream import activation_checkpointing, loading
 
 
 def dry_run(
@@ -57,7 +58,9 @@ def dry_run(
             plan.model_parallel.insert(0, trial.pipeline.transferred_to(plan.structure))
         rows.append(_build_rank(rank, plan, args, layout))
 
-    choice = Choice.of(options, layout, args.per_device_train_batch_size, count, bool(args.activation_checkpointing))
+    choice = Choice.of(
+        options, layout, args.per_device_train_batch_size, count, activation_checkpointing.is_asked_for(args)
+    )
     model = _full_size(small, trial.structure.core, config)
     name = type(trial.structure.core).__name__
     lines = [
@@ -106,7 +109,7 @@ def _build_rank(rank: int, plan: ParallelPlan, args: Any, layout: Layout) -> lis
 def _full_size(small: Any, core: Any, config: PreTrainedConfig) -> nn.Module:
     """With the class, dtype, adapters and frozen weights that the script gave the small one."""
     with torch.device("meta"):
-        model = type(core)._from_config(copy.deepcopy(config), dtype=core.dtype)
+        model = loading.from_config(type(core), copy.deepcopy(config), dtype=core.dtype)
         if small is not core:
             import peft
 

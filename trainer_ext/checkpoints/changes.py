@@ -1,4 +1,4 @@
-"""What a resumed run does otherwise than the one that saved. Another model is refused, and the rest is said."""
+"""Compares a resumed run's settings with the saved ones. A different model is refused, and other changes are logged."""
 
 import dataclasses
 import json
@@ -20,12 +20,13 @@ Settings = dict[str, Any]
 
 _ARGUMENTS = ["max_steps", "num_train_epochs", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "seed"]
 _ARGUMENTS += ["data_seed", "max_grad_norm", "label_smoothing_factor", "train_sampling_strategy", "bf16", "fp16"]
-# Of a configuration's keys: those that training doesn't read, and those that leave the weights their meaning.
+# Keys of a configuration that training doesn't read.
 _BOOKKEEPING = re.compile(
     r"_.*|.*_version|architectures|auto_map.*|use_cache|output_(attentions|hidden_states)|return_dict|id2label|label2id"
     r"|problem_type|inference_mode|initializer_\w+|init_\w+|(torch_)?dtype|(bos|eos)_token_id"
     r"|gradient_checkpointing|chunk_size_feed_forward"
 )
+# Keys that may change on a resume, since the saved weights still fit.
 _TUNABLE = re.compile(r".*(drop|_coef|_weight$|jitter|name_or_path|revision).*|pad_token_id|output_router_logits")
 _NUM_SAMPLED_ROWS = 16
 
@@ -57,7 +58,7 @@ def saved_model_settings(folder: Path, manifest: Manifest | None, model: Any) ->
 
 
 def differences(saved: Settings, now: Settings) -> dict[str, str]:
-    """A key that one side lacks comes from another version of a library, and says nothing."""
+    """A key that one side lacks comes from another version of a library, and is ignored."""
     return {
         key: f"{key} was {saved[key]} and is now {now[key]}" for key in saved if now.get(key, saved[key]) != saved[key]
     }

@@ -1,8 +1,8 @@
-"""Keeps a second live run out of an output folder, without locks, which many shared file systems only pretend to have.
+"""Keeps a second live run out of an output folder. It uses no file locks, which many shared file systems ignore.
 
-A run's claim is an empty file, whose name says when it was made and by which process. A thread replaces it every few
-seconds by one with a higher count. On the owner's machine the process tells whether a claim is alive; elsewhere, the
-count does. A run writes its claim before it looks for others, so two cannot both miss each other.
+A run's claim is an empty file, whose name has its start time and its process. As a heartbeat, a thread replaces it
+every few seconds by one with a higher count. On the owner's machine, a claim is alive if its process is; on others, if
+its count goes up. A run writes its claim before it looks for others, so two cannot both miss each other.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class _Owner(NamedTuple):
     machine: str
 
     def is_alive(self) -> bool | None:
-        """None where its process is out of sight."""
+        """None where the process is on another machine, or in another container."""
         if self.machine != _this_machine():
             return None
         try:
@@ -42,7 +42,7 @@ class _Owner(NamedTuple):
             return False
 
 
-class Claim:
+class FolderClaim:
     """Building one takes the folder, or refuses."""
 
     def __init__(self, folder: Path) -> None:
@@ -53,9 +53,9 @@ class Claim:
         self._released = threading.Event()
         folder.mkdir(parents=True, exist_ok=True)
         self._path(0).write_bytes(b"")
-        threading.Thread(target=self._beat, name="trainer-ext-claim", daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, name="trainer-ext-claim", daemon=True).start()
         try:
-            self._outlast_others()
+            self._wait_for_other_claims()
         except BaseException:
             self.release()
             raise
@@ -73,7 +73,7 @@ class Claim:
     def _path(self, count: int) -> Path:
         return self.folder / "-".join(map(str, ("_running", *self._owner, count)))
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._released.wait(BEAT_SECONDS):
             with self._lock, contextlib.suppress(OSError):  # a full disk is the next save's to report
                 if not self._released.is_set() and self._path(self._count).exists():
@@ -81,7 +81,7 @@ class Claim:
                     self._count += 1
                     self._path(self._count - 1).unlink()
 
-    def _outlast_others(self) -> None:
+    def _wait_for_other_claims(self) -> None:
         first_seen = self._others()
         start = time.monotonic()
         if any(owner.is_alive() is None for owner in first_seen.values()):
@@ -108,7 +108,7 @@ class Claim:
 
 
 def _this_machine() -> str:
-    """The same wherever process numbers mean the same. Containers may share a host name, and not those."""
+    """Names the PID namespace. Containers may share a host name and still have separate PIDs."""
     space = ""
     with contextlib.suppress(OSError):
         space = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")

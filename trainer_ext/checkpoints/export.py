@@ -15,17 +15,17 @@ import transformers
 from huggingface_hub.serialization import split_state_dict_into_shards_factory
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, apply_converters, revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from strategies.mesh.collectives import Group
 from strategies.parameters.placements import Placements
 from strategies.refusal import Refusal
 from trainer_ext.checkpoints.folders import staging_for
 from trainer_ext.checkpoints.manifest import MANIFEST, TRAINER_STATE, open_checkpoint
-from trainer_ext.weights.errors import together
-from trainer_ext.weights.files import Records, copy_file, files_in, move_file, write_file
+from trainer_ext.upstream import internals, loading
+from trainer_ext.upstream.checks import require
+from trainer_ext.upstream.parts import Feature
+from trainer_ext.weights.errors import sharing_errors
+from trainer_ext.weights.files import FileRecords, copy_file, files_in, move_file, write_file
 from trainer_ext.weights.gathering import gathered, ranks_that_see
 from trainer_ext.weights.pretrained import WEIGHTS, WEIGHTS_INDEX
 from trainer_ext.weights.state import meta_state_dict_of, primary_boxes
@@ -68,7 +68,7 @@ class ModelFiles:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename} if split.is_sharded else None
         return cls({file: in_file_order({key: saved[key] for key in keys}) for file, keys in files}, sources, index)
 
-    def share_out(self, writers: list[int]) -> dict[int, list[str]]:
+    def assign_files(self, writers: list[int]) -> dict[int, list[str]]:
         """Spread over the ranks, and so over the machines. The first file is the first rank's."""
         shares = defaultdict(list)
         for number, file in enumerate(self.tensors):
@@ -83,7 +83,7 @@ class ModelFiles:
 
     def write(
         self, folder: Path, files: list[str], model: nn.Module | None, inputs: Iterator[dict[str, Tensor]]
-    ) -> Records:
+    ) -> FileRecords:
         def tensors_of(file: str) -> Iterator[Tensor]:
             for _, keys in itertools.groupby(self.tensors[file], self.sources.__getitem__):
                 results = _as_saved(model, next(inputs))
@@ -103,25 +103,25 @@ def write_weights(
     meta_state_dict: dict[str, Tensor],
     read: Callable[[str], Tensor],
     max_shard_size: str = MAX_SHARD_SIZE,
-) -> Records:
+) -> FileRecords:
     """In one process."""
     plan = ModelFiles.plan(model, meta_state_dict, max_shard_size)
     files = list(plan.tensors)
     return plan.write(folder, files, model, ({name: read(name) for name in group} for group in plan.reads(files)))
 
 
-def write_weights_together(folder: Path, model: nn.Module, placements: Placements) -> Records:
+def write_weights_together(folder: Path, model: nn.Module, placements: Placements) -> FileRecords:
     """The ranks that see rank 0's `folder` write its files side by side. Returns this rank's. Collective."""
     cpu_group = placements.topology.cpu_world
     plan = None
-    with together(cpu_group, saving=folder):
+    with sharing_errors(cpu_group, saving=folder):
         if cpu_group.rank == 0:
             plan = ModelFiles.plan(model, meta_state_dict_of(placements), MAX_SHARD_SIZE)
     plan = cpu_group.broadcast_object(plan, 0)
-    shares = plan.share_out(ranks_that_see(folder, cpu_group))
+    shares = plan.assign_files(ranks_that_see(folder, cpu_group))
     own = {name: primary_boxes(placements, p, p.tensor) for p in placements for name in p.names}
     inputs = gathered(own, {rank: plan.reads(files) for rank, files in shares.items()}, cpu_group)
-    with together(cpu_group, saving=folder):
+    with sharing_errors(cpu_group, saving=folder):
         try:
             records = plan.write(folder, shares.get(cpu_group.rank, []), model, inputs)
         finally:
@@ -130,16 +130,16 @@ def write_weights_together(folder: Path, model: nn.Module, placements: Placement
 
 
 @contextlib.contextmanager
-def replacing_model_in(folder: Path, cpu_group: Group) -> Iterator[tuple[Path, Records]]:
+def replacing_model_in(folder: Path, cpu_group: Group) -> Iterator[tuple[Path, FileRecords]]:
     """Gives a folder to write in, and a place to note this rank's files of weights. Collective.
 
     At no moment does `folder` offer a partial model, or a mix of two.
     """
     staging = staging_for(folder / "model")
     is_first = cpu_group.rank == 0
-    own: Records = {}
+    own: FileRecords = {}
     try:
-        with together(cpu_group, saving=folder):
+        with sharing_errors(cpu_group, saving=folder):
             if is_first:
                 shutil.rmtree(staging, ignore_errors=True)
                 staging.mkdir(parents=True)
@@ -149,15 +149,16 @@ def replacing_model_in(folder: Path, cpu_group: Group) -> Iterator[tuple[Path, R
             shutil.rmtree(staging, ignore_errors=True)
         raise
     weights = {name for names in cpu_group.all_gather_object(list(own)) for name in names}
+    # `from_pretrained` starts from one of these, so the old index goes first and the new one arrives last.
     last = weights & {WEIGHTS, WEIGHTS_INDEX}
     saving = f"{folder} (the new files are kept in {staging})"
-    with together(cpu_group, saving):
+    with sharing_errors(cpu_group, saving):
         if is_first and weights:
             (folder / WEIGHTS_INDEX).unlink(missing_ok=True)
-    with together(cpu_group, saving):
+    with sharing_errors(cpu_group, saving):
         for name in own.keys() - last:
             move_file(staging / name, folder / name)
-    with together(cpu_group, saving):
+    with sharing_errors(cpu_group, saving):
         if is_first:
             for name in [*set(files_in(staging)) - weights, *last]:
                 move_file(staging / name, folder / name)
@@ -169,6 +170,7 @@ def replacing_model_in(folder: Path, cpu_group: Group) -> Iterator[tuple[Path, R
 
 def export_checkpoint(checkpoint: Path, out: Path, max_shard_size: str = MAX_SHARD_SIZE) -> None:
     """In one process, from a checkpoint of any layout."""
+    require(Feature.EXPORT)
     manifest = open_checkpoint(checkpoint, Group())
     if manifest is None:
         raise Refusal(f"{checkpoint} is the upstream Trainer's, so from_pretrained loads it as it is.")
@@ -189,25 +191,27 @@ def export_checkpoint(checkpoint: Path, out: Path, max_shard_size: str = MAX_SHA
 
 
 def _as_saved(model: nn.Module | None, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return revert_weight_conversion(model, tensors) if isinstance(model, PreTrainedModel) else tensors
+    return internals.revert_weight_conversion(model, tensors) if isinstance(model, PreTrainedModel) else tensors
 
 
 def _names_to_save(model: PreTrainedModel, meta_state_dict: dict[str, Tensor]) -> list[str]:
     # transformers tells ties by their storage, which meta tensors lack.
     stand_ins = {id(like): torch.empty(1, device="cpu") for like in meta_state_dict.values()}
-    unsaved = model._keys_to_ignore_on_save or ()
+    unsaved = loading.unsaved_names(model)
     state = {name: stand_ins[id(like)] for name, like in meta_state_dict.items() if name not in unsaved}
-    return list(remove_tied_weights_from_state_dict(state, model))
+    return list(internals.remove_tied_weights_from_state_dict(state, model))
 
 
 def _conversion_groups(model: PreTrainedModel, names: list[str]) -> list[list[str]]:
     """Tensors that are fused again on disk must be read together."""
-    transforms = getattr(model, "_weight_conversions", None)
-    transforms = get_model_conversion_mapping(model, add_legacy=False) if transforms is None else transforms
-    converters: list[Any] = [each.reverse_transform() for each in transforms[::-1] if isinstance(each, WeightConverter)]
+    transforms = loading.weight_conversions(model)
+    if transforms is None:
+        transforms = internals.get_model_conversion_mapping(model, add_legacy=False)
+    converters = [each.reverse_transform() for each in transforms[::-1] if isinstance(each, internals.WeightConverter)]
     groups = defaultdict(list)
     for name in names:
-        groups[apply_converters(name, converters)[0]].append(name)
+        name_on_disk, _ = internals.rename_source_key(name, [], converters)
+        groups[name_on_disk].append(name)
     return list(groups.values())
 
 

@@ -1,7 +1,7 @@
-"""A checkpoint's folder counts once it has its manifest, which is written last.
+"""Makes saving a checkpoint atomic. A folder counts as a checkpoint once it has its manifest, which is written last.
 
-It is written under another name and then renamed. Where folders cannot be renamed, as on object stores, it is written
-under its own name, with a mark inside that says that it is unfinished.
+It is written under a staging name and then renamed. Where folders cannot be renamed, as on object stores, it is written
+under its own name, with a marker file inside until it is finished.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from pathlib import Path
 from strategies.mesh.collectives import Group
 from strategies.refusal import Refusal
 from trainer_ext.checkpoints.manifest import MANIFEST, read_manifest
-from trainer_ext.weights.errors import Damaged, together
+from trainer_ext.weights.errors import Damaged, sharing_errors
 from trainer_ext.weights.files import becomes_visible, copy_file, files_in, flush, write_file
 from trainer_ext.weights.storage import SHARDS
 
@@ -62,13 +62,13 @@ def commit(staging: Path, folder: Path) -> None:
             staging.rename(folder)
         except OSError:
             begin_in_place(folder)
-            for name in sorted(files_in(staging), key=MANIFEST.__eq__):
+            for name in sorted(files_in(staging), key=MANIFEST.__eq__):  # the manifest last
                 copy_file(staging / name, folder / name)
             (staging / MANIFEST).unlink()
     (folder / UNFINISHED).unlink(missing_ok=True)
     flush([folder.parent])
-    for spent in {staging, replaced} - {folder}:
-        shutil.rmtree(spent, ignore_errors=True)
+    for leftover in {staging, replaced} - {folder}:
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def recover(output_dir: Path) -> None:
@@ -92,10 +92,10 @@ def probe_file_system(output_dir: Path, cpu_group: Group) -> bool:
     """Try all that a save does, on every rank. Tells rank 0 whether folders can be renamed. Collective."""
     probe = output_dir / cpu_group.broadcast_object(f"{PARTIAL}checkpoint-probe-{uuid.uuid4().hex}", 0)
     try:
-        with together(cpu_group, saving=output_dir):
+        with sharing_errors(cpu_group, saving=output_dir):
             # Making the folders asks the server, where looking for them might ask a cache.
             write_file(probe / SHARDS / str(cpu_group.rank), [b"probe"])
-        with together(cpu_group, saving=output_dir):
+        with sharing_errors(cpu_group, saving=output_dir):
             if not becomes_visible(probe / SHARDS / "0"):
                 raise Refusal(
                     f"Rank {cpu_group.rank} doesn't see what rank 0 writes in {output_dir}, and each rank saves "
@@ -105,7 +105,7 @@ def probe_file_system(output_dir: Path, cpu_group: Group) -> bool:
         shutil.rmtree(probe, ignore_errors=True)
         raise
     renamed = probe.with_name(f"{probe.name}-renamed")
-    with together(cpu_group, saving=output_dir):
+    with sharing_errors(cpu_group, saving=output_dir):
         if cpu_group.rank == 0:
             with contextlib.suppress(OSError):
                 probe = probe.rename(renamed)

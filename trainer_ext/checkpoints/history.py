@@ -1,7 +1,7 @@
-"""The checkpoints in an output folder: whose they are, which is the newest, and which to delete.
+"""Lists the checkpoints in an output folder, finds the newest, and deletes old ones.
 
-A step's number says neither, since a new run starts again from 0. So each manifest names its run and its time. While
-a folder holds checkpoints of earlier runs, an empty file names the run that is the present one.
+Step numbers cannot order them, since a new run starts again from 0. So each manifest has its run's id and its time.
+While a folder also holds checkpoints of earlier runs, an empty marker file names the present run.
 """
 
 import re
@@ -16,16 +16,16 @@ from trainer_ext.weights.errors import Damaged
 _PRESENT_RUN = "_run-"
 
 
-class Saved(NamedTuple):
+class SavedCheckpoint(NamedTuple):
     saved_at: int  # 0 for version 1 and the upstream Trainer's, which thus go by their steps
     step: int
     folder: Path
-    run: str  # likewise ""
+    run: str  # "" for those
     manifest: Manifest
     damage: str | None  # where the manifest cannot be read
 
 
-def newest_first(output_dir: Path) -> list[Saved]:
+def newest_first(output_dir: Path) -> list[SavedCheckpoint]:
     found = []
     for folder in output_dir.glob("*checkpoint-*"):
         match = re.fullmatch(rf"(?:{folders.PARTIAL})?checkpoint-(\d+)", folder.name)
@@ -37,7 +37,7 @@ def newest_first(output_dir: Path) -> list[Saved]:
                 manifest = {}
                 damage = str(error)
             saved_at, run = manifest.get("saved_at", 0), manifest.get("run", "")
-            found.append(Saved(saved_at, int(match[1]), folder, run, manifest, damage))
+            found.append(SavedCheckpoint(saved_at, int(match[1]), folder, run, manifest, damage))
     return sorted(found, reverse=True)
 
 
@@ -45,13 +45,13 @@ def is_newest(folder: Path) -> bool:
     return folder.exists() and folder in [each.folder for each in newest_first(folder.parent)[:1]]
 
 
-def present_run(output_dir: Path, saved: list[Saved]) -> str | None:
+def present_run(output_dir: Path, saved: list[SavedCheckpoint]) -> str | None:
     marked = [mark.name.removeprefix(_PRESENT_RUN) for mark in output_dir.glob(f"{_PRESENT_RUN}*")]
     runs = [each.run for each in saved if each.run in marked or not marked]
     return next(iter(runs + marked), None)
 
 
-def mark_present_run(output_dir: Path, run: str, saved: list[Saved]) -> None:
+def mark_present_run(output_dir: Path, run: str, saved: list[SavedCheckpoint]) -> None:
     own = output_dir / f"{_PRESENT_RUN}{run}" if any(each.run != run for each in saved) else None
     if own and not own.exists():
         own.write_bytes(b"")

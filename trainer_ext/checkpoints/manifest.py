@@ -8,8 +8,8 @@ from typing import Any
 
 from strategies.mesh.collectives import Group
 from strategies.refusal import Refusal
-from trainer_ext.weights.errors import Damaged, together
-from trainer_ext.weights.files import Records, becomes_visible, record_of
+from trainer_ext.weights.errors import Damaged, sharing_errors
+from trainer_ext.weights.files import FileRecords, becomes_visible, record_of
 from trainer_ext.weights.pretrained import WEIGHTS, weight_files
 from trainer_ext.weights.storage import SHARDS
 from trainer_ext.weights.tensor_files import read_meta_state_dict
@@ -23,7 +23,7 @@ TRAINER_STATE = "trainer_state.json"
 Manifest = dict[str, Any]
 
 
-def write_manifest(folder: Path, contents: Manifest, files: Records) -> None:
+def write_manifest(folder: Path, contents: Manifest, files: FileRecords) -> None:
     manifest = {"format": FORMAT, "version": VERSION} | contents
     write_json(folder / MANIFEST, manifest | {"crc32": _checksum(manifest), "files": dict(sorted(files.items()))})
 
@@ -50,12 +50,12 @@ def read_manifest(folder: Path) -> Manifest | None:
 def open_checkpoint(folder: Path, cpu_group: Group, verifies: bool = True) -> Manifest | None:
     """Rank 0 reads the manifest, and the ranks share the reading of the files. Collective."""
     manifest = None
-    with together(cpu_group):
+    with sharing_errors(cpu_group):
         if cpu_group.rank == 0 and (manifest := read_manifest(folder)) is None and verifies:
             _check_upstream(folder)
     manifest = cpu_group.broadcast_object(manifest, 0)
     if manifest is not None and verifies:
-        with together(cpu_group):
+        with sharing_errors(cpu_group):
             if not becomes_visible(folder / MANIFEST):
                 raise Refusal(f"Rank {cpu_group.rank} doesn't see {folder}. Put it where all machines can read it.")
             for name, record in list(manifest["files"].items())[cpu_group.rank :: cpu_group.size]:
@@ -81,7 +81,7 @@ def _check_file(folder: Path, name: str, record: dict[str, int] | int) -> None:
 
 
 def _check_upstream(folder: Path) -> None:
-    """Without a manifest, each file has to vouch for itself. The upstream Trainer writes its state last."""
+    """Without a manifest, check that each file can be parsed. The upstream Trainer writes its state last."""
     _read(folder, TRAINER_STATE)
     for path in [*weight_files(folder), *folder.rglob("adapter_model.safetensors")] or [folder / WEIGHTS]:
         read_meta_state_dict(path)

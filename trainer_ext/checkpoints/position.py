@@ -1,8 +1,8 @@
-"""The place in the data and the RNG state, and a loader that goes on from there.
+"""Saves and restores the position in the training data, with the RNG states.
 
-The place is counted in the rows that one process would have read, so it holds on every layout. To reach
-it, a loader starts the epoch with the random state that it first started it with, which gives the same
-order, passes over what was read, and then takes up the random state of the moment of saving.
+The position counts the rows that one process would have read, so it holds on every layout. To resume, the loader
+restores the RNG state from the start of the epoch, which gives the same shuffle. It then skips the rows that were read,
+and restores the RNG state from the moment of saving.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from trainer_ext.runtime.rng import RngScope, RngState
 from trainer_ext.training.data.dataloader import LoaderIterator, ReplicaLoader
 from trainer_ext.training.state import BatchInfo
 
-RngStates = dict[str, Any]  # random states by name; see `capture_draws`
+RngStates = dict[str, Any]  # random states by name; see `capture_rng_states`
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class TrainingLoader(ReplicaLoader):
         self.rows_in_batch: int = getattr(original, "batch_size", None) or 1
         self.is_stream = isinstance(getattr(original, "dataset", None), IterableDataset)
         self.has_length = has_length(original.loader)
-        self.starts: RngStates = {}  # how this epoch began
-        self._num_odd_rows = resumed.position.num_rows % self.rows_in_batch if resumed else 0
+        self.starts: RngStates = {}  # the RNG states at the start of this epoch
+        self._num_rows_into_batch = resumed.position.num_rows % self.rows_in_batch if resumed else 0
         self._before = self._after = resumed.position if resumed else Position()  # of the step that is `_step`
         self._step = -1
         self._iterator: LoaderIterator | None = None
@@ -67,11 +67,11 @@ class TrainingLoader(ReplicaLoader):
 
     def stop_workers(self) -> None:
         """Persistent ones end with their `DataLoader`. The position stays."""
-        self._source = ()
+        self.source_loader = ()
 
     @property
     def collates_after_sharding(self) -> bool:
-        return super().collates_after_sharding or self._num_odd_rows > 0
+        return super().collates_after_sharding or self._num_rows_into_batch > 0
 
     def position(self) -> Position:
         """What the finished steps have read. A step that was broken off is read again."""
@@ -91,7 +91,7 @@ class TrainingLoader(ReplicaLoader):
         assert self.resumed is not None
         position = self.resumed.position
         if getattr(self.loader, "persistent_workers", False) and (position.epoch or position.is_spent):
-            iter(self._source)  # starting the workers draws a seed, which only the first epoch did
+            iter(self.source_loader)  # starting the workers draws a seed, which only the first epoch did
         self.starts = dict(self.resumed.rng_states.get("epoch", {})) if position.num_rows else {}
         if not self.resumed.replays:
             self.starts.pop("first_batch", None)
@@ -109,13 +109,13 @@ class TrainingLoader(ReplicaLoader):
             self._step = -1
             self.starts = {}
             self.num_skipped = 0
-            self._num_odd_rows = 0
+            self._num_rows_into_batch = 0
             batches = self._started()
             is_whole_epoch = True
         for batch, info in batches:
             if self._step != self.get_step():
                 self._before, self._step = self._after, self.get_step()
-            num_rows = self._num_odd_rows + info.num_read * self.rows_in_batch
+            num_rows = self._num_rows_into_batch + info.num_read * self.rows_in_batch
             self._after = Position(self._before.epoch, self._before.num_steps + 1, num_rows, info.is_last)
             self._has_read = True
             yield batch, info
@@ -127,11 +127,11 @@ class TrainingLoader(ReplicaLoader):
 
     def shard(self, items: Iterable[Any], count_rows: Callable[[Any], int | None]) -> Iterator[tuple[Any, BatchInfo]]:
         self._note_start("order", self.rng_tracker.common)
-        items = self._noting_first(items) if self.is_stream else items
-        yield from super().shard(self._without_odd_rows(items) if self._num_odd_rows else items, count_rows)
+        items = self._checking_first_batch(items) if self.is_stream else items
+        yield from super().shard(self._regrouped(items) if self._num_rows_into_batch else items, count_rows)
 
-    def _noting_first(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """A stream cannot be sampled, but a resumed epoch reads its start again."""
+    def _checking_first_batch(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """A stream has no rows to sample for a checksum, but a resumed epoch reads its first batch again."""
         batches = iter(batches)
         for first in itertools.islice(batches, 1):
             own = checksum(first)
@@ -170,9 +170,9 @@ class TrainingLoader(ReplicaLoader):
         else:
             self.starts[name] = _capture(rng)
 
-    def _without_odd_rows(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
-        """With another batch size, the place may lie inside a batch."""
-        rows = itertools.islice(itertools.chain.from_iterable(batches), self._num_odd_rows, None)
+    def _regrouped(self, batches: Iterable[Any]) -> Iterator[list[Any]]:
+        """After a change of batch size the position may lie inside a batch, so drop its start and batch anew."""
+        rows = itertools.islice(itertools.chain.from_iterable(batches), self._num_rows_into_batch, None)
         while batch := list(itertools.islice(rows, self.rows_in_batch)):
             if len(batch) == self.rows_in_batch or not getattr(self.loader, "drop_last", False):
                 yield batch

@@ -13,9 +13,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
-from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from strategies.mesh.collectives import Group
+from trainer_ext.upstream import internals
 
 
 class _Preempted(Exception):
@@ -31,7 +31,7 @@ class SaveOnSigterm(TrainerCallback):
 
     @classmethod
     def replace_upstream(cls, trainer: Trainer, cpu_group: Group) -> "SaveOnSigterm":
-        upstream: Any = trainer.pop_callback(JITCheckpointCallback)
+        upstream: Any = trainer.pop_callback(internals.JITCheckpointCallback)
         upstream.on_train_end(trainer.args, trainer.state, trainer.control)  # gives the signal back
         trainer.add_callback(own := cls(cpu_group))
         return own

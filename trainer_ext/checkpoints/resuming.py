@@ -17,7 +17,7 @@ from trainer_ext.checkpoints.manifest import TRAINER_STATE, Manifest, open_check
 from trainer_ext.checkpoints.position import Position, Resumption, TrainingLoader
 from trainer_ext.checkpoints.trainer_format import upstream_resumption
 from trainer_ext.runtime.logs import logger
-from trainer_ext.weights.errors import Damaged, together
+from trainer_ext.weights.errors import Damaged, sharing_errors
 from trainer_ext.weights.storage import SHARDS
 from trainer_ext.weights.values import read_json
 
@@ -25,7 +25,7 @@ _train_calls = itertools.count()
 
 
 def launch_marks(cpu_group: Group) -> list[str]:
-    """What this call of `train` has in common with its repeats when torchrun restarts it. Collective.
+    """Ids that this call of `train` keeps when torchrun restarts the script. Collective.
 
     Each torchrun agent makes one scratch folder for all its attempts. Any one of them may outlive a restart.
     """
@@ -43,7 +43,7 @@ def choose_checkpoint(
     wants_newest = given is True or given == "auto"
     may_be_restart = given is not False and bool(marks) and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
     found: Any = [], [], None
-    with together(cpu_group):
+    with sharing_errors(cpu_group):
         if cpu_group.rank == 0 and (wants_newest or may_be_restart):
             if owns_folder:
                 folders.recover(output_dir)
@@ -76,7 +76,7 @@ def choose_checkpoint(
 
 
 def describe_data(loader: TrainingLoader, micro_batch_size: int, global_batch_size: int) -> dict[str, Any]:
-    """What decides which rows a position stands for."""
+    """The settings of the loader that a saved position depends on."""
     return {
         "micro_batch_size": getattr(loader, "batch_size", None) or micro_batch_size,
         "global_batch_size": global_batch_size,

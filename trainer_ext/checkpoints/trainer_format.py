@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, TrainerState
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.trainer_pt_utils import safe_globals
 
 from strategies.parameters.placements import Placements
 from strategies.refusal import Refusal
@@ -15,6 +13,7 @@ from trainer_ext.checkpoints.manifest import TRAINER_STATE
 from trainer_ext.checkpoints.optimizer_state import NamedOptimizer, flatten
 from trainer_ext.checkpoints.position import Position, Resumption
 from trainer_ext.training.data.dataloader import ReplicaLoader
+from trainer_ext.upstream import internals, loading
 from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.pretrained import PretrainedTensors, weight_files
 from trainer_ext.weights.state import adapter_keys, has_adapters, load_weights, meta_state_dict_of
@@ -27,8 +26,8 @@ def load_upstream_weights(folder: Path, model: Any, placements: Placements, misf
         return
     source = PretrainedTensors(weight_files(folder))
     if isinstance(model, PreTrainedModel):
-        source.convert_for(model, get_model_conversion_mapping(model), meta_state_dict_of(placements))
-    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+        source.convert_for(model, internals.get_model_conversion_mapping(model), meta_state_dict_of(placements))
+    unsaved = loading.unsaved_names(model)
     load_weights(source, placements, [p for p in placements if p.name not in unsaved], folder, misfits)
 
 
@@ -48,7 +47,7 @@ def load_upstream_optimizer(folder: Path, optimizer: NamedOptimizer, scheduler: 
         for number, name in zip(group["params"], names, strict=True):
             entries |= {f"{name}/{key}": value for key, value in flatten(saved["state"].get(number, {}))}
     tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
-    optimizer.load(optimizer.settings() | {"groups": groups}, _Mapped(tensors), entries, folder)
+    optimizer.load(optimizer.settings() | {"groups": groups}, _TensorsInMemory(tensors), entries, folder)
     scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
 
 
@@ -71,7 +70,7 @@ def upstream_resumption(folder: Path, loader: ReplicaLoader, micro_batches_in_st
         num_read = num_steps * micro_batches_in_step * (batch_size or 1)
     rng_states = {}
     if files:
-        with safe_globals():
+        with internals.safe_globals():
             saved = torch.load(files[0], weights_only=True)
         on_device = saved.get("cuda", saved["cpu"])
         rng_states["common"] = {name: saved[name] for name in ("python", "numpy", "cpu")}
@@ -91,7 +90,7 @@ def _load_adapter(folder: Path, model: Any, placements: Placements, adapter: str
     load_weights(source, placements, keys.values(), folder, ())
 
 
-class _Mapped:
+class _TensorsInMemory:
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self.meta_state_dict = tensors
 

@@ -1,4 +1,4 @@
-"""Numbers that no run can have. The upstream Trainer lets them through, to fail later, hang, or train nothing."""
+"""Range checks for numeric arguments. The upstream Trainer takes bad values, and then fails, hangs or idles."""
 
 import math
 from numbers import Integral, Real

@@ -1,4 +1,4 @@
-"""Reads `offload`, and the word of that name in `sharding`."""
+"""Parses the `offload` option, and the word "offload" in `sharding`."""
 
 import re
 

@@ -158,7 +158,7 @@ def refused_fields(args: Any, world_size: int) -> list[str]:
                 ("activation_checkpointing_kwargs", "which it would replace"),
                 ("gradient_checkpointing_kwargs", "which it would replace"),
             )
-            if getattr(args, name)
+            if getattr(args, name, None)
         ]
     if applies[SPLIT] and args.torch_compile_mode in ("reduce-overhead", "max-autotune") and torch.cuda.is_available():
         problems.append(

@@ -2,6 +2,7 @@
 
 import os
 
+import psutil
 import torch
 from torch import nn
 
@@ -49,7 +50,7 @@ def _refuse_unless_it_fits(placements: list[Placement], cpu_group: Group) -> Non
     """Running out of memory here would lose the weights that the user is about to save."""
     num_bytes = sum(placement.shape.numel() * placement.tensor.element_size() for placement in placements)
     needed = num_bytes * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if cpu_group.any([needed > 0.75 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")])[0]:
+    if cpu_group.any([needed > 0.75 * psutil.virtual_memory().total])[0]:
         raise Refusal(
             f"The whole state dict takes {num_bytes / 2**30:.0f} GiB on each rank, and a machine lacks the memory. "
             "Call trainer.save_model(folder) on all ranks, which holds one tensor at a time."

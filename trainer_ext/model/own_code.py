@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from strategies.layers.linear import SplitLayer
+from trainer_ext.upstream import modeling
 
 _LIBRARIES = {"strategies", "trainer_ext", "torch", "transformers", "peft", "accelerate"}
 
@@ -29,7 +30,7 @@ def runs_own_code(module: nn.Module) -> bool:
     if hasattr(type(module), "inject_adapter") and forward.__qualname__ != "BaseTuner.forward":
         return True
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return not all(map(_is_known, (forward, own.get("forward"), own.get("_loss_function"), *hooks)))
+    return not all(map(_is_known, (forward, own.get("forward"), own.get(modeling.LOSS_FUNCTION), *hooks)))
 
 
 def _is_known(function: Any) -> bool:

@@ -1,8 +1,5 @@
 """Applies a plan to a model."""
 
-import zlib
-
-import torch
 from transformers import TrainingArguments
 
 from strategies.layers.fused_modules import use_fused_modules
@@ -15,6 +12,7 @@ from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.parameters.placements import Placements
 from strategies.strategy import Autocast, Chunk, SplitModel
+from strategies.tensors.checksum import tensor_checksum
 from trainer_ext.model.fast_paths.compiling import compile_layers
 from trainer_ext.model.fast_paths.linear_trial import try_linear_layers
 from trainer_ext.model.fast_paths.recomputation import recompute_selectively
@@ -29,6 +27,7 @@ from trainer_ext.model.quantization import (
     quantized_layers,
     use_packed_layers,
 )
+from trainer_ext.upstream import activation_checkpointing
 from trainer_ext.weights.lazy import UnreadWeights
 
 
@@ -43,6 +42,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     linears = try_linear_layers(structure)
     placements = Placements(model, topology)
     patches = Patches()
+    activation_checkpointing.keep_hooks_outside(model, patches)
     if topology.layout.splits_model:
         pack_weights(model, placements)
     elif not getattr(model, "hf_device_map", None):
@@ -105,7 +105,7 @@ def _broadcast_weights(placements: Placements) -> None:
     tensors = [p.tensor.detach() for p in placements if not p.tensor.is_meta]
     if cpu_group.size == 1:
         return
-    sums = [zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data) for tensor in tensors]
+    sums = [tensor_checksum(tensor) for tensor in tensors]
     first = cpu_group.broadcast_object(sums, 0)
     for tensor, differs in zip(tensors, cpu_group.any([a != b for a, b in zip(sums, first, strict=True)]), strict=True):
         if differs:

@@ -29,6 +29,7 @@ from trainer_ext.runtime.logs import report
 from trainer_ext.runtime.rng import RngState
 from trainer_ext.training.optimizers.fitting import suits_cut_weights
 from trainer_ext.training.overrides import UserOverrides
+from trainer_ext.upstream import activation_checkpointing
 
 _NUM_SAMPLED_ROWS = 256
 _ASSUMED_LENGTH = 2048
@@ -148,7 +149,7 @@ class _Chooser:
         ):
             if getattr(config, name, False):
                 limits |= dict.fromkeys(axes, f"the model's configuration sets {name}")
-        if getattr(self.profile.core, "is_activation_checkpointing", False):
+        if activation_checkpointing.is_on(self.profile.core):
             self.given["activation_checkpointing"] = True
         elif not (self.profile.is_traced and getattr(self.profile.core, "supports_gradient_checkpointing", False)):
             self.given.setdefault("activation_checkpointing", False)

@@ -16,6 +16,7 @@ from strategies.layers.linear import is_plain_linear, linear_shape
 from strategies.modules.stack import ModelStructure
 from strategies.ops.quantized import Packing, set_packing
 from trainer_ext.model.quantization import quantized_layers
+from trainer_ext.upstream import loading
 
 ModelSource = str | os.PathLike[str] | PreTrainedConfig | nn.Module
 
@@ -44,7 +45,7 @@ def build(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> nn.Mo
     """The class that the configuration names, else a language model of its kind."""
     named = getattr(transformers, (config.architectures or [""])[0] or "AutoModelForCausalLM", None)
     if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-        return named._from_config(config, dtype=dtype)
+        return loading.from_config(named, config, dtype=dtype)
     kinds: list[tuple[Any, bool]] = [
         (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, bool(config.sub_configs)),
         (transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, config.is_encoder_decoder),
@@ -52,7 +53,7 @@ def build(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> nn.Mo
     ]
     for classes, suits in kinds:
         if suits and type(config) in classes:
-            return classes[type(config)]._from_config(config, dtype=dtype)
+            return loading.from_config(classes[type(config)], config, dtype=dtype)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 

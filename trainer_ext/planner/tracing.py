@@ -40,6 +40,7 @@ from trainer_ext.model.quantization import quantized_layers, use_packed_layers, 
 from trainer_ext.model.trials.tiny_forward import spectrogram_shape
 from trainer_ext.planner.experts import trace_dispatch
 from trainer_ext.planner.usage import Setting, Transfer, Usage, Weights
+from trainer_ext.upstream import modeling
 
 # A prime that is in no weight's shape. A tensor whose size it divides grows with the micro-batch.
 _ROW_PRIME = 61
@@ -322,8 +323,8 @@ def _weightless_copy(
         if getattr(module, "gradient_checkpointing", False):
             vars(module)["gradient_checkpointing"] = False
         config: Any = getattr(module, "config", None)
-        if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
-            config._attn_implementation_internal = "sdpa"  # as lean as flash attention, and it runs here
+        if modeling.attention_if_any(config) not in (None, "eager", "sdpa"):
+            setattr(config, modeling.ATTENTION, "sdpa")  # as lean as flash attention, and it runs here
     return model, layer, plans
 
 

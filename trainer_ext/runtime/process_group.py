@@ -1,4 +1,4 @@
-"""What the launcher started, and on which kind of device."""
+"""Joins the process group that the launcher describes, and checks that its ranks fit the machine's devices."""
 
 import contextlib
 import os
@@ -15,6 +15,7 @@ from strategies.mesh.process_groups import explaining_gloo_failures
 from strategies.refusal import refuse
 from trainer_ext.runtime.logs import logger
 from trainer_ext.runtime.network import choose_gloo_interface
+from trainer_ext.upstream.processes import forget_device, use_one_gpu
 
 
 def launched_world_size() -> int:
@@ -78,7 +79,7 @@ def join_launched_processes(args: TrainingArguments) -> None:
     if num_ranks(args) != world_size and not has_accelerator(world_size):
         args.use_cpu = True
         args.dataloader_pin_memory = False
-        del args._setup_devices  # a cached property
+        forget_device(args)
         with joining(args):
             _ = args.device
     if num_ranks(args) != world_size:
@@ -92,7 +93,7 @@ def join_launched_processes(args: TrainingArguments) -> None:
         _allow_enough_sockets(world_size)
     if args.n_gpu > 1:
         logger.warning(f"One process uses one GPU. To use all {args.n_gpu}, start it with torchrun.")
-        args._n_gpu = 1
+        use_one_gpu(args)
 
 
 def join_this_attempt(args: TrainingArguments) -> None:

@@ -1,4 +1,4 @@
-"""RNG state that the ranks of a replica share, whatever a callback draws on one of them."""
+"""RNG states that stay equal across the ranks of a replica, even if a callback draws numbers on one of them."""
 
 import contextlib
 import random

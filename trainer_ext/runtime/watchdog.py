@@ -30,7 +30,7 @@ _COMMUNICATION = ("torch.distributed", "strategies.mesh.collectives")
 _CAUSED_BY = "_trainer_ext_echo_of"  # on an exception that only follows from another rank's failure
 
 
-class Failure(NamedTuple):
+class RankFault(NamedTuple):
     rank: int
     call: int | None  # its number; None where the process is gone, which breaks every call
     cause: str | None
@@ -85,7 +85,7 @@ class _Client:
         self.beat_seconds = beat_seconds
         self.caller = 0  # the thread that is in a call
         self.changed = threading.Condition()
-        self.failures: list[Failure] = []
+        self.failures: list[RankFault] = []
         self.absent: list[int] | None = None  # the answer to a barrier
         self.open_calls: list[int] = []
         self.waits_since: float | None = None  # at a barrier
@@ -134,7 +134,7 @@ class _Client:
             "Take the call out of any `if rank == 0`. If ranks are only slow to get there, raise absent_rank_timeout."
         )
 
-    def _first_failure(self) -> Failure | None:
+    def _first_failure(self) -> RankFault | None:
         return next((each for each in self.failures if each.call is None or each.call in self.open_calls), None)
 
     def _listen(self) -> None:
@@ -147,11 +147,11 @@ class _Client:
                 num_missed = num_missed + 1 if place else 0
                 watchdog_server.send(self.connection, place=place, progress=progress)
                 if num_missed == MISSED_BEATS + 1:
-                    self._note(Failure(0, None, None, time.monotonic(), is_frozen=True))
+                    self._note(RankFault(0, None, None, time.monotonic(), is_frozen=True))
             if not wait([self.connection], next_beat - time.monotonic()):
                 continue
             if (message := watchdog_server.receive(self.connection)) is None:
-                return self._note(Failure(0, None, None, time.monotonic()))
+                return self._note(RankFault(0, None, None, time.monotonic()))
             num_missed = 0
             if "absent" in message:
                 with self.changed:
@@ -161,7 +161,7 @@ class _Client:
                 rank = message["rank"]
                 call = message["failed"]
                 cause = message.get("cause")
-                self._note(Failure(rank, call, cause, time.monotonic(), "is_frozen" in message))
+                self._note(RankFault(rank, call, cause, time.monotonic(), "is_frozen" in message))
 
     def _whereabouts(self) -> tuple[str | None, float]:
         """What the thread that is in a call does now, and a number that tells one of its waits from the next."""
@@ -174,7 +174,7 @@ class _Client:
         has_clock = hasattr(time, "pthread_getcpuclockid")
         return WAITING, time.clock_gettime(time.pthread_getcpuclockid(self.caller)) if has_clock else time.monotonic()
 
-    def _note(self, failure: Failure) -> None:
+    def _note(self, failure: RankFault) -> None:
         with self.changed:
             self.failures.append(failure)
             self.changed.notify_all()
@@ -184,13 +184,13 @@ class _Client:
                 timer.daemon = True
                 timer.start()
 
-    def _end_if_stuck(self, failure: Failure, call: int) -> None:
+    def _end_if_stuck(self, failure: RankFault, call: int) -> None:
         if failure.is_frozen or (call if failure.call is None else failure.call) in self.open_calls:
             has_exited = any(each.rank == failure.rank and each.call is None for each in self.failures)
             _leave(failure, self.rank, is_shown=failure.call is not None and has_exited)
 
 
-def _leave(failure: Failure, rank: int, is_shown: bool) -> None:
+def _leave(failure: RankFault, rank: int, is_shown: bool) -> None:
     """A rank that raised and exited has shown its traceback. For any other, one neighbour speaks."""
     is_far_witness = failure.is_frozen and rank > 1 and os.environ.get("LOCAL_RANK") == "0"  # a whole machine may be
     if not is_shown and (rank == int(failure.rank == 0) or is_far_witness):

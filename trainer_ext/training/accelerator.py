@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from strategies.compat import tree_leaves
 from strategies.mesh.collectives import Group
 from strategies.mesh.topology import Topology
+from strategies.modules.patches import Patches
 from strategies.parameters import gradient_sync
 from strategies.pipeline.remote_tensor import results_are_discarded
 from strategies.refusal import Refusal
@@ -23,6 +24,7 @@ from trainer_ext.training.data.dataloader import ReplicaLoader
 from trainer_ext.training.optimizers.bucketed_step import turns_of
 from trainer_ext.training.optimizers.fitting import SharedGradScaler, fit_optimizer
 from trainer_ext.training.state import StepState
+from trainer_ext.upstream.processes import mark_as_prepared
 
 PADDING = -100  # what the upstream evaluation loop pads predictions with
 
@@ -31,19 +33,20 @@ class ReplicaAccelerator(Accelerator):
     topology: Topology
     rng_tracker: RngTracker
     get_parallel: Callable[[], ParallelModel]
-    place_model: Callable[[nn.Module, bool], bool]  # whether the layout has taken it on
+    place_model: Callable[[nn.Module, bool], bool]  # returns whether the layout now places that model
     step_state: StepState
 
     @classmethod
     def adopt(
         cls,
         upstream: Accelerator,
+        patches: Patches,
         topology: Topology,
         get_parallel: Callable[[], ParallelModel],
         place_model: Callable[[nn.Module, bool], bool],
     ) -> Self:
         """`Trainer` builds its accelerator with no way to choose the class."""
-        upstream.__class__ = cls
+        patches.set(upstream, "__class__", cls, "its processes are the replicas")
         assert isinstance(upstream, cls)
         upstream.topology = topology
         upstream.rng_tracker = RngTracker(topology)
@@ -86,7 +89,7 @@ class ReplicaAccelerator(Accelerator):
         if self.place_model(model, evaluation_mode):
             device_placement = False
         model = super().prepare_model(model, device_placement, evaluation_mode=True)
-        model._is_accelerate_prepared = True  # type: ignore[assignment]
+        mark_as_prepared(model)
         return model
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
@@ -170,7 +173,7 @@ class ReplicaAccelerator(Accelerator):
 
     @property
     def _replicas(self) -> Group:
-        """Past its layers, a chunk of one replica may have left the loss while that of another goes on."""
+        """A pipeline stage that runs the loss on placeholders may stop early, so it must join no collective."""
         return Group() if self.step_state.is_local or results_are_discarded() else self.topology.batch
 
     @property

@@ -1,4 +1,4 @@
-"""Keeps all ranks on one course, whatever a callback decides on one of them."""
+"""Synchronises `TrainerControl` across ranks, so that all stop, save or evaluate when a callback asks on one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -67,28 +67,31 @@ class CallbackSync:
         elif event in ("on_epoch_begin", "on_epoch_end"):
             self.is_in_epoch = event == "on_epoch_begin"
         self.before_event(event)
-        is_quiet = event == "on_step_end" and self._hold_late_flags(control)
+        skips_sync = event == "on_step_end" and self._defer_late_flags(control)
         control = self.call_event(event, args, state, control, **kwargs)
         if (
             is_report
-            or (event in _COLLECTIVE and not is_quiet)
+            or (event in _COLLECTIVE and not skips_sync)
             or (event == "on_substep_end" and self._watches_substeps)
         ):
-            self._agree(control)
+            self._sync_flags(control)
         return control
 
-    def _hold_late_flags(self, control: TrainerControl) -> bool:
-        """Whether the step needs no agreement. A flag that a signal handler has set since then waits for the next."""
-        is_quiet = not self._step_state.needs_agreement and self.get_parallel().topology.world.size > 1
+    def _defer_late_flags(self, control: TrainerControl) -> bool:
+        """Whether this step can skip the all-reduce of the flags.
+
+        The ranks decided that as backward ended. A flag that a signal handler has set since waits for the next step.
+        """
+        skips_sync = not self._step_state.needs_agreement and self.get_parallel().topology.world.size > 1
         flags = self._late_flags | {name for name in _FLAGS if getattr(control, name)}
         for name in flags:
-            setattr(control, name, not is_quiet)
-        self._late_flags = flags if is_quiet else set()
+            setattr(control, name, not skips_sync)
+        self._late_flags = flags if skips_sync else set()
         self._step_state.has_late_flags = bool(self._late_flags)
-        return is_quiet
+        return skips_sync
 
-    def _agree(self, control: TrainerControl) -> None:
-        """Agreeing after each micro-batch holds replicas in lockstep, so that waits until a callback needs it."""
+    def _sync_flags(self, control: TrainerControl) -> None:
+        """After a micro-batch this makes the replicas wait, so there it starts only once a callback needs it."""
         own = [runs_within_steps(self.handler), *(bool(getattr(control, flag)) for flag in _FLAGS)]
         self._watches_substeps, *flags = self.get_parallel().topology.cpu_world.any(own)
         for name, is_set in zip(_FLAGS, flags, strict=True):

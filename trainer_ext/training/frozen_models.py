@@ -1,4 +1,4 @@
-"""Reference, teacher and reward models: split as the trained model is, and made ready around each step."""
+"""Splits reference, teacher and reward models as the trained model is, and gathers their weights around a step."""
 
 import contextlib
 import dataclasses
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from strategies.mesh.layout import Layout
 from strategies.mesh.topology import Topology
 from strategies.modules.experts import find_experts
+from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure
 from strategies.refusal import Refusal
 from trainer_ext.config.options import ParallelOptions
@@ -69,10 +70,13 @@ class FrozenModels:
         if plan is None:
             return False
         model.requires_grad_(False)
-        vars(model)["_frozen_calls"] = calls = ModelCalls(parallelize(plan, self.args, self.topology))
+        calls = ModelCalls(parallelize(plan, self.args, self.topology))
+        patches = calls.parallel.split.patches
+        patches.set(model, "_frozen_calls", calls, "a later trainer finds it split")
         all_stages = None
         if layout.pipeline > 1:  # for good: outside the steps, all ranks call it together
-            vars(model)["_all_stages"] = all_stages = AllStagesForward(calls)
+            all_stages = AllStagesForward(calls)
+            patches.set(model, "_all_stages", all_stages, "a later trainer finds it cut into stages")
             all_stages.stay_active()
         Generation(calls, self.args, self.watched, all_stages)
         self._add(calls, all_stages)
@@ -106,9 +110,10 @@ class FrozenModels:
 
     def _add(self, calls: ModelCalls, all_stages: AllStagesForward | None) -> None:
         if all_stages is None:
-            self._calls += [calls] * (calls not in self._calls)
-        else:
-            self.cut += [all_stages] * (all_stages not in self.cut)
+            if calls not in self._calls:
+                self._calls.append(calls)
+        elif all_stages not in self.cut:
+            self.cut.append(all_stages)
 
     @contextlib.contextmanager
     def _unguarded_within(self, trained: nn.Module) -> Iterator[None]:
@@ -120,10 +125,10 @@ class FrozenModels:
                 pauses.enter_context(calls.unguarded())
 
         base = getattr(getattr(trained, "get_base_model", lambda: trained)(), "base_model", trained)
-        with (
-            base.register_forward_pre_hook(pause),
-            base.register_forward_hook(lambda *_: pauses.close(), prepend=True, always_call=True),
-        ):
+        with Patches() as patches:
+            why = "the frozen models' guards pause"
+            patches.keep(base.register_forward_pre_hook(pause), why)
+            patches.keep(base.register_forward_hook(lambda *_: pauses.close(), prepend=True, always_call=True), why)
             yield
 
     def _plan(

@@ -41,7 +41,8 @@ class Generation:
         self._is_gathered = False
         if self.topology.layout.splits_model and hasattr(type(core), "generate"):
             own = core.generate
-            core.generate = functools.wraps(own)(functools.partial(self._generate, own))
+            generate = functools.wraps(own)(functools.partial(self._generate, own))
+            self.parallel.split.patches.set(core, "generate", generate, "ranks sample alike, and replicas finish apart")
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:

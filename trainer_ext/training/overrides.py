@@ -1,15 +1,16 @@
-"""What a user's subclass takes over from `Trainer`, as far as a layout has to know."""
+"""Finds which methods of `Trainer` a user's subclass overrides, where that matters to a layout."""
 
-import contextlib
 from dataclasses import dataclass
 from typing import Any, Self
 
 from transformers import Trainer
 
 from strategies.mesh.layout import Layout
+from strategies.trials.harness import Failure, attempt
 from trainer_ext.training.optimizers.fitting import suits_cut_weights
 from trainer_ext.training.step_trial import only_opens_contexts
-from trainer_ext.training.trl_rules import TrlRules
+from trainer_ext.upstream.trainer import prepares_inputs
+from trainer_ext.upstream.trl_rules import TrlRules
 from trainer_ext.weights.state import learns_prompts
 
 
@@ -36,12 +37,8 @@ class UserOverrides:
 
     @property
     def handles_batches(self) -> bool:
-        """Between the loader and the model."""
-        prepares = any(
-            getattr(getattr(self.trainer, name), "__func__", None) is not getattr(Trainer, name)
-            for name in ("_prepare_inputs", "_prepare_input")
-        )
-        return prepares or self.has_own_loss or self.has_own_batches
+        """Whether the user's code sees a batch between the loader and the model."""
+        return prepares_inputs(self.trainer) or self.has_own_loss or self.has_own_batches
 
     def problems(self, layout: Layout) -> list[str]:
         trl = TrlRules(self.trainer)
@@ -70,6 +67,5 @@ class UserOverrides:
             return getattr(built, "optimizer", built)
         if (given := getattr(trainer, "optimizer_cls_and_kwargs", None)) is not None:
             return given[0]
-        with contextlib.suppress(Exception):  # training reports it
-            return Trainer.get_optimizer_cls_and_kwargs(trainer.args, getattr(trainer, "model", None))[0]
-        return None
+        found = attempt(lambda: Trainer.get_optimizer_cls_and_kwargs(trainer.args, getattr(trainer, "model", None)))
+        return None if isinstance(found, Failure) else found[0]  # training will report the failure

@@ -12,6 +12,7 @@ from typing import Any
 
 from accelerate.utils import operations
 
+from strategies.modules.patches import Patches
 from trainer_ext.training.accelerator import ReplicaAccelerator
 
 
@@ -29,22 +30,24 @@ def spanning_replicas(accelerator: ReplicaAccelerator) -> Iterator[None]:
         "reduce": reduce,
     }
     theirs = {name: getattr(operations, name) for name in ours}
-    rebound = _rebind(theirs, ours) if accelerator.topology.world.size > 1 else False
+    imports = _imports_of(theirs) if accelerator.topology.world.size > 1 else []
     try:
-        yield
+        with Patches() as patches:
+            for module, name in imports:
+                patches.set(module, name, ours[name], "it would count ranks, not replicas")
+            yield
     finally:
-        if rebound:  # and in the modules that imported ours meanwhile
-            _rebind(ours, theirs)
+        # A module that was first imported meanwhile has taken ours from `accelerate.utils`.
+        for module, name in _imports_of(ours) if imports else ():
+            vars(module)[name] = theirs[name]
 
 
-def _rebind(old: dict[str, Callable[..., Any]], new: dict[str, Callable[..., Any]]) -> bool:
-    found = [
-        (vars(module), name)
+def _imports_of(functions: dict[str, Callable[..., Any]]) -> list[tuple[ModuleType, str]]:
+    """Each module that has one of `functions` under its name, but for accelerate's own, which must count ranks."""
+    return [
+        (module, name)
         for path, module in list(sys.modules.items())
         if isinstance(module, ModuleType) and (path == "accelerate.utils" or not path.startswith("accelerate."))
-        for name, function in old.items()
+        for name, function in functions.items()
         if vars(module).get(name) is function
     ]
-    for namespace, name in found:
-        namespace[name] = new[name]
-    return bool(found)

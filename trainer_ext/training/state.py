@@ -1,4 +1,4 @@
-"""What the data loaders, the steps and the accelerator tell each other."""
+"""The state that the data loaders, the steps and the accelerator share during a step."""
 
 import contextlib
 import copy
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class BatchInfo(NamedTuple):
-    """Of the batches that the replicas work on at one time, one each."""
+    """Describes one round of micro-batches, in which each replica gets one."""
 
     num_real: int  # the replicas from this number on have padding batches
     is_padding: bool
@@ -21,7 +21,7 @@ class BatchInfo(NamedTuple):
 
 @dataclass(slots=True)
 class StepState:
-    batch: BatchInfo | None = None  # in work
+    batch: BatchInfo | None = None  # the round that is running
     backward: Callable[..., None] | None = None  # what `accelerator.backward` does, inside a training step
     shares_batches: bool = False  # loaders hand out the batch of their replica's first rank; that is collective
     is_collecting: bool = False  # the evaluation loop is gathering what a prediction step returned

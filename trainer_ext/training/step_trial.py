@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 from transformers import Trainer
 
+from strategies.trials.harness import calls_foreign_code, run_trial
+
 _HARMLESS_ATTRIBUTES = ("args", "accelerator")
 _HARMLESS_TYPES = (contextlib.AbstractContextManager, bool, int, float, str, type(None))
 
@@ -19,12 +21,12 @@ class _Touched(BaseException):
 
 
 class _Sealed:
-    """May be handed on, and not used."""
+    """Stands for the model, the batch or the loss. It may be passed on, and any other use raises."""
 
     def _touch(self, *_: Any) -> NoReturn:
         raise _Touched
 
-    __getattr__ = __setattr__ = __bool__ = __eq__ = __ne__ = __repr__ = _touch
+    __getattribute__ = __setattr__ = __bool__ = __eq__ = __ne__ = __repr__ = _touch
 
 
 def only_opens_contexts(trainer: Trainer) -> bool:
@@ -45,8 +47,12 @@ def only_opens_contexts(trainer: Trainer) -> bool:
         def __setattr__(self, name: str, value: Any) -> None:
             raise _Touched
 
+    @calls_foreign_code
+    def run_step() -> Any:
+        return object.__new__(StandIn).training_step(*given)
+
     try:
-        returned = object.__new__(StandIn).training_step(*given)
-    except (Exception, _Touched):
+        returned = run_trial(run_step)
+    except _Touched:
         return False
     return returned is loss and len(received) == 1 and all(a is b for a, b in zip(received[0], given, strict=True))

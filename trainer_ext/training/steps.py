@@ -27,6 +27,8 @@ from trainer_ext.training.pipeline.all_stages import AllStagesForward
 from trainer_ext.training.pipeline.chunk_runner import fresh_copy
 from trainer_ext.training.pipeline.runner import Pipeline
 from trainer_ext.training.state import BatchInfo
+from trainer_ext.upstream import activation_checkpointing
+from trainer_ext.upstream.trainer import IGNORES_TP_SIZE
 
 
 class _NoLossYet(Tensor):
@@ -54,13 +56,14 @@ class Steps:
         self.calls = ModelCalls(parallel)
         self.topology = parallel.topology
         self.state = accelerator.step_state
-        self.batch_infos: list[BatchInfo] = []  # of the step in work
+        self.batch_infos: list[BatchInfo] = []  # of the running step
         self.epoch_share: float | None = None  # how far through the epoch the step's last batch is
         self.pipeline = Pipeline(trainer, accelerator, self.calls, frozen) if parallel.plan.pipeline else None
         self._queue: list[Callable[[], Tensor]] = []
         self._losses: dict[int, Tensor] = {}  # by micro-batch
         self._num_started = 0
-        self._is_open = self._is_as_one = False
+        self._is_open = False  # between a step's first forward and the end of its gradient reduction
+        self._is_as_one = False
 
     @property
     def is_next_the_last(self) -> bool:
@@ -110,7 +113,7 @@ class Steps:
             self.batch_infos = [BatchInfo(self.topology.batch.size, is_padding=False)]
             self._num_started = 0
         index = self._num_started
-        self._num_started = self._num_started + 1
+        self._num_started += 1
         if not self._is_open:
             self._begin()
         is_last = self._num_started == len(self.batch_infos)
@@ -155,14 +158,18 @@ class Steps:
         trainer = self.trainer
         args = self.trainer.args
         steps = args.gradient_accumulation_steps
+        averages_tokens = args.average_tokens_across_devices
         was_inside = self._is_as_one
         args.gradient_accumulation_steps = steps * (1 if was_inside else self.topology.batch.size)
+        if IGNORES_TP_SIZE:  # the loss would be multiplied by the number of replicas
+            args.average_tokens_across_devices = False
         self._is_as_one = True
         trainer.current_gradient_accumulation_steps = sum(info.num_real for info in self.batch_infos) or 1
         try:
             yield
         finally:
             args.gradient_accumulation_steps = steps
+            args.average_tokens_across_devices = averages_tokens
             self._is_as_one = was_inside
 
     def close(self) -> None:
@@ -192,7 +199,7 @@ class Steps:
     def _begin(self) -> None:
         # The last backward may start the reduction only if it reaches each weight once.
         is_plain = not self.overrides.has_own_step and not (
-            self.overrides.has_own_loss and getattr(self.parallel.core, "is_activation_checkpointing", False)
+            self.overrides.has_own_loss and activation_checkpointing.is_on(self.parallel.core)
         )
         self.parallel.begin_step(len(self.batch_infos), reduces_early=is_plain)
         if self.overrides.handles_batches:
@@ -263,7 +270,7 @@ class Steps:
             self.calls.run(chunk, step, is_guarded=self.overrides.has_own_loss)
 
     def _run_pipeline(self, pipeline: Pipeline) -> bool:
-        """Whether the step stands. If not, it has left no trace, and more is known for the next attempt."""
+        """False if a stage lacked a tensor. The step is then undone, and the next attempt sends that tensor."""
 
         def step(index: int) -> Tensor:
             losses: list[Tensor] = []

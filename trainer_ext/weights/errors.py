@@ -1,4 +1,4 @@
-"""A failure with files on one rank becomes the same error on all of them."""
+"""Turns an I/O error on one rank into the same error on all ranks, so that none waits for another."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ class Damaged(Refusal):
 
 
 @contextlib.contextmanager
-def together(cpu_group: Group, saving: object = None) -> Iterator[None]:
+def sharing_errors(cpu_group: Group, saving: object = None) -> Iterator[None]:
     """All ranks get through the block, or all raise the lowest rank's error. The block must not be collective.
 
     `saving` is the folder that the block writes, if any.

@@ -1,4 +1,4 @@
-"""Files as any shared file system allows them: written once, from start to end, through one handle."""
+"""File operations that NFS and object stores allow: each file is written once, in order, through one handle."""
 
 import contextlib
 import errno
@@ -15,11 +15,11 @@ from trainer_ext.runtime.logs import logger
 PROPAGATION_SECONDS = 65  # NFS may remember for a minute that a name was not there
 _BLOCK_BYTES = 8 * 2**20
 
-Record = dict[str, int]  # a file's size and checksum
-Records = dict[str, Record]  # by the file's path in its checkpoint
+FileRecord = dict[str, int]  # a file's size and checksum
+FileRecords = dict[str, FileRecord]  # by the file's path in its checkpoint
 
 
-def write_file(path: Path, blocks: Iterable[bytes | memoryview]) -> Record:
+def write_file(path: Path, blocks: Iterable[bytes | memoryview]) -> FileRecord:
     """It is on disk when this returns."""
     size = checksum = 0
     path.parent.mkdir(parents=True, exist_ok=True)  # on an object store, other machines don't see an empty folder
@@ -33,12 +33,12 @@ def write_file(path: Path, blocks: Iterable[bytes | memoryview]) -> Record:
     return {"size": size, "crc32": checksum}
 
 
-def record_of(path: Path) -> Record:
+def record_of(path: Path) -> FileRecord:
     checksum = functools.reduce(lambda so_far, block: zlib.crc32(block, so_far), _blocks_of(path), 0)
     return {"size": path.stat().st_size, "crc32": checksum}
 
 
-def copy_file(source: Path, target: Path) -> Record:
+def copy_file(source: Path, target: Path) -> FileRecord:
     target.unlink(missing_ok=True)
     return write_file(target, _blocks_of(source))
 

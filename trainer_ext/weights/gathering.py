@@ -1,4 +1,4 @@
-"""Brings full tensors to the ranks that write them, to all of those at once."""
+"""Gathers full tensors, a few at a time, on the ranks that write an exported model's files."""
 
 import itertools
 import uuid
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from strategies.mesh.collectives import Group
-from trainer_ext.weights.errors import together
+from trainer_ext.weights.errors import sharing_errors
 from trainer_ext.weights.index import Boxes, Index, box_at
 
 
@@ -56,11 +56,11 @@ def gathered(
 def ranks_that_see(folder: Path, cpu_group: Group) -> list[int]:
     """Those that share rank 0's `folder`. Collective."""
     probe = folder / cpu_group.broadcast_object(f"_probe-{uuid.uuid4().hex}", 0)
-    with together(cpu_group, saving=folder):
+    with sharing_errors(cpu_group, saving=folder):
         if cpu_group.rank == 0:
             probe.write_bytes(b"")
     are_sharing = cpu_group.all_gather_object(probe.exists())
-    with together(cpu_group, saving=folder):
+    with sharing_errors(cpu_group, saving=folder):
         if cpu_group.rank == 0:
             probe.unlink()
     return [rank for rank, is_sharing in enumerate(are_sharing) if is_sharing]

@@ -1,7 +1,7 @@
-"""Which rank holds which box of each tensor, in a form that doesn't grow with tensors times ranks.
+"""The index of a sharded state dict: which rank holds which box (an n-dimensional slice) of each tensor.
 
-A model has few ways to cut a tensor, and most ranks hold parts of the same tensors. So a rank describes each of its
-cuts once, and ranks that list the same tensors form a group, whose list is sent and stored once.
+Listing every box of every tensor would grow with tensors times ranks. But a model has few ways to shard a tensor, so a
+rank describes each of those cuts once. Ranks that hold the same tensors form a group, whose list is stored once.
 """
 
 import hashlib
@@ -42,7 +42,7 @@ class Boxes:
         return ((box_at(at, part.shape), part) for at, part in self.parts.items())
 
 
-class Tile(NamedTuple):
+class HeldBox(NamedTuple):
     holder: Any  # a file, or a rank
     offsets: Sequence[int]
     sizes: Sequence[int]
@@ -55,7 +55,7 @@ class Index:
         self.groups = groups
         self.meta_state_dict: dict[str, Tensor] = {}
         self._cuts: dict[str, tuple[tuple[int, int], ...]] = defaultdict(tuple)
-        self._tilings: dict[tuple[tuple[int, int], ...], list[Tile]] = {}
+        self._tilings: dict[tuple[tuple[int, int], ...], list[HeldBox]] = {}
         for number, group in enumerate(groups):
             for name, entry in group["tensors"].items():
                 self._cuts[name] += ((number, entry["cut"]),)
@@ -83,12 +83,12 @@ class Index:
             ]
         )
 
-    def tiles(self, name: str) -> list[Tile]:
+    def tiles(self, name: str) -> list[HeldBox]:
         """Tensors that are cut alike get the same list."""
         key = self._cuts[name]
         if key not in self._tilings:
             self._tilings[key] = [
-                Tile(holder, *box)
+                HeldBox(holder, *box)
                 for number, cut in key
                 for holder, cuts in self.groups[number]["cuts"].items()
                 for box in cuts[cut]
@@ -99,7 +99,7 @@ class Index:
         """Each element of each tensor must be held exactly once."""
         for name in {(self._cuts[name], like.shape): name for name, like in self.meta_state_dict.items()}.values():
             shape = self.meta_state_dict[name].shape
-            if _corners(self.tiles(name)) != _corners([Tile(None, [0] * len(shape), shape)]):
+            if _corners(self.tiles(name)) != _corners([HeldBox(None, [0] * len(shape), shape)]):
                 raise ValueError(f"The ranks' parts of {name} overlap or leave a gap")
 
 
@@ -115,8 +115,11 @@ def box_at(offsets: Sequence[int], sizes: Sequence[int]) -> Box:
     return tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
 
 
-def _corners(tiles: list[Tile]) -> Counter[tuple[int, ...]]:
-    """A box is a signed sum of the orthants at its corners, so boxes tile a tensor just if all but its own cancel."""
+def _corners(tiles: list[HeldBox]) -> Counter[tuple[int, ...]]:
+    """Counts each box's corners with alternating signs. Where two boxes meet, their corners cancel.
+
+    So boxes cover a tensor exactly once just if the corners that remain are the tensor's own.
+    """
     corners: Counter[tuple[int, ...]] = Counter()
     for _, offsets, sizes in tiles:
         for is_far in itertools.product((0, 1), repeat=len(sizes)):

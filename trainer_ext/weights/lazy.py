@@ -1,4 +1,4 @@
-"""Parameters that are still in their files, and how a split model reads just its part of them."""
+"""Parameters that stay in their files until they are used. A split model reads only this rank's shards of them."""
 
 import contextlib
 from collections import defaultdict
@@ -9,19 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from strategies import compat
-from strategies.compat import tree_leaves
 from strategies.parameters.placements import Placement, Placements, named_slots, placeholder
-from trainer_ext.weights.errors import together
+from strategies.tensors.stand_in import AUTOGRAD, arguments_read, reads_no_values
+from trainer_ext.upstream import loading
+from trainer_ext.weights.errors import sharing_errors
 from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.state import TensorSource, held_boxes
-
-_NEEDS_NO_VALUES = {
-    *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "element_size", "itemsize", "nbytes", "dtype"),
-    *("is_floating_point", "is_complex", "device", "layout", "is_meta", "is_cpu", "is_cuda", "is_sparse"),
-    *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "retains_grad", "__hash__"),
-    *("_backward_hooks", "_post_accumulate_grad_hooks"),
-    *("empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones", "new_full"),
-}
 
 
 class LazyParameter(nn.Parameter):
@@ -34,15 +27,16 @@ class LazyParameter(nn.Parameter):
     @classmethod
     def like(cls, tensor: Tensor, source: TensorSource, key: str) -> "LazyParameter":
         lazy = cls(placeholder(tensor.shape, tensor.dtype, torch.device("cpu")), tensor.requires_grad)
-        vars(lazy).update(source=source, key=key, _is_hf_initialized=True)
+        vars(lazy).update({"source": source, "key": key, loading.IS_INITIALIZED: True})
         return lazy
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = compat.called_name(func)
-        for leaf in () if name in _NEEDS_NO_VALUES else tree_leaves((args, kwargs)):
-            if isinstance(leaf, LazyParameter):
-                leaf.load()
+        if not reads_no_values(name, AUTOGRAD):
+            for argument in arguments_read(name, args, kwargs or {}):
+                if isinstance(argument, LazyParameter):
+                    argument.load()
         with compat.without_subclass_dispatch():
             return func(*args, **kwargs or {})
 
@@ -68,7 +62,7 @@ def read_full(source: TensorSource, key: str, dtype: torch.dtype) -> Tensor:
 
 
 class UnreadWeights:
-    """Sees a model's lazy parameters through the split. Building one is collective.
+    """Loads a model's lazy parameters while it is being split. Building one is collective.
 
     They are meta tensors while the model is cut, get memory once it is known what this rank keeps, and get
     their values last.
@@ -98,7 +92,7 @@ class UnreadWeights:
 
     def read(self) -> None:
         """Collective."""
-        with together(self.placements.topology.cpu_world):
+        with sharing_errors(self.placements.topology.cpu_world):
             for placement in filter(self.placements.is_held, self._origins):
                 source, key = self._origins[placement]
                 source.read_into({key: held_boxes(self.placements, placement, placement.tensor)})

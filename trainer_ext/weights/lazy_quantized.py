@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
-from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import is_bitsandbytes_available
 
 from strategies import compat
@@ -14,6 +13,9 @@ from strategies.ops.products import is_transposed
 from strategies.ops.quantized import Packing, planned_packing
 from strategies.parameters.placements import placeholder
 from strategies.refusal import Refusal
+from trainer_ext.upstream import internals, loading
+from trainer_ext.upstream.checks import require
+from trainer_ext.upstream.parts import Feature
 from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.lazy import LazyParameter, read_full
 
@@ -83,6 +85,7 @@ class PackingSource:
 
 
 def check_quantization(config: Any) -> None:
+    require(Feature.LAZY_QUANTIZATION)
     if not isinstance(config, BitsAndBytesConfig) or config.llm_int8_has_fp16_weight:
         raise Refusal(
             "load_lazily quantizes with a BitsAndBytesConfig alone, without llm_int8_has_fp16_weight. For any other, "
@@ -94,7 +97,7 @@ def check_quantization(config: Any) -> None:
 
 def quantize_lazily(model: PreTrainedModel, config: BitsAndBytesConfig) -> None:
     """transformers' quantizer chooses the layers and replaces them. Their weights stay in the files."""
-    quantizer = AutoHfQuantizer.from_config(config, pre_quantized=False)
+    quantizer = internals.AutoHfQuantizer.from_config(config, pre_quantized=False)
     before = dict(model.named_modules())
     quantizer.validate_environment(device_map=None)
     quantizer.preprocess_model(model, device_map=None)
@@ -110,7 +113,7 @@ def quantize_lazily(model: PreTrainedModel, config: BitsAndBytesConfig) -> None:
             continue
         settings = {key: value for key, value in vars(empty).items() if key not in (*_FILLED_IN, "module")}
         own = {"source": lazy.source, "key": lazy.key, "float_dtype": lazy.dtype, "settings": settings}
-        own |= settings | {"is_transposed": is_transposed(before[name]), "_is_hf_initialized": True}
+        own |= settings | {"is_transposed": is_transposed(before[name]), loading.IS_INITIALIZED: True}
         shape = packing.stored
         dtype = torch.int8
         if packing.kind != "int8":

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.utils import cached_file, resolve_revision
 
 from strategies.parameters.placements import Slot, named_slots
 from strategies.refusal import Refusal, refuse
 from trainer_ext.runtime.logs import logger
+from trainer_ext.upstream import loading
+from trainer_ext.upstream.checks import require
+from trainer_ext.upstream.parts import Feature
 from trainer_ext.weights.lazy import LazyParameter, read_full
 from trainer_ext.weights.lazy_quantized import check_quantization, quantize_lazily
 from trainer_ext.weights.pretrained import PretrainedTensors, files_in_index
@@ -30,6 +32,7 @@ def load_lazily(
     `AutoParallelTrainer` then reads each rank's part alone. Until then it is an ordinary model: a weight that
     anything else needs is read in full at that moment. Buffers and new heads are made as `from_pretrained` does.
     """
+    require(Feature.LAZY_LOADING)
     refuse(
         [f"load_lazily takes no {name}: the trainer places the model." for name in _PLACING if kwargs.get(name)]
         + [f"load_lazily takes no {name}. Use from_pretrained." for name in _EAGER_ONLY if kwargs.get(name)]
@@ -37,8 +40,7 @@ def load_lazily(
     if (quantization := kwargs.get("quantization_config")) is not None:
         check_quantization(quantization)
     # Once, so that the files are of one commit, and the cache answers for each without asking the Hub.
-    settings = {name: kwargs[name] for name in ("revision", "token", "local_files_only", "cache_dir") if name in kwargs}
-    if revision := resolve_revision(name_or_path, **settings):
+    if revision := loading.pinned_revision(name_or_path, **_hub_settings(kwargs)):
         kwargs["revision"] = revision
     files = _find_files(str(name_or_path), kwargs) if kwargs.get("use_safetensors") is not False else []
     if not files:
@@ -48,12 +50,14 @@ def load_lazily(
     source = PretrainedTensors(files)
     kwargs.pop("quantization_config", None)
     model = model_class.from_pretrained(name_or_path, **kwargs | {"device_map": "meta", "use_kernels": False})
-    if getattr(model, "is_quantized", False) or model._hf_peft_config_loaded:
+    if getattr(model, "is_quantized", False) or loading.has_injected_adapters(model):
         raise Refusal(
             f"{name_or_path} is quantized or has adapters, which load_lazily cannot read. Use from_pretrained."
         )
     vars(model).pop("hf_device_map", None)
-    source.convert_for(model, model._weight_conversions, {name: slot.get() for name, slot in named_slots(model)})
+    source.convert_for(
+        model, loading.weight_conversions(model) or [], {name: slot.get() for name, slot in named_slots(model)}
+    )
     _tie_equal_copies(model, source)
 
     slots = defaultdict(list)
@@ -73,18 +77,15 @@ def load_lazily(
     return model
 
 
+def _hub_settings(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: kwargs[name] for name in _HUB_SETTINGS if name in kwargs}
+
+
 def _find_files(name_or_path: str, kwargs: dict[str, Any]) -> list[Path]:
-    settings = {name: kwargs[name] for name in _HUB_SETTINGS if name in kwargs}
     variant = f".{kwargs['variant']}" if kwargs.get("variant") else ""
 
     def find(name: str, is_needed: bool = False) -> Any:
-        return cached_file(
-            name_or_path,
-            name,
-            **settings,
-            _raise_exceptions_for_missing_entries=is_needed,
-            _raise_exceptions_for_connection_errors=is_needed,
-        )
+        return loading.find_file(name_or_path, name, is_needed, **_hub_settings(kwargs))
 
     if single := find(f"model{variant}.safetensors"):
         return [Path(single).absolute()]
@@ -112,7 +113,7 @@ def _initialize(model: PreTrainedModel, unsaved: list[list[Slot]]) -> None:
         if (tensor := slots[0].get()) is not None and tensor.is_meta:
             _replace(slots, torch.empty_like(tensor, device="cpu"))
     for module in model.modules():
-        vars(module).pop("_is_hf_initialized", None)
+        vars(module).pop(loading.IS_INITIALIZED, None)
     model.initialize_weights()
 
 

@@ -15,16 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    Transpose,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 
+from trainer_ext.upstream import internals
 from trainer_ext.weights.index import Boxes
 from trainer_ext.weights.tensor_files import box_reader, read_meta_state_dict
 
@@ -46,18 +38,19 @@ def files_in_index(index: Path) -> list[str]:
 
 class _Conversion(NamedTuple):
     name: str  # of its first result
-    converter: WeightConverter
+    converter: Any  # a `WeightConverter`
     sources: list[tuple[str, str]]  # keys in the files, each with the pattern that it matched
 
     @property
     def stacks(self) -> bool:
         """The files have a tensor for each expert."""
-        return isinstance(first := self.converter.operations[0], MergeModulelist) and first.dim == 0
+        return isinstance(first := self.converter.operations[0], internals.MergeModulelist) and first.dim == 0
 
     def keeps_experts_apart(self, result: Tensor) -> bool:
         """Each index of the result's dim 0 is made from that index of the sources alone."""
         return result.ndim == 3 and all(
-            (type(op) is Concatenate and op.dim > 0) or (type(op) is Transpose and min(op.dim0, op.dim1) > 0)
+            (type(op) is internals.Concatenate and op.dim > 0)
+            or (type(op) is internals.Transpose and min(op.dim0, op.dim1) > 0)
             for op in self.converter.operations[self.stacks :]
         )
 
@@ -88,12 +81,12 @@ class PretrainedTensors:
 
     def convert_for(self, model: PreTrainedModel, transforms: Sequence[Any], own: dict[str, Tensor]) -> None:
         """Follow `from_pretrained`'s rules to the names in `own`, which has a meta tensor for each."""
-        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        renamings = [transform for transform in transforms if isinstance(transform, internals.WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, internals.WeightConverter)]
         names = {}
         groups = defaultdict(list)
-        for key in sorted(self._stored, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
+        for key in sorted(self._stored, key=internals.dot_natural_key):
+            name, pattern = internals.rename_source_key(key, renamings, converters, model.base_model_prefix, own)
             if name not in own and key in own:
                 name = key
                 pattern = None

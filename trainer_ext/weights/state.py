@@ -1,4 +1,4 @@
-"""Which of the model's tensors a checkpoint holds, and how they get back into a split model."""
+"""Chooses which of a model's tensors a checkpoint holds, and loads them into a split model."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from strategies.parameters.placements import Placement, Placements
 from strategies.refusal import Refusal
+from trainer_ext.upstream import loading
 from trainer_ext.weights.index import Boxes
 
 
@@ -20,7 +21,7 @@ class TensorSource(Protocol):
 def has_adapters(model: object) -> bool:
     """Such a model is saved without its frozen base."""
     is_wrapped = any(cls.__module__.startswith("peft.") for cls in type(model).__mro__)
-    return is_wrapped or getattr(model, "_hf_peft_config_loaded", False)
+    return is_wrapped or loading.has_injected_adapters(model)
 
 
 def learns_prompts(model: Any) -> bool:
@@ -56,7 +57,7 @@ def saved_names(model: Any, placements: Placements) -> set[str]:
 
 
 def primary_boxes(placements: Placements, placement: Placement, tensor: Tensor) -> Boxes:
-    """This rank's share of the writing of `tensor`, which is laid out as `placement` is."""
+    """The parts of `tensor` that this rank saves. It is sharded as `placement` is, and copies are saved once."""
     return Boxes.of(tensor, placement.shape, [piece for piece in placements.pieces(placement) if piece.is_primary])
 
 

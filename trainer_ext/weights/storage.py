@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from strategies.mesh.collectives import Group
-from trainer_ext.weights.errors import together
-from trainer_ext.weights.files import Record, Records, write_file
-from trainer_ext.weights.index import Boxes, Index, Tile, box_at
+from trainer_ext.weights.errors import sharing_errors
+from trainer_ext.weights.files import FileRecord, FileRecords, write_file
+from trainer_ext.weights.index import Boxes, HeldBox, Index, box_at
 from trainer_ext.weights.tensor_files import Box, box_reader, write_tensors
 from trainer_ext.weights.values import read_json
 
@@ -21,12 +21,12 @@ SHARDS = "shards"
 
 def save_boxes(
     folder: Path, kind: str, tensors: dict[str, Boxes], cpu_group: Group, file: str | None = None
-) -> Records:
+) -> FileRecords:
     """Returns the files that this rank wrote. Collective, and a failure is raised on all ranks."""
     file = file or f"{SHARDS}/{kind}-{cpu_group.rank:05}.safetensors"
     records = {}
     index = Index.of_all_ranks(tensors, file, cpu_group)
-    with together(cpu_group, saving=folder):
+    with sharing_errors(cpu_group, saving=folder):
         parts = {
             _key(name, boxes.shape, at, part.shape): part
             for name, boxes in tensors.items()
@@ -39,7 +39,7 @@ def save_boxes(
     return records
 
 
-def write_index(path: Path, index: Index) -> Record:
+def write_index(path: Path, index: Index) -> FileRecord:
     index.check()
     return write_file(path, [json.dumps(index.groups).encode()])
 
@@ -54,7 +54,7 @@ class StoredTensors:
         self.meta_state_dict = self.index.meta_state_dict
 
     def read_into(self, tensors: dict[str, Boxes]) -> None:
-        overlaps: dict[Any, list[tuple[Tile, Box, Box]]] = {}
+        overlaps: dict[Any, list[tuple[HeldBox, Box, Box]]] = {}
         by_file = defaultdict(list)
         for name, boxes in tensors.items():
             tiles = self.index.tiles(name)
@@ -79,7 +79,7 @@ def _key(name: str, shape: Sequence[int], offsets: Sequence[int], sizes: Sequenc
     return name if tuple(sizes) == tuple(shape) else f"{name}@{','.join(map(str, offsets))}"
 
 
-def _overlaps(tiles: list[Tile], offsets: Sequence[int], sizes: Sequence[int]) -> list[tuple[Tile, Box, Box]]:
+def _overlaps(tiles: list[HeldBox], offsets: Sequence[int], sizes: Sequence[int]) -> list[tuple[HeldBox, Box, Box]]:
     """Each tile that meets this box, and where their common part lies in the tile and in the box."""
     wanted = box_at(offsets, sizes)
     found = []

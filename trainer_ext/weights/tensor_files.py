@@ -16,7 +16,7 @@ from torch import Tensor
 
 from strategies.tensors.checksum import raw_bytes
 from trainer_ext.weights.errors import Damaged
-from trainer_ext.weights.files import Record, write_file
+from trainer_ext.weights.files import FileRecord, write_file
 
 DTYPES = {
     "F64": torch.float64,
@@ -47,7 +47,7 @@ def in_file_order(meta_state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return dict(sorted(meta_state_dict.items(), key=lambda item: -item[1].element_size()))
 
 
-def write_tensors(path: Path, meta_state_dict: Mapping[str, Tensor], get: Callable[[str], Tensor]) -> Record:
+def write_tensors(path: Path, meta_state_dict: Mapping[str, Tensor], get: Callable[[str], Tensor]) -> FileRecord:
     """Asks `get` for each tensor as its turn comes, `in_file_order`."""
     likes = in_file_order(meta_state_dict)
     end = 0

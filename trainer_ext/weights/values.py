@@ -16,11 +16,11 @@ import torch
 
 from strategies.refusal import Refusal
 from strategies.tensors.checksum import raw_bytes
-from trainer_ext.weights.files import Record, write_file
+from trainer_ext.weights.files import FileRecord, write_file
 from trainer_ext.weights.tensor_files import DTYPE_NAMES, DTYPES
 
 
-def write_json(path: Path, value: Any) -> Record:
+def write_json(path: Path, value: Any) -> FileRecord:
     return write_file(path, [json.dumps(encode(value), allow_nan=False).encode() + b"\n"])
 
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from strategies.modules.patches import Patches
 from strategies.ops.logits import LazyLogits
 from strategies.strategy import SplitModel
 from strategies.tensors.host_copy import HostCopy
+from trainer_ext.upstream import internals, modeling
+from trainer_ext.upstream.checks import is_available
+from trainer_ext.upstream.parts import Feature
 
 
 class FusedLoss:
@@ -19,17 +21,17 @@ class FusedLoss:
         self.head = split.head
         self.model = split.structure.model
         self.core = split.structure.core
+        self._can_replace_loss = hasattr(type(self.core), "loss_function") and is_available(Feature.FUSED_LOSS)
         self._labels: HostCopy | None = None
         self._is_shifted = False
 
     @property
     def is_upstreams(self) -> bool:
         """Whether the model's loss is transformers' next-token cross-entropy."""
-        return (
-            hasattr(type(self.core), "loss_function")
-            and "_loss_function" not in vars(self.core)
-            and LOSS_MAPPING.get(getattr(self.core, "loss_type", ""), ForCausalLMLoss) is ForCausalLMLoss
-        )
+        if not self._can_replace_loss or modeling.LOSS_FUNCTION in vars(self.core):
+            return False
+        causal_loss = internals.ForCausalLMLoss
+        return internals.LOSS_MAPPING.get(getattr(self.core, "loss_type", ""), causal_loss) is causal_loss
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -38,7 +40,7 @@ class FusedLoss:
             return
         try:
             with Patches() as patches:
-                patches.set(self.core, "_loss_function", self._loss, "the fused loss")
+                patches.set(self.core, modeling.LOSS_FUNCTION, self._loss, "the fused loss")
                 patches.keep(
                     self.model.register_forward_pre_hook(self._note_labels, with_kwargs=True), "the fused loss"
                 )
@@ -98,6 +100,8 @@ class FusedLoss:
         targets = self.targets(ignore_index)
         self._labels = None
         if self.head is None or targets is None or not isinstance(logits, LazyLogits) or logits.spec.result is not None:
-            return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+            return internals.ForCausalLMLoss(
+                logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
+            )
         total, count = self.head.summed_loss(logits, targets, ignore_index)
         return total / (max(count, 1) if num_items_in_batch is None else num_items_in_batch)

@@ -12,6 +12,7 @@ from strategies import compat
 from strategies.modules.experts import find_experts
 from strategies.refusal import Refusal
 from strategies.strategy import SplitModel
+from trainer_ext.upstream import activation_checkpointing
 
 # A recomputed topk could choose other experts.
 _KEPT = (
@@ -28,7 +29,7 @@ def recompute_selectively(split: SplitModel) -> None:
     copied = ["topk"] * bool(experts) + ["_grouped_mm"] * any(getattr(each, "has_bias", False) for each in experts)
     settings = {"use_reentrant": False, "context_fn": functools.partial(_contexts, copied)}
     with split.patches.recording(split.structure.core.modules(), "selective recomputation"):
-        split.structure.core.activation_checkpointing_enable(activation_checkpointing_kwargs=settings)
+        activation_checkpointing.turn_on(split.structure.core, **settings)
 
 
 def _policy(_: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

@@ -25,6 +25,8 @@ from trainer_ext.model.fast_paths.liger import make_room_for_liger
 from trainer_ext.model.fast_paths.token_mapper import TokenMapper
 from trainer_ext.model.fast_paths.token_trial import TokenVerdict, try_token_map
 from trainer_ext.model.quantization import quantized_layers
+from trainer_ext.upstream import modeling
+from trainer_ext.upstream.processes import forward_below_autocast
 
 _INSIST = "skip_padding=True turns it on"
 _PLAIN_TRAINS = (nn.Module.train, PreTrainedModel.train)  # they only set flags
@@ -93,7 +95,7 @@ class FastPaths:
             return None if self.skip_padding else "skip_padding is False"
         if self.verdict.loss:
             return self.verdict.loss
-        forward = getattr(core, "_original_forward", core.forward)  # below accelerate's autocast
+        forward = forward_below_autocast(core)
         if has_own_loss or not self.loss.is_upstreams or not forward.__module__.startswith("transformers."):
             return f"your loss may read padded positions; {_INSIST}"
         if self.split.dropouts.are_on:
@@ -112,7 +114,7 @@ class FastPaths:
         config = split.structure.config
         self._maps_tokens = (
             not self.verdict.attention
-            and config._attn_implementation == "sdpa"
+            and modeling.attention_of(config) == "sdpa"
             and (self._skips or not split.dropouts.are_in_attention)
         )
         # A user's loss may ask autograd for a weight's gradient, and a hook expects to see it.

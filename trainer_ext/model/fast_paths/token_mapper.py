@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, Cache, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -28,6 +28,9 @@ from strategies.refusal import Refusal
 from strategies.tensors.host_copy import known_values, note_values, read_on_host
 from strategies.tensors.lazy_rows import LazyRows, TokenShard
 from strategies.tensors.token_map import Documents, TokenMap, find_documents
+from trainer_ext.upstream import modeling
+from trainer_ext.upstream.checks import is_available
+from trainer_ext.upstream.parts import Feature
 
 NAME = "trainer_ext"
 PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -109,6 +112,7 @@ class TokenMapper:
         self._layers = structure.layers  # now, since a pipeline shows stand-ins while the model runs
         self.num_described = self.num_skipped = 0  # masks, and passes through the last layer
         self._get_targets: Callable[[], Tensor | None] | None = None
+        self._follows_padding = is_available(Feature.HOST_PADDING)
         self._needs_rows = False
         self._picked_by: _Mask | None = None
 
@@ -120,13 +124,13 @@ class TokenMapper:
         self._get_targets = get_targets
         why = "masks are described, and padding is skipped"
         with Patches() as patches:
-            prepare = functools.partial(_prepare_and_note_padding, masking_utils._preprocess_mask_arguments)
-            patches.set(masking_utils, "_preprocess_mask_arguments", prepare, "the host knows the mask's values")
+            if self._follows_padding:
+                modeling.wrap_mask_preparation(patches, _prepare_and_note_padding, "the host knows the mask's values")
             patches.keep(self.structure.base.register_forward_pre_hook(self._before_model, with_kwargs=True), why)
             for layer in layers:
                 patches.keep(before_layer(layer, Party.TOKEN_MAP, self._before_layer, with_kwargs=True), why)
             patches.keep(after_layer(layers[-1], Party.TOKEN_MAP, self._after_layers), why)
-            patches.set(config, "_attn_implementation_internal", NAME, why)
+            patches.set(config, modeling.ATTENTION, NAME, why)
             _mappers[id(config)] = self
             try:
                 yield

@@ -14,6 +14,7 @@ from strategies.tensors.token_map import TokenMap
 from strategies.trials.harness import Failure, calls_foreign_code, is_close, run_trial
 from trainer_ext.model.fast_paths.token_mapper import TokenMapper
 from trainer_ext.model.trials.light_copy import light_copy
+from trainer_ext.upstream import modeling
 
 _TOLERANCE = 2e-3  # TF32 stays below it, and a token that leaks into another row is far above
 _REAL = [[1] * 7 + [0] * 4, [0] * 3 + [1] * 8, [1] * 7 + [0] * 4]  # with the left pad that is scored, 23 are kept
@@ -48,7 +49,7 @@ class _Trial:
         config = structure.config
         if len(structure.stacks) != 1 or config is None or getattr(config, "sub_configs", None):
             raise Refusal("the model is not one stack of text layers")
-        if getattr(config, "_attn_implementation", None) != "sdpa":
+        if modeling.attention_if_any(config) != "sdpa":
             raise Refusal('its attn_implementation is not "sdpa"')
         self.structure = ModelStructure.of(light_copy(structure.core, device))
         self.mapper = TokenMapper(self.structure, TokenMap(), insists=True)

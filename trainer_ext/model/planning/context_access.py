@@ -19,6 +19,7 @@ from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure
 from strategies.tensors.host_copy import read_on_host
 from trainer_ext.model.fast_paths import token_mapper
+from trainer_ext.upstream import modeling
 
 _NAME = "trainer_ext_context"
 _FLASH_NAME = f"{_NAME}_flash"  # models look for that word
@@ -37,20 +38,20 @@ class TransformersAccess:
     def route_attention(module: nn.Module, route: AttentionOverride, patches: Patches) -> None:
         eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
         if eager is not None and "config" in vars(module):
-            config = _RoutedConfig(module.config, route=route, eager_kernel=eager)
+            config = modeling.RoutedConfig(module.config, route=route, name=_NAME, flash_name=_FLASH_NAME, eager_kernel=eager)
             patches.set(module, "config", config, "it names our attention function while rows are split")
 
     @contextlib.contextmanager
     def deferring_masks(self, tile_elements: int) -> Iterator[None]:
         config = self.config
-        own = self.config._attn_implementation
+        own = modeling.attention_of(config)
         if own not in _DENSE:
             yield
             return
         _deferring[id(config)] = (own, tile_elements)
         try:
             with Patches() as patches:
-                patches.set(config, "_attn_implementation_internal", _NAME, "masks are built a tile at a time")
+                patches.set(config, modeling.ATTENTION, _NAME, "masks are built a tile at a time")
                 yield
         finally:
             del _deferring[id(config)]
@@ -67,16 +68,9 @@ class TransformersAccess:
         return any(isinstance(each, Cache) for each in arguments)
 
 
-class _RoutedConfig(Overlay):
-    @property
-    def _attn_implementation(self) -> str:
-        own = self._target._attn_implementation
-        return own if not self.route.is_on else _FLASH_NAME if "flash" in own else _NAME
-
-
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **settings: Any) -> Any:
     config = module.config
-    own = config._target._attn_implementation
+    own = modeling.attention_of(config._target)
     if own in _DENSE:
         settings.pop(POSITIONS, None)
     kernel = functools.partial(_with_config, ALL_ATTENTION_FUNCTIONS.get_interface(own, config.eager_kernel))

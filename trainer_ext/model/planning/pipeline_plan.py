@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import torch
-from transformers.utils import output_capturing
 
 from strategies.mesh.layout import Layout
 from strategies.modules.stack import ModelStructure
@@ -13,20 +12,15 @@ from strategies.pipeline.strategy import PipelineParallel
 from strategies.strategy import Strategy
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.model.trials.tiny_forward import trial_forward
+from trainer_ext.upstream import activation_checkpointing, modeling
 
 _STATE_SHARE = 0.6
-
-
-def _collected() -> dict[str, list[Any]]:
-    """Where transformers' hooks collect hidden states, router logits and the like for the running model."""
-    collected = output_capturing._active_collector.get() or {}
-    return {name: each for name, each in collected.items() if isinstance(each, list)}
 
 
 def _may_halve(options: ParallelOptions, layout: Layout, args: Any) -> bool:
     """Whatever splits, gathers, compiles or recomputes a layer takes it as one thing, and so does the planner."""
     is_wrapped = options.sharding or options.offloaded or options.recompute or options.auto_parallel
-    is_wrapped = is_wrapped or any(getattr(args, name, False) for name in ("torch_compile", "activation_checkpointing"))
+    is_wrapped = is_wrapped or getattr(args, "torch_compile", False) or activation_checkpointing.is_asked_for(args)
     return not is_wrapped and layout.size(layout.model_axes) == layout.pipeline and layout.sharding * layout.expert == 1
 
 
@@ -49,8 +43,7 @@ def plan_pipeline(structure: ModelStructure, options: ParallelOptions, layout: L
         layer_counts=options.pipeline_layers,
         min_last=int(bool(options.sequence_parallel) or layout.context > 1),
         num_micro_batches=getattr(args, "gradient_accumulation_steps", 1),
-        collected=_collected,
-        may_halve=_may_halve(options, layout, args)
-        and not getattr(structure.core, "is_activation_checkpointing", False),
+        collected=modeling.collected_outputs,
+        may_halve=_may_halve(options, layout, args) and not activation_checkpointing.is_on(structure.core),
         max_bytes=_max_bytes(options, layout, args),
     )

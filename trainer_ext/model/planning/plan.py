@@ -27,6 +27,7 @@ from trainer_ext.model.planning.tensor_plan import plan_chooser, plan_tensor
 from trainer_ext.model.quantization import quantization_problems, quantized_layers
 from trainer_ext.model.trials.light_copy import light_copy
 from trainer_ext.model.trials.tiny_forward import portable_attention
+from trainer_ext.upstream.loading import is_split_by_transformers
 
 
 @dataclass
@@ -163,7 +164,7 @@ def _general_problems(model: nn.Module, config: Any, layout: Layout) -> list[str
     problems = []
     if layout.world_size > 1 and len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         problems.append("The model was loaded across devices with device_map. Load it without; the trainer places it.")
-    if getattr(model, "is_distributed_loading_by_transformers", False):
+    if is_split_by_transformers(model):
         problems.append("The model was split by transformers as it loaded. Load it unsplit; the trainer splits it.")
     if not layout.splits_model:
         return problems

@@ -13,6 +13,7 @@ from strategies.modules.stack import ModelStructure, hidden_input
 from strategies.ops.products import is_transposed
 from strategies.trials.harness import calls_foreign_code
 from trainer_ext.model.quantization import quantized_layers, without_quantization_state
+from trainer_ext.upstream import modeling
 
 
 def light_copy(core: nn.Module, device: torch.device) -> nn.Module:
@@ -36,7 +37,7 @@ def light_copy(core: nn.Module, device: torch.device) -> nn.Module:
     light: Any = _deepcopy(core, memo)
     vars(light).pop("forward", None)
     if hasattr(light, "config"):
-        light.config._experts_implementation_internal = "eager"
+        setattr(light.config, modeling.EXPERTS, "eager")
     for module, name in Dropouts([light]).rates:
         setattr(module, name, 0.0)
     seen = set()
@@ -49,7 +50,7 @@ def light_copy(core: nn.Module, device: torch.device) -> nn.Module:
             layer.register_forward_hook(relay.note)
         seen.add(kind)
     for module in light.modules():
-        vars(module).pop("_output_capturing_hooks_installed", None)  # transformers' hooks went with the user's
+        vars(module).pop(modeling.HAS_OUTPUT_HOOKS, None)  # transformers' hooks went with the user's
         vars(module).update(
             training=True, **{"gradient_checkpointing": False} if "gradient_checkpointing" in vars(module) else {}
         )

@@ -12,6 +12,7 @@ from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure
 from strategies.refusal import Refusal
 from trainer_ext.model.quantization import unquantized_stand_ins
+from trainer_ext.upstream import modeling
 from trainer_ext.weights.lazy import stand_in_weights
 
 
@@ -38,8 +39,8 @@ def portable_attention(model: nn.Module) -> Iterator[None]:
     configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
     with Patches() as patches:
         for config in configs:
-            if config._attn_implementation != "sdpa":
-                patches.set(config, "_attn_implementation_internal", "eager", "a trial")
+            if modeling.attention_of(config) != "sdpa":
+                patches.set(config, modeling.ATTENTION, "eager", "a trial")
         yield
 
 

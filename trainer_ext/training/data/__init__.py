@@ -1,1 +1,1 @@
-"""Deals the batches that one process would see to the replicas."""
+"""Shards the batches that one process would see over the replicas."""

@@ -59,7 +59,7 @@ class ReplicaLoader(DataLoaderStateMixin):
                 "The data loader has a DistributedSampler, and trainer-ext splits the data itself. "
                 "Use the sampler that you would use in one process."
             )
-        self._source = self._rebuild(loader) if isinstance(loader, DataLoader) else loader
+        self.source_loader = self._rebuild(loader) if isinstance(loader, DataLoader) else loader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "loader"), name)
@@ -86,10 +86,10 @@ class ReplicaLoader(DataLoaderStateMixin):
             self._draw_worker_seed()
             # A queue for each pass: a callback may read this loader while training does.
             self._own_indices.batch_infos = batch_infos = deque[BatchInfo]()
-            for batch in _with_rng(self.rng_tracker.replica, self._source):
+            for batch in _with_rng(self.rng_tracker.replica, self.source_loader):
                 yield batch, batch_infos.popleft()
         else:
-            for batch, info in self.shard(self._source, len if self._collate else _rows_in):
+            for batch, info in self.shard(self.source_loader, len if self._collate else _rows_in):
                 with self.rng_tracker.replica.active():
                     batch = self._collate(batch) if self._collate else batch
                 yield batch, info

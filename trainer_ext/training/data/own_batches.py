@@ -1,6 +1,6 @@
-"""Random numbers for an override of `get_batch_samples`.
+"""Gives an override of `get_batch_samples` the same random numbers on all ranks.
 
-It may toss a coin and then run the model, as on-policy distillation does, so all ranks must get the same side.
+It may decide at random whether to run the model, as on-policy distillation does, and all ranks must decide alike.
 """
 
 import contextlib

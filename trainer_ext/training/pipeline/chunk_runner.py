@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +14,7 @@ from strategies.pipeline.chunk_pass import Arguments, ChunkPass, Key
 from strategies.pipeline.record import LossPattern, MicroBatchRecord, ModelCall
 from strategies.pipeline.remote_tensor import RemoteReads, remote_tensors_in
 from strategies.refusal import PipelineRefusal, Refusal
+from strategies.tensors.checksum import tensor_checksum
 from strategies.tensors.host_copy import known_values, note_values
 from trainer_ext.model.guards.calls import ModelCalls
 from trainer_ext.runtime.rng import RngScope, RngState
@@ -185,5 +185,5 @@ def _fingerprint(arguments: Arguments) -> tuple[Any, Any]:
         )
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     form = [(tuple(each.shape), each.dtype, each.requires_grad) for each in tensors], torch.is_grad_enabled()
-    sums = (zlib.crc32(each.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data) for each in tensors)
+    sums = (tensor_checksum(each) for each in tensors)
     return (form, list(arguments[1])), [*sums, *(repr(leaf) for leaf in leaves if not isinstance(leaf, Tensor))]

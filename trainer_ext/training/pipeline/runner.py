@@ -17,7 +17,7 @@ from trainer_ext.training.pipeline.all_stages import AllStagesForward, from_stag
 from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, fresh_copy, is_in_last_chunk
 from trainer_ext.training.pipeline.evaluation import EvalBatch, EvalQueue, ReadAheadLoader
 from trainer_ext.training.pipeline.training import Findings, TrainingWork, on_all_stages, rehearse
-from trainer_ext.training.trl_rules import TrlRules
+from trainer_ext.upstream.trl_rules import TrlRules
 
 Logs = list[dict[str, float]]
 

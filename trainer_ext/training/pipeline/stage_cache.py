@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationMixin
+from transformers import Cache, DynamicCache, EncoderDecoderCache
 
 from strategies.compat import tree_map_only
 from strategies.mesh.topology import Topology
 from strategies.pipeline.chunk_modules import ChunkModules
 from strategies.refusal import Refusal
+from trainer_ext.upstream import modeling
+from trainer_ext.upstream.checks import is_available
+from trainer_ext.upstream.parts import Feature
 
 _KNOWN_LAYERS = {
     *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
@@ -31,8 +34,11 @@ def can_cache(core: Any, kwargs: Mapping[str, Any], num_layers: int) -> bool:
     kinds = {kwargs.get("cache_implementation"), *(getattr(each, "cache_implementation", None) for each in settings)}
     if any(isinstance(each, Cache) for each in kwargs.values()):  # `StageCache` judges it
         return True
-    is_usual = type(core)._prepare_cache_for_generation is GenerationMixin._prepare_cache_for_generation
-    if not (is_usual and kinds <= {None, "dynamic", "hybrid"} and core._supports_default_dynamic_cache()):
+    if not (
+        kinds <= {None, "dynamic", "hybrid"}
+        and is_available(Feature.PIPELINE_CACHE)
+        and modeling.makes_default_cache(core)
+    ):
         return False
     return _has_stubs(DynamicCache(config=core.config), num_layers)
 

@@ -1,4 +1,4 @@
-"""All that we know of TRL's trainers. It imports none of them, and holds for any class that mixes one in.
+"""What TRL's trainers need on a layout. It imports none of them, and holds for any class that mixes one in.
 
 Most are written for one process, and need nothing. Those that generate their own batches are written for
 DistributedDataParallel: each process counts its own micro-batches, and gradients are averaged.
@@ -13,10 +13,11 @@ from typing import Any
 
 from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal, refuse
+from trainer_ext.upstream.parts import Feature
 
 _ONLINE = {"GRPOTrainer", "RLOOTrainer", "DistillationTrainer"}
 _WITH_REFERENCE = {"DPOTrainer", "KTOTrainer"}
-_NOTES = ("_metrics", "_stored_metrics", "_total_train_tokens")
+_METRIC_ATTRIBUTES = ("_metrics", "_stored_metrics", "_total_train_tokens")
 _TESTED = {"SFTTrainer", "RewardTrainer", "ORPOTrainer", "GKDTrainer", *_WITH_REFERENCE, *_ONLINE}
 
 
@@ -33,6 +34,11 @@ class TrlRules:
         self.name = next(iter(names), None)
         self.names = set(names)
         self.is_online = bool(self.names & _ONLINE)
+
+    @property
+    def features(self) -> list[Feature]:
+        """Those that are named after one of the trainer's classes."""
+        return [feature for feature in Feature if feature in self.names]
 
     def problems(self, layout: Layout) -> list[str]:
         if self.name is None:
@@ -115,7 +121,7 @@ class TrlRules:
             wrappers["_prepare_inputs"] = lambda method, inputs: (
                 inputs if isinstance(inputs, _Prepared) else method(inputs)
             )
-            wrappers["training_step"] = self._at_its_count
+            wrappers["training_step"] = self._at_prepared_step
         if layout.pipeline > 1 and "DistillationTrainer" in self.names:
             wrappers["compute_loss"] = self._without_redirection
         if layout.num_replicas > 1 and self.is_online:
@@ -141,9 +147,9 @@ class TrlRules:
         return prepared
 
     def saved_metrics(self) -> Callable[[], None]:
-        """Returns what undoes a loss's notes from now on."""
+        """Returns a function that drops the metrics which a loss records from now on."""
         own = vars(self.trainer) if self.name is not None else {}
-        saved = {name: _copy_of_notes(own[name]) for name in _NOTES if name in own}
+        saved = {name: _copy_metrics(own[name]) for name in _METRIC_ATTRIBUTES if name in own}
         return functools.partial(own.update, saved)
 
     @contextlib.contextmanager
@@ -152,7 +158,7 @@ class TrlRules:
         yield
         restore()
 
-    def _at_its_count(
+    def _at_prepared_step(
         self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if not isinstance(inputs, _Prepared):
@@ -207,12 +213,12 @@ class TrlRules:
         try:
             with state.restored():
                 state.backward = lambda loss, **options: backward(loss / size, **options)
-                return self._at_its_count(training_step, *args, **kwargs) / size
+                return self._at_prepared_step(training_step, *args, **kwargs) / size
         finally:
             trainer.args.gradient_accumulation_steps, trainer.current_gradient_accumulation_steps = counts
 
     def _as_only_process(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Gathers see this replica's batch alone. The metrics that it notes are pooled afterwards."""
+        """Gathers see this replica's batch alone. The metrics that it records are pooled afterwards."""
         trainer = self.trainer
         state = self.trainer.accelerator.step_state
         metrics = trainer._metrics
@@ -237,9 +243,9 @@ class TrlRules:
         return result
 
 
-def _copy_of_notes(notes: Any) -> Any:
+def _copy_metrics(metrics: Any) -> Any:
     """Lists of numbers, in mappings. They may be long, and `deepcopy` would visit each number."""
-    other = copy.copy(notes)
-    if isinstance(notes, dict):
-        other.update({key: _copy_of_notes(value) for key, value in notes.items()})
+    other = copy.copy(metrics)
+    if isinstance(metrics, dict):
+        other.update({key: _copy_metrics(value) for key, value in metrics.items()})
     return other

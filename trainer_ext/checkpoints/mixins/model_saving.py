@@ -1,30 +1,37 @@
 """The trainer's `save_model`, on any layout."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import Trainer
 
+from strategies.mesh.collectives import Group
 from strategies.parameters.placements import Placements
 from trainer_ext.checkpoints.export import replacing_model_in, write_weights_together
 from trainer_ext.model.guards.refusals import Gathered
 from trainer_ext.training.accelerator import ReplicaAccelerator
-from trainer_ext.weights.errors import together
-from trainer_ext.weights.files import Records, copy_file, files_in
+from trainer_ext.upstream.checks import require
+from trainer_ext.upstream.parts import Feature
+from trainer_ext.upstream.trainer import TrainerAdapter
+from trainer_ext.weights.errors import sharing_errors
+from trainer_ext.weights.files import FileRecords, copy_file, files_in
 from trainer_ext.weights.gathering import gathered
 from trainer_ext.weights.pretrained import WEIGHTS
 from trainer_ext.weights.state import has_adapters, primary_boxes, saved_names
 
 
-class ModelSaving(Trainer):
+class ModelSaving(TrainerAdapter):
     accelerator: ReplicaAccelerator
-    _staging: Path | None = None  # of the checkpoint in work
-    _staged: Records  # what this rank has written there
+    _staging: Path | None = None  # the folder of the checkpoint that is being written
+    _staged: FileRecords  # what this rank has written there
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Write a folder that plain `from_pretrained` loads. Where the model is split, call it on all ranks."""
+    @property
+    def _cpu_group(self) -> Group:
+        return self.accelerator.topology.cpu_world
+
+    def _write_full_model(self, output_dir: str | None, save_upstream: Callable[[], None], is_users_call: bool) -> None:
         folder = Path(output_dir or str(self.args.output_dir))
         topology = self.accelerator.topology
         if folder == self._staging:  # a checkpoint has its weights in shards, and in full only for the Hub
@@ -32,30 +39,31 @@ class ModelSaving(Trainer):
             self._staged = self._write_model(folder, with_weights=is_pushed and topology.layout.splits_model)
             return
         if not topology.layout.splits_model:
-            return super().save_model(output_dir, _internal_call)
+            return save_upstream()
+        require(Feature.EXPORT)
         with replacing_model_in(folder, topology.cpu_world) as (staging, written):
             written |= self._write_model(staging, with_weights=True)
-        if self.args.push_to_hub and not _internal_call:
+        if self.args.push_to_hub and is_users_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _placements_at_rest(self) -> Placements:
-        """With each tensor as it is between steps."""
+        """Reshards first, so that each tensor is this rank's part, as it is between steps."""
         parallel = self.accelerator.get_parallel()
         parallel.release()
         return parallel.placements
 
-    def _write_model(self, folder: Path, with_weights: bool) -> Records:
+    def _write_model(self, folder: Path, with_weights: bool) -> FileRecords:
         """The config, the tokenizer and any adapters, and perhaps the weights. Returns this rank's files of those."""
         model = self.model
-        cpu_group = self.accelerator.topology.cpu_world
+        cpu_group = self._cpu_group
         assert model is not None
         placements = self._placements_at_rest()
         state_dict = self._full_adapters(placements) if has_adapters(model) else Gathered()
-        with together(cpu_group, saving=folder):
+        with sharing_errors(cpu_group, saving=folder):
             if cpu_group.rank == 0:
                 # Other libraries rename and rewrite their files, which an object store may not allow.
                 with tempfile.TemporaryDirectory() as local:
-                    self._save(local, state_dict)
+                    self._write_model_files(local, state_dict)
                     for name in set(files_in(Path(local))) - {WEIGHTS}:  # a plain module's, without tensors
                         copy_file(Path(local, name), folder / name)
         return write_weights_together(folder, model, placements) if with_weights and not has_adapters(model) else {}
