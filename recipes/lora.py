@@ -7,7 +7,7 @@ torchrun --nproc-per-node 2 lora.py my.yaml --lora_rank 8
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from transformers import AutoModelForCausalLM, Trainer
+from transformers import AutoModelForCausalLM, GenerationConfig, Trainer
 
 from recipes.common.data import load_data
 from recipes.common.mistakes import plain_errors, refuse
@@ -64,6 +64,7 @@ def save_merged(trainer: Trainer, settings: LoraSettings) -> None:
     )
     folder = Path(str(trainer.args.output_dir))
     merged = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload(safe_merge=True)
+    merged.generation_config = GenerationConfig.from_pretrained(folder)  # with the chat template's stop tokens
     for each in filter(None, (merged, trainer.processing_class)):
         each.save_pretrained(folder / "merged")
     print(f"  {'merged model':<15}{folder / 'merged'}")

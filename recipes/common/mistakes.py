@@ -6,6 +6,8 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
+from recipes.common.printing import printable
+
 _TRACEBACK_SWITCH = "TRAINER_EXT_TRACEBACK"
 
 
@@ -23,7 +25,7 @@ def plain_errors() -> Iterator[None]:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(10)  # rank 0 most likely says the same, and the launcher then stops this rank
         hint = "" if isinstance(error, Mistake) else f"\n({_TRACEBACK_SWITCH}=1 shows the traceback.)"
-        raise SystemExit(f"error: {error}{hint}") from None
+        raise SystemExit(printable(f"error: {error}{hint}")) from None
 
 
 def refuse(problems: Mapping[str, object]) -> None:

@@ -1,10 +1,9 @@
 """The configuration, the tokenizer and the model that a recipe's settings name."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel, TrainingArguments
+from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedModel, TrainingArguments
 
 from recipes.common.mistakes import Mistake
 from recipes.common.settings import Settings
@@ -29,13 +28,6 @@ def load_config(settings: Settings) -> Any:
     return config
 
 
-def load_tokenizer(settings: Settings) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(settings.model_name_or_path, trust_remote_code=settings.trust_remote_code)
-    if settings.chat_template:
-        tokenizer.chat_template = _read_template(settings.chat_template, settings.trust_remote_code)
-    return tokenizer
-
-
 def load_model(
     settings: Settings, args: TrainingArguments, is_frozen: bool = False, quantization: str | None = None
 ) -> PreTrainedModel:
@@ -57,15 +49,3 @@ def load_model(
         return load_lazily(settings.model_name_or_path, trust_remote_code=settings.trust_remote_code, **options)
     except ImportError as error:  # of an attention kernel, or of what remote code needs
         raise Mistake(str(error)) from None
-
-
-def _read_template(source: str, trust_remote_code: bool) -> Any:
-    if (path := Path(source).expanduser()).is_file():
-        return path.read_text(encoding="utf-8")
-    try:
-        template = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code).chat_template
-    except (OSError, ValueError):
-        raise Mistake(f"chat_template={source:.80} is neither a file nor a model with a tokenizer.") from None
-    if not template:
-        raise Mistake(f"chat_template={source} names a model that has no chat template. Name another, or a Jinja file.")
-    return template

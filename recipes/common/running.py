@@ -1,12 +1,14 @@
 """The end of every recipe: train between two evaluations, save, and report."""
 
 from pathlib import Path
+from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from recipes.common.data import Data
 from recipes.common.divergence import StopOnDivergence
 from recipes.common.report import RunReport, ending, peak_flops, plot_losses
+from recipes.common.stop_tokens import add_stop_tokens
 
 
 def train_and_save(trainer: Trainer, data: Data) -> None:
@@ -20,6 +22,8 @@ def train_and_save(trainer: Trainer, data: Data) -> None:
     if args.include_num_input_tokens_seen == "no":
         args.include_num_input_tokens_seen = "all" if data.is_packed else "non_padding"
     args.eval_on_start &= data.held_out is not None
+    model: Any = trainer.model
+    add_stop_tokens(model, data.tokenizer)  # before training, so that checkpoints have them too
 
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     state = trainer.state
@@ -30,6 +34,8 @@ def train_and_save(trainer: Trainer, data: Data) -> None:
     trainer.save_state()
 
     if trainer.is_world_process_zero():
+        if hasattr(model, "peft_config"):  # an adapter is saved without one
+            model.generation_config.save_pretrained(args.output_dir)
         plot = Path(str(args.output_dir), "loss.png")
         plot_losses(state, plot)
         lines = report.summary(state) | {"model": str(args.output_dir), "loss plot": str(plot)}

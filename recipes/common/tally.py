@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from recipes.common.printing import printable
+
 
 @dataclass
 class Tally:
@@ -14,4 +16,4 @@ class Tally:
         self.first_places.setdefault(event, place)
 
     def lines(self) -> list[str]:
-        return [f"{count:,} {event} ({self.first_places[event]})" for event, count in self.counts.items()]
+        return [printable(f"{count:,} {event} ({self.first_places[event]})") for event, count in self.counts.items()]

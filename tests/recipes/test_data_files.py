@@ -14,7 +14,7 @@ import pytest
 
 from recipes.common.files import ReadingSettings, checked_path, decoding, file_rows, json_values, tables
 from recipes.common.mistakes import Mistake
-from recipes.common.rows import shapes
+from recipes.common.rows import reading
 from recipes.common.rows.limits import MAX_ROW_CHARACTERS
 from recipes.common.tally import Tally
 
@@ -174,7 +174,7 @@ def test_quoted_code_in_a_tsv_keeps_its_lines(read):
 
 
 def test_the_limit_counts_characters_and_not_their_escapes(read, monkeypatch):
-    for module in (decoding, json_values, tables, shapes):
+    for module in (decoding, json_values, tables, reading):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
     for character in '字😀"\\':
         for name, spelt in {
@@ -205,7 +205,7 @@ def test_chat_spellings_agree(read):
     assert read("a.csv", f'id,messages\n1,"{cell}"\n') == [{"messages": chat}]
 
 
-def test_parquet_with_mixed_shapes(tmp_path):
+def test_parquet_with_mixed_formats(tmp_path):
     table = {"Text": ["007", None], "prompt": [None, "a"], "completion": [None, "b"], "id": [1, 2]}
     pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "a.parquet")
     rows = [row for _, row in file_rows(str(tmp_path / "a.parquet"), ReadingSettings(), Tally())]

@@ -75,6 +75,15 @@ def test_counts_come_back_from_the_cache_and_an_edit_is_noticed(load, tmp_path, 
     assert texts(data, data.train) == ["new"]
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_run_prints_its_first_row(load, tmp_path, capsys, streaming):
+    rows = [{"prompt": "x" * 99, "completion": "skipped"}, {"prompt": "q\x1b[2J", "completion": "é"}]
+    (tmp_path / "b.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for _ in range(2):  # the second time from the cache
+        load(train_file="b.jsonl", streaming=streaming)
+        assert capsys.readouterr().out.endswith("--- b.jsonl, line 2\n<s>q\\u001b[2J⟦é</s>⟧\n---\n")
+
+
 def test_one_rank_tokenises_for_all(model, tmp_path):
     def load_and_count():
         datasets.config.HF_DATASETS_CACHE = tmp_path

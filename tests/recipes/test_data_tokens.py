@@ -8,8 +8,9 @@ from recipe_models import CHAT_TEMPLATE, byte_tokenizer, tiny_model
 
 from recipes.common.mistakes import Mistake
 from recipes.common.tally import Tally
-from recipes.common.tokens import IGNORED, pieces, tokenised
+from recipes.common.tokens import IGNORED, long_text, tokenised
 from recipes.common.tokens.packing import PACKABLE_MODEL_TYPES, collate, packed
+from recipes.common.tokens.pairs import tokenised_pairs
 
 CHAT = {
     "messages": [
@@ -33,7 +34,7 @@ def test_text_is_learned_whole_and_the_rest_on_answers_alone():
         ("<s>né</s>", "né</s>"),
         ("<s>né? oui</s>", "oui</s>"),
         (
-            "[user]q1</s>\n[assistant]why|a1</s>\n[user]q2</s>\n[assistant]why|a2</s>",
+            "[user]q1</s>\n[assistant]why|a1</s>\n[user]q2</s>\n[assistant]why|a2</s>\n",
             "why|a1</s>why|a2</s>",
         ),
     ]
@@ -44,8 +45,8 @@ def test_a_template_that_rewrites_earlier_turns():
         "message.content", "message.content if loop.last else message.content.split('|')[-1]"
     )
     assert seen_and_learned([CHAT], template=drops_reasoning) == [
-        ("[user]q1</s>\n[assistant]why|a1</s>", "why|a1</s>"),
-        ("[user]q1</s>\n[assistant]a1</s>\n[user]q2</s>\n[assistant]why|a2</s>", "why|a2</s>"),
+        ("[user]q1</s>\n[assistant]why|a1</s>\n", "why|a1</s>"),
+        ("[user]q1</s>\n[assistant]a1</s>\n[user]q2</s>\n[assistant]why|a2</s>\n", "why|a2</s>"),
     ]
 
 
@@ -91,13 +92,13 @@ WITH_CALLS = CHAT_TEMPLATE.replace(
 def test_a_turn_with_weight_zero_is_seen_and_not_learned():
     chat = [turn("user", "q"), turn("assistant", "five", weight=0), turn("user", "no"), turn("assistant", "four")]
     assert seen_and_learned([{"messages": chat}]) == [
-        ("[user]q</s>\n[assistant]five</s>\n[user]no</s>\n[assistant]four</s>", "four</s>")
+        ("[user]q</s>\n[assistant]five</s>\n[user]no</s>\n[assistant]four</s>\n", "four</s>")
     ]
 
 
 def test_an_instruction_takes_the_chat_template_if_there_is_one():
     row = {"system": "s", "instruction": "q", "output": "a"}
-    assert seen_and_learned([row]) == [("[system]s</s>\n[user]q</s>\n[assistant]a</s>", "a</s>")]
+    assert seen_and_learned([row]) == [("[system]s</s>\n[user]q</s>\n[assistant]a</s>\n", "a</s>")]
     assert seen_and_learned([row], template=None) == [("<s>s\n\nq\n\na</s>", "a</s>")]
 
 
@@ -125,6 +126,40 @@ def test_context_that_a_template_drops_is_counted():
     assert list(tally.counts) == [f"with {what} left out by the chat template" for what in dropped]
 
 
+def test_a_start_token_in_the_text_is_not_doubled():
+    rows = [{"text": "<s>a</s>"}, {"prompt": "<s>q", "completion": "a"}]
+    assert seen_and_learned(rows) == [("<s>a</s>", "a</s>"), ("<s>qa</s>", "a</s>")]
+
+
+def test_a_template_that_pastes_arguments_gets_json():
+    pastes = WITH_CALLS.replace("call.function | tojson", "call.function.arguments")
+    row = {"messages": [turn("user", "go"), turn("assistant", tool_calls=[CALL])]}
+    assert seen_and_learned([row], template=pastes)[0][1] == '{"degrees": 21}</s>'
+
+
+def test_a_rows_options_reach_the_template():
+    row = {"messages": [turn("user", "q"), turn("assistant", "a")], "chat_template_kwargs": {"mood": "calm"}}
+    assert seen_and_learned([row], template="{{ mood }}" + CHAT_TEMPLATE)[0][0].startswith("calm[user]q")
+
+
+def test_a_pair_is_scored_on_the_assistants_turns_alone():
+    pairs = pytest.importorskip("recipes.common.data.pairs")
+    tokenizer, tally, question = byte_tokenizer(), Tally(), turn("user", "q")
+    pair = {
+        "chosen": {"messages": [question, turn("assistant", "look"), turn("tool", "12"), turn("assistant", "noon")]},
+        "rejected": {"messages": [question, turn("assistant", "late")]},
+    }
+    too_long = {name: {"prompt": "x" * 99, "completion": name} for name in pair}
+    text = {"chosen": {"prompt": "<s>q", "completion": " a"}, "rejected": {"prompt": "<s>q", "completion": " b"}}
+    found = list(tokenised_pairs([("line 1", pair), ("line 2", too_long), ("line 3", text)], tokenizer, 90, tally))
+    assert [tokenizer.decode(each["prompt_ids"]) for each in found] == ["[user]q</s>\n[assistant]", "<s>q"]
+    assert tally.lines() == ["1 skipped: no answer within 90 tokens (line 2)"]
+    batch = pairs.collate_pairs(found)
+    rows = zip(batch["input_ids"], batch["completion_mask"], strict=True)
+    scored = [tokenizer.decode(ids[mask.bool()]) for ids, mask in rows]
+    assert scored == ["look</s>noon</s>", " a</s>", "late</s>", " b</s>"]
+
+
 def test_tokenised_rows_are_used_as_they_are():
     a, b, c = byte_tokenizer().convert_tokens_to_ids(["a", "b", "c"])
     rows = [{"input_ids": [a, b, c]}, {"text": "x"}, {"input_ids": [a, b, c], "labels": [IGNORED, IGNORED, c]}]
@@ -134,7 +169,7 @@ def test_tokenised_rows_are_used_as_they_are():
 
 
 @pytest.mark.parametrize("splitter", ["bytes", "metaspace", "words"])
-def test_pieces_give_the_tokens_of_the_whole_text(monkeypatch, splitter):
+def test_chunks_give_the_tokens_of_the_whole_text(monkeypatch, splitter):
     generator = random.Random(0)
     words = ["the", "then", "other", "é", "😀", "字字", "\n\n", "  ", "12345", "=" * 70, "</s>"]
     text = "".join(generator.choice(words) + generator.choice(["", " "]) for _ in range(1500))
@@ -154,7 +189,7 @@ def test_pieces_give_the_tokens_of_the_whole_text(monkeypatch, splitter):
     whole = list(tokenised(rows, tokenizer, 2500, Tally()))
     assert len(whole) > 2
     for size in (500, 777):
-        monkeypatch.setattr(pieces, "PIECE_CHARACTERS", size)
+        monkeypatch.setattr(long_text, "CHUNK_CHARACTERS", size)
         assert list(tokenised(rows, tokenizer, 2500, Tally())) == whole
     lengths, call = [], type(tokenizer).__call__
     monkeypatch.setattr(type(tokenizer), "__call__", lambda t, x, **kw: lengths.append(len(x)) or call(t, x, **kw))

@@ -1,5 +1,6 @@
 """Each recipe, end to end, with a tiny model in place of its own."""
 
+import importlib.util
 import json
 import math
 import os
@@ -199,7 +200,8 @@ def test_lora_on_chat_saves_an_adapter_that_peft_loads(models, tmp_path):
 def test_a_frozen_base_keeps_its_dtype_and_the_adapter_is_merged_into_it(tmp_path):
     tiny_model("qwen3").bfloat16().save_pretrained(tmp_path / "base")
     byte_tokenizer(chat_template=None).save_pretrained(tmp_path / "base")
-    (tmp_path / "chat.jinja").write_text(CHAT_TEMPLATE)
+    template = CHAT_TEMPLATE.replace("</s>", "<s>")  # a turn ends in a token that the base doesn't stop at
+    (tmp_path / "chat.jinja").write_text(template)
     flags = [flag for flag in short_run(tmp_path / "base", tmp_path) if "train_file" not in flag]
     flags += ["--max_length=96", "--hold_out_every=0", "--bf16", "--use_cpu", "--attn_implementation=eager"]
     flags += [f"--chat_template={tmp_path / 'chat.jinja'}", "--merge_adapter"]
@@ -213,7 +215,39 @@ def test_a_frozen_base_keeps_its_dtype_and_the_adapter_is_merged_into_it(tmp_pat
     before, got = base(ids).logits, merged(ids).logits
     want = peft.PeftModel.from_pretrained(base, tmp_path / "out")(ids).logits
     assert (got - want).norm() < 0.1 * (before - want).norm()
-    assert AutoTokenizer.from_pretrained(tmp_path / "out/merged").chat_template == CHAT_TEMPLATE
+    assert AutoTokenizer.from_pretrained(tmp_path / "out/merged").chat_template == template
+    assert merged.generation_config.eos_token_id == [1, 0]
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "glm4moe", "phi3", "qwen2_5 without its tokens"])
+@pytest.mark.wide(but=["glm4moe"])
+def test_a_base_model_learns_a_chat_by_heart_and_stops(tmp_path, template):
+    tokenizer = byte_tokenizer(chat_template=None)
+    if "without" not in template:
+        tokenizer.add_tokens(
+            ["<|im_start|>", "<|im_end|>", "<|user|>", "<|assistant|>", "<|end|>"], special_tokens=True
+        )
+    tokenizer.save_pretrained(tmp_path / "base")
+    tiny_model(vocab_size=264, num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    chat = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "four"}]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))
+    jinja = Path(importlib.util.find_spec("trl").origin).parent / f"chat_templates/{template.split()[0]}.jinja"
+    flags = [*short_run(tmp_path / "base", tmp_path), f"--train_file={tmp_path / 'chat.jsonl'}", "--max_length=256"]
+    flags += [f"--chat_template={jinja}", "--max_steps=100", "--learning_rate=0.02", "--gradient_accumulation_steps=1"]
+    train(1, tmp_path, "llama", *flags)
+
+    saved = AutoTokenizer.from_pretrained(tmp_path / "out")
+    prompt = saved.apply_chat_template(chat[:1], add_generation_prompt=True, return_tensors="pt")
+    output = AutoModelForCausalLM.from_pretrained(tmp_path / "out").generate(**prompt, max_new_tokens=60)
+    assert (
+        saved.decode(output[0, prompt["input_ids"].shape[1] :])
+        == {
+            "qwen2_5": "four<|im_end|>",
+            "glm4moe": "\n<think></think>\nfour<|user|>",
+            "phi3": "four<|end|>",
+            "qwen2_5 without its tokens": "four<|im_end|>\n</s>",
+        }[template]
+    )
 
 
 def test_remote_code_runs_only_when_trusted(tmp_path):

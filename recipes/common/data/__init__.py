@@ -11,13 +11,15 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from recipes.common.data.cache import cached_table
+from recipes.common.data.first_row import print_first_row
 from recipes.common.data.sources import Source, find_sources
 from recipes.common.mistakes import Mistake
-from recipes.common.models import load_config, load_tokenizer
-from recipes.common.rows.columns import Placed
+from recipes.common.models import load_config
+from recipes.common.rows.columns import PlacedRow
 from recipes.common.settings import Settings
 from recipes.common.tally import Tally
-from recipes.common.tokens import Sequence, tokenised
+from recipes.common.tokens import RowTokenizer, TokenSequence, tokenised
+from recipes.common.tokens.loading import load_tokenizer
 from recipes.common.tokens.packing import PACKABLE_MODEL_TYPES, collate, packed
 
 _SHUFFLE_BUFFER = 1000
@@ -41,7 +43,8 @@ def load_data(settings: Settings, args: TrainingArguments) -> Data:
         datasets.disable_progress_bars()
     train_source, held_out_source = find_sources(settings)
     settings = dataclasses.replace(settings, packing=_fit_to_model(settings, args))
-    builder = _Builder(settings, args, load_tokenizer(settings))
+    tokenizer = load_tokenizer(settings.model_name_or_path, settings.chat_template, settings.trust_remote_code)
+    builder = _Builder(settings, args, tokenizer)
 
     stream_tally = Tally() if settings.streaming else None
     if stream_tally is not None:
@@ -51,7 +54,9 @@ def load_data(settings: Settings, args: TrainingArguments) -> Data:
     held_out = None
     if held_out_source:
         held_out = (builder.in_memory if settings.streaming else builder.cached)("Held out", held_out_source)
-    return Data(builder.tokenizer, train, held_out, bool(settings.packing), stream_tally)
+    if args.should_save:
+        print_first_row(train_source, RowTokenizer(tokenizer, settings.max_length))
+    return Data(tokenizer, train, held_out, bool(settings.packing), stream_tally)
 
 
 def _nothing_left(source: Source, *reasons: str) -> Mistake:
@@ -84,7 +89,7 @@ class _Builder:
         if next(tokenised(source.rows(start), self.tokenizer, self.settings.max_length, start), None) is None:
             raise _nothing_left(source, *start.lines())
 
-        def generate() -> Iterator[Sequence]:
+        def generate() -> Iterator[TokenSequence]:
             return self._sequences(source.rows(tally), tally)
 
         stream = datasets.IterableDataset.from_generator(generate, features=self._features())
@@ -128,7 +133,7 @@ class _Builder:
             num_sequences, _ = writer.finalize()
         return {"tally": dataclasses.asdict(tally), "num_tokens": num_tokens, "num_sequences": num_sequences}
 
-    def _sequences(self, rows: Iterable[Placed], tally: Tally) -> Iterator[Sequence]:
+    def _sequences(self, rows: Iterable[PlacedRow], tally: Tally) -> Iterator[TokenSequence]:
         sequences = tokenised(rows, self.tokenizer, self.settings.max_length, tally)
         return packed(sequences, self.settings.max_length) if self.settings.packing else sequences
 

@@ -1,73 +1,47 @@
-"""Rows of a prompt, a chosen answer and a rejected one, as TRL takes them."""
-
-from collections.abc import Iterable, Iterator
+"""Tokenised preference pairs for TRL's DPO, read by the same code as other rows."""
 
 import datasets
+import torch
 from transformers import TrainingArguments
+from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from recipes.common.data import Data
+from recipes.common.data.first_row import print_first_row
 from recipes.common.data.sources import Source, find_sources
 from recipes.common.mistakes import Mistake
-from recipes.common.models import load_config, load_tokenizer
-from recipes.common.rows.cells import as_text, is_filled
-from recipes.common.rows.columns import Columns, Placed, folded
-from recipes.common.rows.messages import holds_messages, read_messages
+from recipes.common.models import load_config
 from recipes.common.settings import Settings
 from recipes.common.tally import Tally
-
-_ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+from recipes.common.tokens import RowTokenizer
+from recipes.common.tokens.loading import load_tokenizer
+from recipes.common.tokens.pairs import tokenised_pairs
 
 
 def load_pairs(settings: Settings, args: TrainingArguments) -> Data:
-    """In memory, and not yet tokenised."""
+    """Each rank holds them all in memory."""
     if not args.should_save:
         datasets.disable_progress_bars()
     load_config(settings)
-    tokenizer = load_tokenizer(settings)
+    tokenizer = load_tokenizer(settings.model_name_or_path, settings.chat_template, settings.trust_remote_code)
 
     def read(title: str, source: Source) -> datasets.Dataset | None:
         tally = Tally()
-        rows = list(source.rows(tally))
+        pairs = list(tokenised_pairs(source.rows(tally), tokenizer, settings.max_length, tally))
         if args.should_save:
             print(f"{title}: {tally.num_rows:,} rows of {source.name}", *tally.lines(), sep="\n  ")
-        if rows and isinstance(rows[0][1]["chosen"], list) and not tokenizer.chat_template:
-            raise Mistake(f"{rows[0][0]}: this is a chat, and the model has no chat template. Set chat_template.")
-        return datasets.Dataset.from_list([row for _, row in rows]) if rows else None
+        return datasets.Dataset.from_list(pairs) if pairs else None
 
-    train_source, held_out = find_sources(settings, _pairs)
+    train_source, held_out_source = find_sources(settings, as_pairs=True)
     if (train := read("Training", train_source)) is None:
         raise Mistake(f"{train_source.name} has no pairs to train on.")
-    return Data(tokenizer, train, read("Held out", held_out) if held_out else None, is_packed=False)
+    held_out = read("Held out", held_out_source) if held_out_source else None
+    if args.should_save:
+        print_first_row(train_source, RowTokenizer(tokenizer, settings.max_length))
+    return Data(tokenizer, train, held_out, is_packed=False, collate=collate_pairs)
 
 
-def _pairs(records: Iterable[Placed], columns: Columns, tally: Tally) -> Iterator[Placed]:
-    """Without a prompt, TRL takes the start that both answers share."""
-    first = None
-    for place, record in records:
-        cells = {folded(name): value for name, value in record.items()}
-        if not cells.keys() >= {"chosen", "rejected"}:
-            raise Mistake(f"{place}: DPO needs the columns chosen and rejected, and found {', '.join(record)}.")
-        cells = {part: cells[part] for part in _ROLES if part in cells}
-        tally.num_rows += 1
-        if empty := next((part for part, value in cells.items() if not is_filled(value)), None):
-            tally.add(f"skipped: empty {empty}", place)
-            continue
-        is_chat = any(map(holds_messages, cells.values()))
-        row = {part: _cell(value, part, is_chat, place) for part, value in cells.items()}
-        first = first or (place, is_chat, list(row))
-        if first[1:] != (is_chat, list(row)):
-            raise Mistake(
-                f"{place}: all rows must be chats or all text, with the same columns, and {first[0]} differs."
-            )
-        # Some files repeat the prompt at the start of each answer.
-        for part in ("chosen", "rejected") if is_chat and "prompt" in row else ():
-            if row[part][: len(row["prompt"])] == row["prompt"]:
-                row[part] = row[part][len(row["prompt"]) :]
-        yield place, row
-
-
-def _cell(value: object, part: str, is_chat: bool, place: str) -> str | list[dict]:
-    if holds_messages(value):
-        return read_messages(value, part, place)
-    text = as_text(value, part, place)
-    return [{"role": _ROLES[part], "content": text}] if is_chat else text
+def collate_pairs(pairs: list[dict]) -> dict[str, torch.Tensor]:
+    """TRL's batch, with our masks: its own would score all that follows the prompt, a tool's results included."""
+    batch = DataCollatorForPreference(pad_token_id=0)(pairs)  # no real token looks at the padding
+    masks = [torch.tensor(pair[name]) for name in ("chosen_mask", "rejected_mask") for pair in pairs]
+    return batch | {"completion_mask": torch.nn.utils.rnn.pad_sequence(masks, batch_first=True)}

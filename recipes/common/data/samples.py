@@ -5,29 +5,29 @@ import inspect
 import pydoc_data.topics
 from collections.abc import Iterator
 
-from recipes.common.rows.columns import Placed
+from recipes.common.rows.columns import PlacedRow
 
-_PASSAGE_CHARACTERS = 1000
+_ROW_CHARACTERS = 1000
 
 
-def reference_passages() -> Iterator[Placed]:
+def reference_texts() -> Iterator[PlacedRow]:
     # Topics quote each other whole, and a repeat would leak held-out text into training.
     seen: set[str] = set()
     for topic, text in sorted(pydoc_data.topics.topics.items()):
-        passage = ""
+        excerpt = ""
         for paragraph in text.strip().split("\n\n"):
             if paragraph in seen:
                 continue
             seen.add(paragraph)
-            passage += paragraph + "\n\n"
-            if len(passage) >= _PASSAGE_CHARACTERS:
-                yield f"topic {topic}", {"text": passage.strip()}
-                passage = ""
-        if passage.strip():
-            yield f"topic {topic}", {"text": passage.strip()}
+            excerpt += paragraph + "\n\n"
+            if len(excerpt) >= _ROW_CHARACTERS:
+                yield f"topic {topic}", {"text": excerpt.strip()}
+                excerpt = ""
+        if excerpt.strip():
+            yield f"topic {topic}", {"text": excerpt.strip()}
 
 
-def docstring_chats() -> Iterator[Placed]:
+def docstring_chats() -> Iterator[PlacedRow]:
     added_by_site = {"copyright", "credits", "exit", "help", "license", "quit"}
     subjects = {name: value for name, value in vars(builtins).items() if name not in added_by_site}
     for kind in (str, list, dict, set, int, float):
@@ -39,7 +39,7 @@ def docstring_chats() -> Iterator[Placed]:
             yield f"docstring of {name}", {"messages": [question, {"role": "assistant", "content": answer}]}
 
 
-def docstring_pairs() -> Iterator[Placed]:
+def docstring_pairs() -> Iterator[PlacedRow]:
     """The rejected answer is that to another question."""
     chats = list(docstring_chats())
     for index, (place, chat) in enumerate(chats):

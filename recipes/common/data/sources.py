@@ -13,8 +13,8 @@ from recipes.common.data import samples
 from recipes.common.files import checked_path, file_rows
 from recipes.common.mistakes import Mistake
 from recipes.common.rows.cells import without_padding
-from recipes.common.rows.columns import Columns, Placed
-from recipes.common.rows.shapes import Shape, shaped
+from recipes.common.rows.columns import Columns, PlacedRow
+from recipes.common.rows.reading import read_rows
 from recipes.common.settings import Settings
 from recipes.common.tally import Tally
 
@@ -23,12 +23,12 @@ from recipes.common.tally import Tally
 class Source:
     name: str
     version: object  # changes when the rows do
-    rows: Callable[[Tally], Iterator[Placed]]
+    rows: Callable[[Tally], Iterator[PlacedRow]]
 
     def only(self, keeps: Callable[[int], bool], stop: int | None = None) -> Self:
         """The rows whose index `keeps` accepts, of the first `stop`."""
 
-        def rows(tally: Tally) -> Iterator[Placed]:
+        def rows(tally: Tally) -> Iterator[PlacedRow]:
             for index, row in enumerate(itertools.islice(self.rows(tally), stop)):
                 if keeps(index):
                     yield row
@@ -38,20 +38,20 @@ class Source:
         return replace(self, rows=rows)
 
 
-def find_sources(settings: Settings, shape: Shape = shaped) -> tuple[Source, Source | None]:
+def find_sources(settings: Settings, as_pairs: bool = False) -> tuple[Source, Source | None]:
     """The training rows and the held-out rows, which never overlap."""
     if settings.train_file:
-        train = _file(settings.train_file, settings, shape)
+        train = _file(settings.train_file, settings, as_pairs)
     elif settings.dataset_name:
-        train = _dataset(settings.train_split, settings, shape)
+        train = _dataset(settings.train_split, settings, as_pairs)
     else:
-        train = _sample(settings.sample_data, shape)
+        train = _sample(settings.sample_data, as_pairs)
 
     if settings.validation_file or settings.validation_split:
         if settings.validation_file:
-            held_out = _file(settings.validation_file, settings, shape)
+            held_out = _file(settings.validation_file, settings, as_pairs)
         else:
-            held_out = _dataset(str(settings.validation_split), settings, shape)
+            held_out = _dataset(str(settings.validation_split), settings, as_pairs)
         return train, held_out.only(lambda _: True, stop=settings.max_eval_rows)
     if not settings.hold_out_every:
         return train, None
@@ -62,19 +62,19 @@ def find_sources(settings: Settings, shape: Shape = shaped) -> tuple[Source, Sou
     return train.only(lambda index: index not in held), uncounted.only(held.__contains__, stop=held.stop)
 
 
-def _counted(rows: Iterator[Placed], tally: Tally) -> Iterator[Placed]:
+def _counted(rows: Iterator[PlacedRow], tally: Tally) -> Iterator[PlacedRow]:
     for row in rows:
         tally.num_rows += 1
         yield row
 
 
-def _file(name: str, settings: Settings, shape: Shape) -> Source:
+def _file(name: str, settings: Settings, as_pairs: bool) -> Source:
     path = checked_path(name)
     version = (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)
-    return Source(name, version, functools.partial(file_rows, name, settings, shape=shape))
+    return Source(name, version, functools.partial(file_rows, name, settings, as_pairs=as_pairs))
 
 
-def _dataset(split: str, settings: Settings, shape: Shape) -> Source:
+def _dataset(split: str, settings: Settings, as_pairs: bool) -> Source:
     name = f"{settings.dataset_name} ({split})"
     try:
         dataset = datasets.load_dataset(
@@ -83,17 +83,17 @@ def _dataset(split: str, settings: Settings, shape: Shape) -> Source:
     except (ValueError, OSError, datasets.exceptions.DatasetsError) as error:
         raise Mistake(f"The data set {name} cannot be loaded: {error.__cause__ or error}") from None
 
-    def rows(tally: Tally) -> Iterator[Placed]:
+    def rows(tally: Tally) -> Iterator[PlacedRow]:
         records = ((f"{name}, row {number}", without_padding(each)) for number, each in enumerate(dataset, start=1))
-        return shape(records, settings, tally)
+        return read_rows(records, settings, tally, as_pairs)
 
     return Source(name, None if settings.streaming else (split, dataset.cache_files), rows)
 
 
-def _sample(kind: str, shape: Shape) -> Source:
+def _sample(kind: str, as_pairs: bool) -> Source:
     name, records = {
-        "text": ("the Python language reference", samples.reference_passages),
+        "text": ("the Python language reference", samples.reference_texts),
         "chat": ("the docstrings of Python's built-ins", samples.docstring_chats),
         "pairs": ("the docstrings of Python's built-ins", samples.docstring_pairs),
     }[kind]
-    return Source(name, sys.version, lambda tally: shape(records(), Columns(), tally))
+    return Source(name, sys.version, lambda tally: read_rows(records(), Columns(), tally, as_pairs))

@@ -11,9 +11,9 @@ from recipes.common.files.json_values import json_records
 from recipes.common.files.tables import table_records
 from recipes.common.mistakes import Mistake
 from recipes.common.rows.cells import without_padding
-from recipes.common.rows.columns import Columns, Placed
+from recipes.common.rows.columns import Columns, PlacedRow
 from recipes.common.rows.limits import MAX_ROW_CHARACTERS, too_long
-from recipes.common.rows.shapes import Shape, shaped
+from recipes.common.rows.reading import read_rows
 from recipes.common.tally import Tally
 
 _FORMATS = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
@@ -40,17 +40,17 @@ def checked_path(name: str) -> Path:
     return path
 
 
-def file_rows(name: str, settings: ReadingSettings, tally: Tally, shape: Shape = shaped) -> Iterator[Placed]:
+def file_rows(name: str, settings: ReadingSettings, tally: Tally, as_pairs: bool = False) -> Iterator[PlacedRow]:
     path = checked_path(name)
     is_empty = True
-    for row in shape(_records(path, settings, tally), settings, tally):
+    for row in read_rows(_records(path, settings, tally), settings, tally, as_pairs):
         is_empty = False
         yield row
     if is_empty:
         raise Mistake(f"{path}: no rows to train on: {'; '.join(tally.lines()) or 'the file has no data'}.")
 
 
-def _records(path: Path, settings: ReadingSettings, tally: Tally) -> Iterator[Placed]:
+def _records(path: Path, settings: ReadingSettings, tally: Tally) -> Iterator[PlacedRow]:
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         yield from _parquet_records(path, settings)
@@ -66,7 +66,7 @@ def _records(path: Path, settings: ReadingSettings, tally: Tally) -> Iterator[Pl
         yield from json_records(file)
 
 
-def _text_records(file: TextFile, sample_by: str) -> Iterator[Placed]:
+def _text_records(file: TextFile, sample_by: str) -> Iterator[PlacedRow]:
     lines = ((line, text.rstrip()) for line, text in file.lines())
     same_row = {"line": lambda each: each[0], "paragraph": lambda each: not each[1], "document": lambda _: 0}
     for _, run in itertools.groupby(lines, same_row[sample_by]):
@@ -82,7 +82,7 @@ def _text_records(file: TextFile, sample_by: str) -> Iterator[Placed]:
             yield file.place(row[0][0]), {"text": "\n".join(text for _, text in row).rstrip()}
 
 
-def _parquet_records(path: Path, columns: Columns) -> Iterator[Placed]:
+def _parquet_records(path: Path, columns: Columns) -> Iterator[PlacedRow]:
     import pyarrow.parquet  # slow to import, and only this format needs it
 
     try:

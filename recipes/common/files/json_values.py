@@ -13,7 +13,7 @@ import ijson
 
 from recipes.common.files.decoding import TextFile
 from recipes.common.mistakes import Mistake
-from recipes.common.rows.columns import Placed
+from recipes.common.rows.columns import PlacedRow
 from recipes.common.rows.limits import MAX_ROW_CHARACTERS, least_size, too_long
 
 _BETWEEN_ROWS = " \t\n\xa0,[]"
@@ -39,7 +39,7 @@ class _Spelt(float):
 _DECODER = json.JSONDecoder(parse_float=_Spelt, parse_constant=lambda name: None if name == "NaN" else name)
 
 
-def json_records(file: TextFile) -> Iterator[Placed]:
+def json_records(file: TextFile) -> Iterator[PlacedRow]:
     events = ijson.sendable_list()
     parser = ijson.basic_parse_coro(events, multiple_values=True)
     row: list[str] = []

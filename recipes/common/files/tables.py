@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from recipes.common.files.decoding import TextFile
 from recipes.common.mistakes import Mistake
-from recipes.common.rows.columns import Columns, Placed
+from recipes.common.rows.columns import Columns, PlacedRow
 from recipes.common.rows.limits import MAX_ROW_CHARACTERS, least_size, too_long
 from recipes.common.tally import Tally
 
@@ -24,7 +24,7 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def table_records(file: TextFile, columns: Columns, tally: Tally) -> Iterator[Placed]:
+def table_records(file: TextFile, columns: Columns, tally: Tally) -> Iterator[PlacedRow]:
     csv.field_size_limit(2**31 - 1)  # rows have a limit of their own
     lines = file.lines()
     top = list(itertools.islice(lines, _LINES_SEARCHED_FOR_HEADER))
@@ -67,7 +67,7 @@ def _find_header(file: TextFile, lines: list[_Line], columns: Columns) -> _Heade
     if header:
         # A lone cell that says "text", right under a full row, is a value in a table that lacks the column.
         above = _names(dict(lines).get(header.line - 1, ""), header.separator)
-        if sum(map(bool, above)) < max(len(header.names), 2) or len(columns.find(header.names, "")[0].parts) > 1:
+        if sum(map(bool, above)) < max(len(header.names), 2) or len(columns.find(header.names, "")[0].required) > 1:
             return header
     likeliest = max(readings[: 5 * len(_SEPARATORS)], key=lambda each: len(each.names))
     raise columns.missing(likeliest.names, file.place(likeliest.line))

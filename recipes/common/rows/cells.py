@@ -24,9 +24,11 @@ def as_text(value: Any, name: str, place: str) -> str:
 
 
 def parsed(value: Any, name: str, place: str) -> Any:
-    """A table's cell holds a list or an object as JSON. An empty one gives None."""
+    """A table's cell holds a list or an object as JSON. Some exports encode it twice. An empty one gives None."""
     try:
-        return json.loads(value.strip() or "null") if isinstance(value, str) else value
+        while isinstance(value, str):
+            value = json.loads(value.strip() or "null")
+        return value
     except (ValueError, RecursionError) as error:
         raise Mistake(f"{place}: {name!r} must be JSON, and {value[:40]!r} is not ({error}).") from None
 

@@ -1,54 +1,69 @@
-"""The shapes that a row can have, and the columns that fill each."""
+"""The formats that a row can have, and the columns that fill each."""
 
 import functools
 import itertools
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from recipes.common.mistakes import Mistake
 
 Row = dict[str, Any]
-Placed = tuple[str, Any]  # where it is, such as "train.csv, line 7", and what is there
+PlacedRow = tuple[str, Row]  # where it is, such as "train.csv, line 7", and what is there
 Kind = Literal["chat", "completion", "instruction", "preference", "text", "tokens"]
 
+# Each part of a row, such as its prompt, and the names that its column may have.
+_ColumnNames = dict[str, tuple[str, ...]]
 
-class _Shape(NamedTuple):
+
+class _Format(NamedTuple):
     kind: Kind
-    parts: dict[str, tuple[str, ...]]  # each part that a row needs, and the names that its column may have
+    required: _ColumnNames
 
 
-class Match(NamedTuple):
-    """A shape's columns, as a record spells them."""
+class ColumnMatch(NamedTuple):
+    """A format that a record fills, with the record's own name for the column of each part."""
 
     kind: Kind
-    parts: dict[str, str]
-    extras: dict[str, str]
+    required: dict[str, str]
+    optional: dict[str, str]
 
 
 _CHAT = ("messages", "conversations", "conversation")
-_SHAPES = (  # best first
-    _Shape("preference", {"history": _CHAT[1:], "completion": ("chosen",)}),
-    _Shape("chat", {"messages": _CHAT}),
-    _Shape("completion", {"prompt": ("prompt",), "completion": ("completion",)}),
-    _Shape("preference", {"prompt": ("prompt",), "completion": ("chosen",)}),
-    _Shape("instruction", {"instruction": ("instruction",), "output": ("output", "response")}),
-    _Shape("instruction", {"instruction": ("instruction", "question", "input"), "output": ("chosen",)}),
-    _Shape("preference", {"completion": ("chosen",), "rejected": ("rejected",)}),
-    _Shape("text", {"text": ("text",)}),
-    _Shape("tokens", {"input_ids": ("input_ids",)}),
+_QUESTION = ("instruction", "question", "query", "problem")
+_CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output", "response_j")
+_REJECTED = (
+    *("rejected", "rejected_response", "response_rejected"),
+    *("rejected_messages", "non_preferred_output", "response_k"),
 )
-_CHAT_EXTRAS: dict[str, tuple[str, ...]] = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
-_EXTRAS: dict[Kind, dict[str, tuple[str, ...]]] = {
-    "chat": _CHAT_EXTRAS,
-    "completion": _CHAT_EXTRAS | {"label": ("label",)},
-    "instruction": _CHAT_EXTRAS | {"input": ("input",), "context": ("context",), "history": ("history",)},
-    "preference": _CHAT_EXTRAS,
+_FORMATS = (  # best first
+    _Format("preference", {"messages": _CHAT, "chosen": _CHOSEN}),
+    _Format("chat", {"messages": _CHAT}),
+    _Format("completion", {"prompt": ("prompt",), "completion": ("completion",)}),
+    _Format("preference", {"prompt": ("prompt",), "chosen": _CHOSEN}),
+    _Format("instruction", {"instruction": ("instruction",), "output": ("output", "response")}),
+    _Format("preference", {"instruction": (*_QUESTION, "input"), "chosen": _CHOSEN}),
+    _Format("preference", {"chosen": _CHOSEN, "rejected": _REJECTED}),
+    _Format("text", {"text": ("text",)}),
+    _Format("tokens", {"input_ids": ("input_ids",)}),
+)
+
+_CHAT_PARTS: _ColumnNames = {
+    "system": ("system", "system_prompt", "system_message"),
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "rejected": _REJECTED,
+}
+_INSTRUCTION_PARTS: _ColumnNames = {"input": ("input",), "context": ("context",), "history": ("history",)}
+TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_OPTIONAL: dict[Kind, _ColumnNames] = {
+    "chat": _CHAT_PARTS,
+    "completion": _CHAT_PARTS,
+    "instruction": _CHAT_PARTS | _INSTRUCTION_PARTS,
+    "preference": _CHAT_PARTS | _INSTRUCTION_PARTS | {"prompt": ("prompt",), "instruction": _QUESTION},
     "text": {},
-    "tokens": {
-        name: (name,) for name in ("labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids")
-    },
+    "tokens": {name: (name,) for name in ("labels", "attention_mask", "position_ids", *TOKEN_MASKS)},
 }
 
 
@@ -59,32 +74,38 @@ class Columns:
     completion_column: str | None = field(default=None, metadata={"help": "the column of answers"})
     messages_column: str | None = field(default=None, metadata={"help": "the column of chat messages"})
 
-    def find(self, names: Iterable[str], place: str) -> list[Match]:
-        """The shapes that `names` can fill, best first."""
+    @property
+    def are_named(self) -> bool:
+        return any((self.text_column, self.prompt_column, self.completion_column, self.messages_column))
+
+    def find(self, names: Iterable[str], place: str) -> list[ColumnMatch]:
+        """The formats that `names` can fill, best first."""
         spellings: dict[str, list[str]] = {}
         for name in names:
-            spellings.setdefault(folded(name), []).append(name)
+            spellings.setdefault(normalised(name), []).append(name)
 
-        def present(known: tuple[str, ...]) -> list[list[str]]:
-            return [spellings[name] for name in known if name in spellings]
-
-        matches: list[Match] = []
-        for kind, wanted in self._shapes():
-            for found in itertools.product(*map(present, wanted.values())):
-                parts = dict(zip(wanted, found, strict=True))
-                extras = {part: each for part, known in _EXTRAS[kind].items() for each in present(known)[:1]}
-                extras = {part: each for part, each in extras.items() if each not in found}
-                for same in (*found, *extras.values()):
-                    if len(same) > 1 and not matches:
-                        raise Mistake(f"{place}: the columns {same} have the same name. Rename all but one.")
-                matches.append(Match(kind, *({part: same[0] for part, same in x.items()} for x in (parts, extras))))
+        matches: list[ColumnMatch] = []
+        for kind, wanted in self._formats():
+            present = [[name for name in known if name in spellings] for known in wanted.values()]
+            for found in itertools.product(*present):
+                required = dict(zip(wanted, found, strict=True))
+                optional: dict[str, str] = {}
+                for part, known in _OPTIONAL[kind].items():
+                    unused = [name for name in known if name in spellings and name not in found]
+                    if unused and part not in required:
+                        optional[part] = unused[0]
+                for name in (*found, *optional.values()):
+                    if len(spellings[name]) > 1 and not matches:
+                        raise Mistake(f"{place}: the columns {spellings[name]} have the same name. Rename all but one.")
+                as_spelt = ({part: spellings[name][0] for part, name in each.items()} for each in (required, optional))
+                matches.append(ColumnMatch(kind, *as_spelt))
         return matches
 
     def missing(self, names: Iterable[str], place: str) -> Mistake:
         wanted = ", or ".join(
-            " and ".join(repr(known[0]) for known in shape.parts.values())
-            for shape in self._shapes()
-            if ("chosen",) not in shape.parts.values() or self.completion_column or "rejected" in shape.parts
+            " and ".join(repr(known[0]) for known in each.required.values())
+            for each in self._formats()
+            if each.kind != "preference" or "rejected" in each.required
         )
         found = ", ".join(repr(name[:40]) for name in list(names)[:12]) or "none"
         return Mistake(
@@ -92,25 +113,36 @@ class Columns:
             "with --text_column, --prompt_column and --completion_column, or --messages_column."
         )
 
-    def _shapes(self) -> list[_Shape] | tuple[_Shape, ...]:
-        shapes = []
+    def _formats(self) -> Sequence[_Format]:
+        formats: list[list[_Format]] = []
         if self.messages_column:
-            shapes.append(_Shape("chat", {"messages": (folded(self.messages_column),)}))
+            messages = {"messages": (normalised(self.messages_column),)}
+            formats.append([_Format("preference", {**messages, "chosen": _CHOSEN}), _Format("chat", {**messages})])
         if self.prompt_column or self.completion_column:
-            prompt, answer = folded(self.prompt_column or "prompt"), folded(self.completion_column or "completion")
-            if prompt == "instruction":  # Alpaca, whose `input` belongs to the prompt
-                shapes.append(_Shape("instruction", {"instruction": (prompt,), "output": (answer,)}))
-            else:
-                shapes.append(_Shape("completion", {"prompt": (prompt,), "completion": (answer,)}))
+            formats.append(self._prompt_formats())
         if self.text_column:
-            shapes.append(_Shape("text", {"text": (folded(self.text_column),)}))
-        if len(shapes) > 1:
+            formats.append([_Format("text", {"text": (normalised(self.text_column),)})])
+        if len(formats) > 1:
             names = ("messages_column", "prompt_column", "completion_column", "text_column")
             flags = " and ".join(f"--{name}" for name in names if getattr(self, name))
             raise Mistake(f"{flags} describe different kinds of row. Keep the flags of one kind.")
-        return shapes or _SHAPES
+        return formats[0] if formats else _FORMATS
+
+    def _prompt_formats(self) -> list[_Format]:
+        prompt = (normalised(self.prompt_column or "prompt"),)
+        answer = (normalised(self.completion_column or "completion"),)
+        if prompt == ("instruction",):  # Alpaca, whose `input` belongs to the prompt
+            question_part = "instruction"
+            named = _Format("instruction", {"instruction": prompt, "output": answer})
+        else:
+            question_part = "prompt"
+            named = _Format("completion", {"prompt": prompt, "completion": answer})
+        if self.completion_column:
+            return [named]
+        return [named, _Format("preference", {question_part: prompt, "chosen": _CHOSEN})]
 
 
 @functools.lru_cache(maxsize=1024)
-def folded(name: str) -> str:
+def normalised(name: str) -> str:
+    """Names match in any letter case, however their accents are stored."""
     return unicodedata.normalize("NFC", name).strip().casefold()

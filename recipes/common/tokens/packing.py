@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from recipes.common.rows.shapes import IGNORED
-from recipes.common.tokens import Sequence
+from recipes.common.rows.formats import IGNORED
+from recipes.common.tokens import TokenSequence
 
 # Model types that are tested to build that mask. Others may ignore positions, or carry state past them.
 PACKABLE_MODEL_TYPES = (
@@ -34,13 +34,13 @@ PACKABLE_MODEL_TYPES = (
 _NUM_OPEN_PACKS = 16
 
 
-def packed(sequences: Iterable[Sequence], max_length: int) -> Iterator[Sequence]:
+def packed(sequences: Iterable[TokenSequence], max_length: int) -> Iterator[TokenSequence]:
     """Best fit among a few open packs: nearly as tight as sorting, and it works on a stream."""
 
-    def size(pack: Sequence) -> int:
+    def size(pack: TokenSequence) -> int:
         return len(pack["input_ids"])
 
-    packs: list[Sequence] = []
+    packs: list[TokenSequence] = []
     for sequence in sequences:
         packs.sort(key=size, reverse=True)
         pack = next((pack for pack in packs if size(pack) + size(sequence) <= max_length), None)
@@ -55,7 +55,7 @@ def packed(sequences: Iterable[Sequence], max_length: int) -> Iterator[Sequence]
     yield from packs
 
 
-def collate(sequences: list[Sequence]) -> dict[str, torch.Tensor]:
+def collate(sequences: list[TokenSequence]) -> dict[str, torch.Tensor]:
     """Pads on the right, where no real token looks, so any token id will do."""
     length = max(len(sequence["input_ids"]) for sequence in sequences)
     rows = []

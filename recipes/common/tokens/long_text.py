@@ -1,4 +1,4 @@
-"""The tokens of a long text, a piece at a time. One call of a tokenizer takes some 200 bytes for each character."""
+"""The tokens of a long text, one chunk at a time. One call of a tokenizer takes some 200 bytes for each character."""
 
 import bisect
 import itertools
@@ -8,25 +8,25 @@ from transformers import PreTrainedTokenizerBase
 
 Token = tuple[int, int, int]  # its id, and where it starts and ends in the text
 
-PIECE_CHARACTERS = 100_000
+CHUNK_CHARACTERS = 100_000
 
 
-def tokens_in_pieces(text: str, tokenizer: PreTrainedTokenizerBase, add_special_tokens: bool) -> Iterator[Token]:
+def tokens_in_chunks(text: str, tokenizer: PreTrainedTokenizerBase, add_special_tokens: bool) -> Iterator[Token]:
     """The tokens of one call on the whole text.
 
-    Near its edges a piece is tokenised as the whole is not: a word is cut, or a space is put in front. So
+    Near its edges a chunk is tokenised as the whole is not: a word is cut, or a space is put in front. So
     neighbours overlap, and are joined at a token that lies well inside both.
     """
     probe = tokenizer(
-        text[:PIECE_CHARACTERS], add_special_tokens=add_special_tokens, return_special_tokens_mask=True, verbose=False
+        text[:CHUNK_CHARACTERS], add_special_tokens=add_special_tokens, return_special_tokens_mask=True, verbose=False
     )
     specials = [(token, 0, 0) for token in itertools.compress(probe["input_ids"], probe["special_tokens_mask"])]
     num_leading = [*probe["special_tokens_mask"], 0].index(0)
-    margin = PIECE_CHARACTERS // 20
+    margin = CHUNK_CHARACTERS // 20
 
     def encode(start: int) -> list[Token]:
-        piece = text[start : start + PIECE_CHARACTERS]
-        encoded = tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        chunk = text[start : start + CHUNK_CHARACTERS]
+        encoded = tokenizer(chunk, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         spans = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
         return [(token, start + first, start + last) for token, (first, last) in spans]
 
@@ -36,7 +36,7 @@ def tokens_in_pieces(text: str, tokenizer: PreTrainedTokenizerBase, add_special_
     yield from specials[:num_leading]
     start = 0
     tokens = encode(0)
-    while (end := start + PIECE_CHARACTERS) < len(text):
+    while (end := start + CHUNK_CHARACTERS) < len(text):
         seam = index_at(tokens, end - margin)
         yield from tokens[:seam]
         start = end - 2 * margin
