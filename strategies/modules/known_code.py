@@ -1,0 +1,213 @@
+"""Says whether a module's code is known: whether all of it comes from the libraries that we test.
+
+Every fast path and every split assumes something about a model's code, and a trial on a small copy checks that once.
+That is sound for a library's code, which stays as it is during a run. A user's code may act only in evaluation, or
+from some step on, so it must get what one process would give it.
+"""
+
+import enum
+import functools
+import operator
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from strategies.modules.outline import all_modules
+
+_LIBRARIES = {
+    *("strategies", "trainer_ext", "torch", "transformers", "accelerate", "peft", "trl", "liger_kernel", "bitsandbytes"),
+    # What transformers' models call, where it is installed.
+    *("kernels", "einops", "fla", "flash_attn", "mamba_ssm", "causal_conv1d", "timm", "torchvision", "numpy", "scipy"),
+}
+# Users patch the functions that these files call by name, such as `rotate_half` or `F.linear`, so we look at those too.
+_FILES_TO_FOLLOW = (
+    *("transformers.models.", "transformers.loss.", "transformers.activations", "transformers.pytorch_utils"),
+    *("transformers.integrations.sdpa_attention", "transformers.masking_utils", "torch.nn.modules."),
+)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_GLOBAL_HOOKS = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
+# peft's variants of LoRA may pick tokens by their place in the row, as activated LoRA does. DoRA's don't.
+_KNOWN_LORA_VARIANT = "Dora"
+
+
+class Kind(enum.Enum):
+    CLASS = enum.auto()  # a method, or a function that one calls. A copy of the module runs the same code
+    ATTRIBUTE = enum.auto()  # a function on the instance, such as a patched `forward`
+    HOOK = enum.auto()
+
+
+@dataclass(frozen=True)
+class UnknownCode:
+    kind: Kind
+    name: str  # for a message
+
+    @property
+    def is_hook(self) -> bool:
+        return self.kind is Kind.HOOK
+
+
+def unknown_code(module: nn.Module) -> UnknownCode | None:
+    """Of the module itself, without its children. A hook is named only if all else is known."""
+    return _Judge().of_module(module)
+
+
+def has_known_forward(module: nn.Module) -> bool:
+    """Whether the module computes what its library wrote. Hooks may run around that."""
+    unknown = unknown_code(module)
+    return unknown is None or unknown.is_hook
+
+
+def unknown_modules(model: nn.Module) -> dict[nn.Module, UnknownCode]:
+    return _Judge().of_model(model)
+
+
+def is_known_function(function: Any) -> bool:
+    return _Judge().of_function(function) is None
+
+
+class CodeWatch:
+    """Keeps the verdicts on a model and on some functions current. Asking again costs no Python call for each module."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.modules: dict[nn.Module, UnknownCode] = {}
+        self.functions: dict[str, bool] = {}  # whether each is known
+        self._judge = _Judge()
+        self._judged: list[Any] = []
+
+    def refresh(self, functions: Mapping[str, Any]) -> bool:
+        """Whether anything had to be judged again."""
+        present = self._all_code(functions)
+        if len(present) == len(self._judged) and all(map(operator.is_, present, self._judged)):
+            return False
+        self._judge = _Judge()
+        self.modules = self._judge.of_model(self.model)
+        self.functions = {name: self._judge.of_function(function) is None for name, function in functions.items()}
+        self._judged = self._all_code(functions)
+        return True
+
+    def _all_code(self, functions: Mapping[str, Any]) -> list[Any]:
+        """Every object that the verdicts rest on."""
+        found = list(functions.values())
+        for hooks in _GLOBAL_HOOKS:
+            found += hooks.values()
+        for cls in self._judge.classes:
+            found += vars(cls).values()
+        for namespace, name in self._judge.globals_read:
+            found.append(namespace.get(name))
+        for module in all_modules(self.model):
+            attributes = vars(module)
+            found += module, type(module)
+            found += filter(callable, attributes.values())
+            for name in _HOOKS:
+                found += attributes[name].values()
+            found += attributes.get("lora_variant", ())
+        return found
+
+
+class _Judge:
+    """Each method returns the name of some unknown code, or None. It notes where it looked."""
+
+    def __init__(self) -> None:
+        self.classes: dict[type, str | None] = {}
+        self.globals_read: list[tuple[dict[str, Any], str]] = []
+        self._functions: dict[int, tuple[Any, str | None]] = {}  # by id, beside the object that has it
+
+    def of_model(self, model: nn.Module) -> dict[nn.Module, UnknownCode]:
+        return {module: unknown for module in all_modules(model) if (unknown := self.of_module(module))}
+
+    def of_module(self, module: nn.Module) -> UnknownCode | None:
+        attributes = vars(module)
+        for cls in type(module).__mro__:
+            if name := self._of_class(cls):
+                return UnknownCode(Kind.CLASS, name)
+        for variant in attributes.get("lora_variant", {}).values():
+            if not type(variant).__name__.startswith(_KNOWN_LORA_VARIANT):
+                return UnknownCode(Kind.CLASS, type(variant).__name__)
+        if name := self._of_any(filter(callable, attributes.values())):
+            return UnknownCode(Kind.ATTRIBUTE, name)
+        tables = [*(attributes[name] for name in _HOOKS), *_GLOBAL_HOOKS]
+        if name := self._of_any(hook for table in tables for hook in table.values()):
+            return UnknownCode(Kind.HOOK, name)
+        return None
+
+    def of_function(self, function: Any) -> str | None:
+        if id(function) not in self._functions:
+            self._functions[id(function)] = function, None  # for a function that calls itself
+            verdict = self._of_any(self._inner_code(function)) if _is_from_library(function) else _name_of(function)
+            self._functions[id(function)] = function, verdict
+        return self._functions[id(function)][1]
+
+    def _of_any(self, functions: Iterable[Any]) -> str | None:
+        return next(filter(None, map(self.of_function, functions)), None)
+
+    def _of_class(self, cls: type) -> str | None:
+        if cls not in self.classes:
+            # A constructor has run already, so a subclass with nothing else computes as its base does.
+            methods = [each for name, each in vars(cls).items() if name != "__init__"]
+            methods = [each.fget if isinstance(each, property) else getattr(each, "__func__", each) for each in methods]
+            self.classes[cls] = self._of_any(each for each in methods if callable(each) and not isinstance(each, type))
+        return self.classes[cls]
+
+    def _inner_code(self, function: Any) -> Iterator[Any]:
+        """What a library's wrapper, such as `torch.no_grad()`, was given to call, and what a function calls by name."""
+        if isinstance(function, MethodType):
+            yield function.__func__
+        elif isinstance(function, functools.partial):
+            yield function.func
+            yield from filter(_is_function, (*function.args, *function.keywords.values()))
+        elif isinstance(function, FunctionType):
+            yield from filter(_is_function, _closure_of(function))
+            if function.__globals__.get("__name__", "").startswith(_FILES_TO_FOLLOW):
+                yield from self._named_in(function.__globals__, _names_in(function.__code__), depth=2)
+        elif (wrapped := getattr(function, "__dict__", {}).get("__wrapped__")) is not None:
+            yield wrapped
+
+    def _named_in(self, namespace: dict[str, Any], names: set[str], depth: int) -> Iterator[Any]:
+        """`depth` dots are followed, which reaches `torch.nn.functional.linear`."""
+        for name in names & namespace.keys():
+            value = namespace[name]
+            if isinstance(value, ModuleType) and depth and value.__name__.partition(".")[0] in ("torch", "transformers"):
+                yield from self._named_in(vars(value), names, depth - 1)
+            elif callable(value) and not isinstance(value, type) and type(value).__module__ != "typing":
+                self.globals_read.append((namespace, name))
+                yield value
+
+
+def _is_from_library(function: Any) -> bool:
+    """By the file that holds its code, since `functools.wraps` lends a user's function another's `__module__`."""
+    if isinstance(function, MethodType | functools.partial | BuiltinFunctionType):
+        return True
+    if isinstance(function, FunctionType):
+        file = function.__globals__.get("__name__", "")
+    else:
+        file = (function if isinstance(function, type) else type(function)).__module__
+    package = str(file).partition(".")[0]
+    return package in _LIBRARIES or (package in sys.stdlib_module_names and package not in ("__main__", "unittest"))
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type | nn.Module)
+
+
+def _closure_of(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # a variable that was never set
+            continue
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _name_of(function: Any) -> str:
+    name = function.__code__.co_qualname if isinstance(function, FunctionType) else type(function).__qualname__
+    return name.replace(".<locals>", "")
