@@ -79,7 +79,9 @@ def _attend_to_texts(
 
 
 def _fits_flash(query: Tensor, value: Tensor) -> bool:
-    return query.dtype.itemsize == 2 and max(query.shape[-1], value.shape[-1]) <= _MAX_FLASH_WIDTH
+    """A user may rule it out with `sdpa_kernel`, as for second derivatives, which it doesn't have."""
+    is_allowed = torch.compiler.is_compiling() or torch.backends.cuda.flash_sdp_enabled()
+    return is_allowed and query.dtype.itemsize == 2 and max(query.shape[-1], value.shape[-1]) <= _MAX_FLASH_WIDTH
 
 
 def _flash(

@@ -31,8 +31,8 @@ class Casts:
         self._last_input = None
 
     def weight(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        """Outside autograd."""
-        if weight.dtype == dtype or not self.keeps_weights:
+        """The kept copy is outside autograd's graph, so a backward for second derivatives gets a new one."""
+        if weight.dtype == dtype or not self.keeps_weights or (torch.is_grad_enabled() and weight.requires_grad):
             return weight.to(dtype)
         key = (weight.data_ptr(), dtype)
         version = compat.version_of(weight)

@@ -5,12 +5,14 @@ own columns, and the group exchanges two numbers a token. A single chunk is kept
 multiplied on into dX and dW at once, and backward only scales those.
 """
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from strategies.ops.logits import Transform
@@ -18,6 +20,7 @@ from strategies.ops.matmul import add_matmul, has_wide_products, matmul, wide_ma
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
 from strategies.refusal import Refusal
+from strategies.tensors.recomputed import gradients_through
 from strategies.trials.kernels import kernel_trial
 
 CHUNK_ELEMENTS = 2**26  # of fp32 logits
@@ -61,6 +64,15 @@ class VocabularyShard:
         values.mul_((peaks - normalizers).exp() * factor).scatter_add_(1, index, is_here * -float(factor))
         return loss, (values if slopes is None else values.mul_(slopes)).to(logits.dtype)
 
+    def plain_loss(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+        """As the model would compute it, from full logits."""
+        if self.state.group.size > 1:
+            raise Refusal("A head that is split by vocabulary has no second derivatives. Use plain data parallelism.")
+        logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)).float()
+        inner, outer = self.transform
+        logits = logits * inner if outer is None else (logits * inner).tanh() * outer
+        return F.cross_entropy(logits, targets, reduction="sum")
+
     def _transformed(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """In fp32, and in place if they are. Also the slopes of a cap."""
         inner, outer = self.transform
@@ -95,7 +107,7 @@ class SummedCrossEntropy(torch.autograd.Function):
         # Alike on all ranks, whatever their columns and kernels.
         factor = GPU_CHUNK_FACTOR if hidden.is_cuda and hidden.dtype.itemsize == 2 else 1
         num_chunks = -(-len(hidden) // max(1, factor * CHUNK_ELEMENTS // len(shard.ranges[0])))
-        ctx.state = shard.state
+        ctx.shard = shard
         ctx.weight = weight
         ctx.is_one_chunk = num_chunks <= 1
         ctx.scale = _FP16_SCALE if hidden.dtype == torch.float16 else 1.0
@@ -103,7 +115,7 @@ class SummedCrossEntropy(torch.autograd.Function):
         if ctx.is_one_chunk:
             logits = _logits(hidden, matrix, bias, is_fused)
             loss, grad_logits = shard.loss_and_gradient(logits, targets, ctx.scale, is_fused)
-            ctx.save_for_backward(hidden, weight, grad_logits)
+            ctx.save_for_backward(hidden, weight, bias, targets, grad_logits)
             return loss
 
         _, needs_hidden, needs_weight, needs_bias, _ = ctx.needs_input_grad
@@ -123,21 +135,24 @@ class SummedCrossEntropy(torch.autograd.Function):
             if needs_bias:
                 grad_bias = logits.sum(0, dtype=torch.float32).add_(0 if grad_bias is None else grad_bias)
             del logits  # before the next chunk is made
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        ctx.save_for_backward(hidden, weight, bias, targets, grad_hidden, grad_weight, grad_bias)
         return torch.stack(losses).sum()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        state = ctx.state
+        hidden, weight, bias, targets, *computed = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for second derivatives, which the gradients from forward cannot give
+            plain = functools.partial(ctx.shard.plain_loss, targets=targets)
+            return None, *gradients_through(plain, (hidden, weight, bias), ctx.needs_input_grad[1:4], grad), None
+        state = ctx.shard.state
         scale = grad / ctx.scale
         _, needs_hidden, needs_weight, needs_bias, _ = ctx.needs_input_grad
         if ctx.is_one_chunk:
-            hidden, weight, grad_logits = ctx.saved_tensors
+            (grad_logits,) = computed
             grad_hidden = matmul(grad_logits, state.casts.weight(weight, hidden.dtype)) if needs_hidden else None
             grad_bias = grad_logits.sum(0, dtype=torch.float32) if needs_bias else None
         else:
-            grad_hidden, summed, grad_bias = ctx.saved_tensors
+            grad_hidden, summed, grad_bias = computed
         reducing = None if grad_hidden is None else state.start(state.group.all_reduce(_scaled(grad_hidden, scale)))
         grad_weight = None
         if needs_weight and ctx.is_one_chunk:  # scaling the small factor saves a pass over the large one

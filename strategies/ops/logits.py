@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from strategies.compat import tree_map_only
 from strategies.parameters.placements import placeholder
+from strategies.tensors.recomputed import gradients_through
 from strategies.tensors.stand_in import StandIn
 
 
@@ -68,15 +68,12 @@ class _Shell(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         spec = ctx.spec
-        needs = ctx.needs_input_grad[3:]
-        # From fresh leaves: through a tied weight, the graph behind the real ones leads to it again.
-        leaves = [
-            tensor.detach().requires_grad_() if is_needed else tensor
-            for tensor, is_needed in zip((spec.hidden, spec.weight, spec.bias), needs, strict=True)
-        ]
-        logits = LogitsSpec(leaves[0], leaves[1], leaves[2], spec.multiply, spec.transforms).compute()
-        grads = iter(torch.autograd.grad(logits, list(itertools.compress(leaves, needs)), grad))
-        return None, None, None, *(next(grads) if is_needed else None for is_needed in needs)
+
+        def logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            return LogitsSpec(hidden, weight, bias, spec.multiply, spec.transforms).compute()
+
+        inputs = spec.hidden, spec.weight, spec.bias
+        return None, None, None, *gradients_through(logits, inputs, ctx.needs_input_grad[3:], grad)
 
 
 class LazyLogits(StandIn):

@@ -45,18 +45,19 @@ class _Multiply(torch.autograd.Function):
         count = len(products.modules)
         weights = parameters[:count]
         biases = parameters[count:]
-        inputs = inputs.contiguous()  # or a product may run for each row of the batch apart
         ctx.products = products
         ctx.num_tokens = num_tokens
         ctx.weights = weights
         ctx.shape = inputs.shape
         ctx.opened = ctx.column = None
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(as_rows(inputs) if any(ctx.needs_input_grad[3 : 3 + count]) else None, *weights)
+        # The input itself, since a view or a copy that is made here has no graph for second derivatives.
+        ctx.save_for_backward(inputs if any(ctx.needs_input_grad[3 : 3 + count]) else None, *weights)
         if num_tokens is not None:
             state = products.state
             ctx.column, state.last_column = (state.last_column, None) if products.is_row else (None, ctx)
-        return tuple(products.forward(inputs, weights, biases, num_tokens))
+        # Contiguous, or a product may run for each row of the batch apart.
+        return tuple(products.forward(inputs.contiguous(), weights, biases, num_tokens))
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -91,7 +92,8 @@ _apply_multiply = compat.eager_apply(_Multiply)
 
 def _open(node: Any) -> tuple[Any, Pending | None, list[Tensor]]:
     """A node's input, the gather of the other ranks', and its weights. Checkpointing lets them be read only once."""
-    rows, *weights = node.saved_tensors
+    inputs, *weights = node.saved_tensors
+    rows = None if inputs is None else as_rows(inputs)
     return rows, node.products.gather(rows, node.num_tokens), weights
 
 

@@ -19,8 +19,6 @@ from strategies.tensors.host_copy import to_device
 
 _MIN_BLOCK = 256  # queries that share a band of keys, within a window
 _MIN_BATCHED_LENGTH = 512  # shorter tiles all share a batch, since their padding costs less than another call
-# Not cuDNN, which builds a plan for each new shape.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Tile(NamedTuple):
@@ -147,7 +145,7 @@ def _in_batches(query: Tensor, key: Tensor, value: Tensor, *runs: Any, **setting
         key, value = key.repeat_interleave(num_groups, 1), value.repeat_interleave(num_groups, 1)
     batches, slots = _batches(*runs, query.device)
     outputs = []
-    with sdpa_kernel(_BACKENDS):
+    with sdpa_kernel(_backends()):
         for batch in batches:
             inputs = gather(query, batch.queries), gather(key, batch.keys), gather(value, batch.keys)
             output = F.scaled_dot_product_attention(*inputs, batch.is_seen, is_causal=batch.is_seen is None, **settings)
@@ -155,6 +153,16 @@ def _in_batches(query: Tensor, key: Tensor, value: Tensor, *runs: Any, **setting
                 output = output.masked_fill(batch.sees_nothing, 0)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, slots)
+
+
+def _backends() -> list[SDPBackend]:
+    """Those that the user allows, but not cuDNN, which builds a plan for each new shape."""
+    is_allowed = {
+        SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.MATH: True,
+    }
+    return list(itertools.compress(is_allowed, is_allowed.values()))
 
 
 @functools.lru_cache(maxsize=4)

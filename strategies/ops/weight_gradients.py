@@ -86,10 +86,9 @@ class WeightGradients:
         return None if is_in_place else total
 
     def _may_write(self, weight: Tensor) -> bool:
-        """A hook on the weight expects to see, and perhaps change, each gradient."""
-        return (
-            self._is_accumulating and isinstance(weight, torch.nn.Parameter) and not compat.has_gradient_hooks(weight)
-        )
+        """A hook on the weight expects to see each gradient, and with `create_graph` autograd must record the sum."""
+        is_plain_backward = self._is_accumulating and not torch.is_grad_enabled()
+        return is_plain_backward and isinstance(weight, torch.nn.Parameter) and not compat.has_gradient_hooks(weight)
 
     def _accumulate(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
         if torch.is_grad_enabled():  # a deferred call runs outside backward
