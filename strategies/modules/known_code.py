@@ -20,7 +20,8 @@ from torch.nn.modules import module as torch_module
 from strategies.modules.outline import all_modules
 
 _LIBRARIES = {
-    *("strategies", "trainer_ext", "torch", "transformers", "accelerate", "peft", "trl", "liger_kernel", "bitsandbytes"),
+    *("strategies", "trainer_ext", "torch", "transformers", "accelerate"),
+    *("peft", "trl", "liger_kernel", "bitsandbytes"),
     # What transformers' models call, where it is installed.
     *("kernels", "einops", "fla", "flash_attn", "mamba_ssm", "causal_conv1d", "timm", "torchvision", "numpy", "scipy"),
 }
@@ -71,7 +72,7 @@ def is_known_function(function: Any) -> bool:
 
 
 class CodeWatch:
-    """Keeps the verdicts on a model and on some functions current. Asking again costs no Python call for each module."""
+    """Keeps the verdicts on a model and some functions current, without a Python call for each module."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -172,7 +173,7 @@ class _Judge:
         """`depth` dots are followed, which reaches `torch.nn.functional.linear`."""
         for name in names & namespace.keys():
             value = namespace[name]
-            if isinstance(value, ModuleType) and depth and value.__name__.partition(".")[0] in ("torch", "transformers"):
+            if isinstance(value, ModuleType) and depth and value.__name__.startswith(("torch", "transformers")):
                 yield from self._named_in(vars(value), names, depth - 1)
             elif callable(value) and not isinstance(value, type) and type(value).__module__ != "typing":
                 self.globals_read.append((namespace, name))

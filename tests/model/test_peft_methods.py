@@ -11,7 +11,7 @@ from ranks import run_ranks
 
 from trainer_ext import Refusal
 
-IN_CI = ["activated LoRA", "SHADOW", "XLORA", "PREFIX_TUNING"]
+IN_CI = ["activated LoRA-one process", "SHADOW-one process", "PREFIX_TUNING-data"]
 UNSPLIT = {"one process": (1, [{}]), "data": (2, [{}])}
 SPLIT = {"split": (2, [STAGE3, SP2, CP2, PP2])}
 
@@ -42,7 +42,7 @@ def train(method, layout):
     return {"logs": logs, "weights": weights if trained <= weights.keys() else None}
 
 
-@pytest.mark.peft_matrix(but=IN_CI)
+@pytest.mark.wide(but=IN_CI)
 @pytest.mark.parametrize("layouts", [*UNSPLIT, *SPLIT])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_peft_method(method, layouts):

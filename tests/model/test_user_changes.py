@@ -12,6 +12,7 @@ from ranks import run_ranks
 from user_changes import outcome
 
 FIRST_SEED = int(os.environ.get("CHANGES_SEED", 0))
+NUM_BLOCKS = int(os.environ.get("CHANGES_BLOCKS", 1))  # of each layout
 CASES_AT_ONCE = 10  # in one set of processes
 LAYOUTS = {"one process": (1, {}), "data": (2, {})}
 
@@ -40,7 +41,7 @@ def verdicts(seeds, num_ranks, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("block", [0, *(pytest.param(each, marks=pytest.mark.changes_matrix) for each in range(1, 28))])
+@pytest.mark.parametrize("block", range(NUM_BLOCKS))
 def test_generated_changes(block, layout):
     first = FIRST_SEED + CASES_AT_ONCE * (block * len(LAYOUTS) + list(LAYOUTS).index(layout))
     counts = Counter(verdicts(range(first, first + CASES_AT_ONCE), *LAYOUTS[layout]))
