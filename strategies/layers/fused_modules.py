@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from strategies import compat
 from strategies.layers.linear import SplitLayer
+from strategies.modules.known_code import has_known_forward
 from strategies.modules.patches import Patches
 from strategies.ops.products import LayerState
 from strategies.trials.harness import is_close, run_trial
@@ -84,8 +85,9 @@ def use_fused_modules(model: nn.Module, state: LayerState, patches: Patches) -> 
     chosen: dict[Any, type[SplitLayer] | None] = {}
     for module in model.modules():
         candidates = [each for word, some in _CANDIDATES.items() if word in type(module).__name__ for each in some]
-        # A class of the user's may do more than any trial shows.
         if not candidates or "forward" in vars(module) or not type(module).__module__.startswith("transformers."):
+            continue
+        if not has_known_forward(module):  # a user's code may do more than any trial shows
             continue
         if (kind := kind_of(module)) not in chosen:
             chosen[kind] = next((each for each in candidates if _computes_alike(module, each, state)), None)
@@ -95,7 +97,7 @@ def use_fused_modules(model: nn.Module, state: LayerState, patches: Patches) -> 
 
 def is_plain_rms_norm(module: nn.Module) -> bool:
     is_named = "RMSNorm" in type(module).__name__ and type(module).__module__.startswith(("transformers.", "torch."))
-    return is_named and _computes_alike(module, FusedRMSNorm, None)
+    return is_named and has_known_forward(module) and _computes_alike(module, FusedRMSNorm, None)
 
 
 def kind_of(module: nn.Module) -> tuple[Any, ...]:

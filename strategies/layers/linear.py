@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from strategies import compat, registry
 from strategies.mesh.collectives import Group
+from strategies.modules.known_code import has_known_forward
 from strategies.modules.patches import Patches
 from strategies.modules.stack import has_users_hooks
 from strategies.ops.casts import compute_dtype
@@ -22,9 +23,13 @@ from strategies.registry import register
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether `forward` is a matrix product and nothing else."""
-    is_known = type(module).forward is nn.Linear.forward or is_transposed(module)
-    is_known = is_known and "forward" not in vars(module) and not planned_packing(module)
-    return is_known and is_plain_parameter(module._parameters.get("weight"))
+    return (
+        (type(module).forward is nn.Linear.forward or is_transposed(module))
+        and "forward" not in vars(module)
+        and not planned_packing(module)
+        and is_plain_parameter(module._parameters.get("weight"))
+        and has_known_forward(module)
+    )
 
 
 def is_plain_embedding(module: nn.Module) -> bool:
@@ -33,6 +38,7 @@ def is_plain_embedding(module: nn.Module) -> bool:
         and "forward" not in vars(module)
         and is_plain_parameter(module._parameters.get("weight"))
         and not (module.max_norm or module.scale_grad_by_freq or module.sparse)
+        and has_known_forward(module)
     )
 
 
@@ -122,7 +128,8 @@ def _may_multiply_ahead(siblings: Siblings) -> bool:
     for module in modules:
         if not module._parameters["weight"].requires_grad:
             return False
-    return not torch.compiler.is_compiling() and not has_users_hooks(modules)
+    is_watched = siblings.products.state.has_user_code or has_users_hooks(modules)
+    return not is_watched and not torch.compiler.is_compiling()
 
 
 class PackedLinear(LocalLinear):

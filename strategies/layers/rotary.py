@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from strategies import compat
+from strategies.modules.known_code import is_known_function
 from strategies.modules.patches import Patches
 from strategies.trials.harness import calls_foreign_code, is_close, run_trial
 
@@ -97,7 +98,7 @@ class FusedRotary:
         self._fused: dict[ModuleType, _Rotary] = {}
         for file in (sys.modules[name] for name in names if name.startswith("transformers.models.")):
             own: Any = getattr(file, _NAME, None)
-            if getattr(own, "__module__", None) == file.__name__:  # a user's may do more than any trial shows
+            if getattr(own, "__module__", None) == file.__name__ and is_known_function(own):
                 self._fused[file] = _Rotary(own)
 
     @contextlib.contextmanager

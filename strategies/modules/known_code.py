@@ -32,7 +32,15 @@ _FILES_TO_FOLLOW = (
 )
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _GLOBAL_HOOKS = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
-# peft's variants of LoRA may pick tokens by their place in the row, as activated LoRA does. DoRA's don't.
+# These run before training, or only describe a module, so a subclass with no others computes as its base does.
+_IDLE_METHODS = {"__init__", "reset_parameters", "init_weights", "_init_weights", "extra_repr", "__repr__"}
+# The peft methods that treat each token by itself. Others pick tokens or rows by their place, with hooks that exist
+# only during a forward. So do LoRA's variants, but for DoRA.
+KNOWN_PEFT_METHODS = {
+    *("lora", "adalora", "beft", "boft", "c3a", "deft", "delora", "fourierft", "frod", "glora", "gralora", "hira"),
+    *("hra", "ia3", "ln_tuning", "loha", "lokr", "miss", "oft", "osf", "paca", "peanut", "psoft", "randlora", "road"),
+    *("shira", "supertuning", "tinylora", "trainable_tokens", "unilora", "vblora", "vera", "waveft"),
+}
 _KNOWN_LORA_VARIANT = "Dora"
 
 
@@ -127,6 +135,9 @@ class _Judge:
         for cls in type(module).__mro__:
             if name := self._of_class(cls):
                 return UnknownCode(Kind.CLASS, name)
+        match type(module).__module__.split("."):
+            case ["peft", "tuners", method, _, *_] if method not in KNOWN_PEFT_METHODS:
+                return UnknownCode(Kind.CLASS, f"peft's {method}")
         for variant in attributes.get("lora_variant", {}).values():
             if not type(variant).__name__.startswith(_KNOWN_LORA_VARIANT):
                 return UnknownCode(Kind.CLASS, type(variant).__name__)
@@ -149,8 +160,7 @@ class _Judge:
 
     def _of_class(self, cls: type) -> str | None:
         if cls not in self.classes:
-            # A constructor has run already, so a subclass with nothing else computes as its base does.
-            methods = [each for name, each in vars(cls).items() if name != "__init__"]
+            methods = [each for name, each in vars(cls).items() if name not in _IDLE_METHODS]
             methods = [each.fget if isinstance(each, property) else getattr(each, "__func__", each) for each in methods]
             self.classes[cls] = self._of_any(each for each in methods if callable(each) and not isinstance(each, type))
         return self.classes[cls]
@@ -158,7 +168,7 @@ class _Judge:
     def _inner_code(self, function: Any) -> Iterator[Any]:
         """What a library's wrapper, such as `torch.no_grad()`, was given to call, and what a function calls by name."""
         if isinstance(function, MethodType):
-            yield function.__func__
+            yield function.__self__ if _is_plug_in(function.__self__) else function.__func__
         elif isinstance(function, functools.partial):
             yield function.func
             yield from filter(_is_function, (*function.args, *function.keywords.values()))
@@ -182,7 +192,7 @@ class _Judge:
 
 def _is_from_library(function: Any) -> bool:
     """By the file that holds its code, since `functools.wraps` lends a user's function another's `__module__`."""
-    if isinstance(function, MethodType | functools.partial | BuiltinFunctionType):
+    if isinstance(function, MethodType | functools.partial | BuiltinFunctionType) or _is_plug_in(function):
         return True
     if isinstance(function, FunctionType):
         file = function.__globals__.get("__name__", "")
@@ -190,6 +200,11 @@ def _is_from_library(function: Any) -> bool:
         file = (function if isinstance(function, type) else type(function)).__module__
     package = str(file).partition(".")[0]
     return package in _LIBRARIES or (package in sys.stdlib_module_names and package not in ("__main__", "unittest"))
+
+
+def _is_plug_in(value: Any) -> bool:
+    """A user's subclass of one of our layers is written for a split."""
+    return any(cls.__module__.startswith("strategies.layers.") for cls in type(value).__mro__)
 
 
 def _is_function(value: Any) -> bool:

@@ -1,15 +1,14 @@
 """Finds the stack of repeated layers that pipelines cut, sequence parallelism enters and sharding gathers."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor, nn
 
+from strategies.modules.known_code import is_known_function
 from strategies.refusal import Refusal
 
-_LIBRARIES = {"strategies", "trainer_ext", "torch", "transformers", "peft", "accelerate"}
 _TOWERS = ("image", "audio")
 
 
@@ -94,14 +93,9 @@ def _find_tower(model: Any, modality: str) -> nn.Module | None:
 def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
     for module in modules:
         tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-        if any(tables) and any(_is_users(hook) for table in tables for hook in table.values()):
+        if any(tables) and not all(is_known_function(hook) for table in tables for hook in table.values()):
             return True
     return False
-
-
-def _is_users(hook: Any) -> bool:
-    function = hook.func if isinstance(hook, functools.partial) else hook
-    return str(getattr(function, "__module__", "")).partition(".")[0] not in _LIBRARIES
 
 
 def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -40,6 +40,7 @@ class LayerState:
     overlaps: bool = True
     splits_tokens: bool = False  # in some layer; for plug-ins to read
     splits_forward: bool = False
+    has_user_code: bool = False  # in the model, where it may change an input or a weight between two layers
     uses_operators: bool = False  # also where nothing is compiled, for selective recomputation to see
     last_column: Any = None  # the autograd node of a column product on split tokens, until its row product runs
 

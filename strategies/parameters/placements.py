@@ -9,7 +9,7 @@ import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -81,7 +81,10 @@ class Placement:
 
     @property
     def tensor(self) -> Tensor:
-        return self.slots[0].get()
+        try:
+            return self.slots[0].get()
+        except KeyError:  # a callback has moved it in the middle of a step, as pruning does
+            return cast(Tensor, self.original())
 
     def replace(self, data: Tensor) -> None:
         """Put `data` under every name, as one tied tensor."""

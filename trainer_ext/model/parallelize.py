@@ -7,6 +7,7 @@ from strategies.layers.head import local_head
 from strategies.layers.linear import split_layer_of, use_local_layers
 from strategies.mesh.topology import Topology
 from strategies.modules.dropouts import Dropouts
+from strategies.modules.known_code import unknown_modules
 from strategies.modules.patches import Patches
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import WeightGradients
@@ -17,6 +18,7 @@ from trainer_ext.model.fast_paths.compiling import compile_layers
 from trainer_ext.model.fast_paths.linear_trial import try_linear_layers
 from trainer_ext.model.fast_paths.recomputation import recompute_selectively
 from trainer_ext.model.fast_paths.selection import FastPaths, autocast_dtype, judge_tokens
+from trainer_ext.model.fast_paths.user_code import UserCode
 from trainer_ext.model.guards import refusals
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.planning.plan import ParallelPlan
@@ -37,6 +39,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     model = plan.structure.model
     options = plan.options
     refusals.drop_hub_kernels(model)  # while no weight is a meta tensor, which transformers would trip over
+    unknown = unknown_modules(model)
     verdict = judge_tokens(structure, options.skip_padding, args)
     dtype = autocast_dtype(args) if plan.data_parallel.is_sharded else None
     linears = try_linear_layers(structure)
@@ -81,7 +84,9 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
         refusals.mark_as_split(model, placements, patches)
     else:  # it is an ordinary model, except during our steps
         patches.lift()
-    return ParallelModel(plan, split, FastPaths(split, verdict, options, plan.data_parallel.is_sharded, args))
+    return ParallelModel(
+        plan, split, FastPaths(split, verdict, UserCode(split, unknown), options, plan.data_parallel.is_sharded, args)
+    )
 
 
 def _move_to_device(split: SplitModel, is_sharded: bool) -> None:

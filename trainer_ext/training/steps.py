@@ -141,7 +141,7 @@ class Steps:
         is_loss_only = self.topology.context.size > 1 and kwargs.get("prediction_loss_only", args and args[0]) is True
         is_lazy = is_loss_only and not (self.overrides.has_own_loss or self._is_open)
         loss = self.parallel.fast_paths.loss.without_logits() if is_lazy else contextlib.nullcontext()
-        with self.state.restored(), self.as_one_process(), self.parallel.fast_paths.in_any_step(), loss:
+        with self.state.restored(), self.as_one_process(), self.parallel.fast_paths.evaluating(), loss:
             self.state.is_collecting = False
             if self.pipeline is None:
                 with self.accelerator.rng_tracker.replica.active():

@@ -11,24 +11,26 @@ from strategies.modules.patches import Patches
 from strategies.ops.logits import LazyLogits
 from strategies.strategy import SplitModel
 from strategies.tensors.host_copy import HostCopy
+from trainer_ext.model.fast_paths.user_code import UserCode
 from trainer_ext.upstream import internals, modeling
 from trainer_ext.upstream.checks import is_available
 from trainer_ext.upstream.parts import Feature
 
 
 class FusedLoss:
-    def __init__(self, split: SplitModel) -> None:
+    def __init__(self, split: SplitModel, code: UserCode) -> None:
         self.head = split.head
         self.model = split.structure.model
         self.core = split.structure.core
         self._can_replace_loss = hasattr(type(self.core), "loss_function") and is_available(Feature.FUSED_LOSS)
         self._labels: HostCopy | None = None
         self._is_shifted = False
+        self.code = code
 
     @property
     def is_upstreams(self) -> bool:
         """Whether the model's loss is transformers' next-token cross-entropy."""
-        if not self._can_replace_loss or modeling.LOSS_FUNCTION in vars(self.core):
+        if not self._can_replace_loss or self.code.changes_loss or modeling.LOSS_FUNCTION in vars(self.core):
             return False
         causal_loss = internals.ForCausalLMLoss
         return internals.LOSS_MAPPING.get(getattr(self.core, "loss_type", ""), causal_loss) is causal_loss
@@ -69,6 +71,12 @@ class FusedLoss:
         labels = self._labels.get()
         return labels if self._is_shifted else F.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
+    def scored_positions(self) -> Tensor | None:
+        """Those with a label, shifted or not, since some decoders take their labels as shifted already."""
+        if self._labels is None or (targets := self.targets()) is None:
+            return None
+        return (targets != -100) | (self._labels.get() != -100)
+
     def _note_labels(self, _: Any, __: Any, kwargs: dict[str, Any]) -> None:
         self._copy_labels(kwargs.get("labels"), kwargs.get("shift_labels"))
         self._set_lazy(self._labels is not None)
@@ -82,7 +90,8 @@ class FusedLoss:
     def _set_lazy(self, is_lazy: bool) -> None:
         """A loss that reads the logits would pay for the head twice, which only a split vocabulary repays."""
         if self.head is not None:
-            self.head.is_lazy = is_lazy and (not self.head.was_read or self.head.state.group.size > 1)
+            may_be_read = self.head.was_read or self.code.sees_logits
+            self.head.is_lazy = is_lazy and (not may_be_read or self.head.state.group.size > 1)
 
     def _loss(
         self,

@@ -35,6 +35,8 @@ def try_linear_layers(structure: ModelStructure) -> LinearVerdict:
     if isinstance(found, Failure):
         return LinearVerdict()
     always_cast, siblings = found
+    if len(siblings) != len(structure.layers):  # an adapter has layers of its own
+        return LinearVerdict()
     verdict = LinearVerdict()
     own_code = holders_of_own_code(structure.model)
     for layer, groups in zip(structure.layers, siblings, strict=True):

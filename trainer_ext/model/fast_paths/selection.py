@@ -12,7 +12,7 @@ from strategies import compat
 from strategies.layers.rotary import FusedRotary
 from strategies.modules.outline import all_modules
 from strategies.modules.patches import Patches
-from strategies.modules.stack import ModelStructure, has_users_hooks
+from strategies.modules.stack import ModelStructure
 from strategies.offload.activations import ActivationOffload
 from strategies.ops.attention import has_varlen_attention
 from strategies.ops.cross_entropy import has_fused_loss
@@ -24,6 +24,7 @@ from trainer_ext.model.fast_paths.fused_loss import FusedLoss
 from trainer_ext.model.fast_paths.liger import make_room_for_liger
 from trainer_ext.model.fast_paths.token_mapper import TokenMapper
 from trainer_ext.model.fast_paths.token_trial import TokenVerdict, try_token_map
+from trainer_ext.model.fast_paths.user_code import UserCode
 from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.upstream import modeling
 from trainer_ext.upstream.processes import forward_below_autocast
@@ -69,21 +70,23 @@ class FastPaths:
         self,
         split: SplitModel,
         verdict: TokenVerdict,
+        code: UserCode,
         options: ParallelOptions,
         is_sharded: bool,
         args: TrainingArguments,
     ) -> None:
         self.split = split
         self.verdict = verdict
+        self.code = code
         self.skip_padding = options.skip_padding
         self.is_sharded = is_sharded
-        self.loss = FusedLoss(split)
+        self.loss = FusedLoss(split, code)
         self.rotary = FusedRotary([] if args.torch_compile or args.use_liger_kernel else split.structure.layers)
         self.mapper = TokenMapper(split.structure, split.state.tokens, insists=bool(self.skip_padding))
         offloads = "activations" in options.offloaded
         self.offload = ActivationOffload(split.structure, split.placements.topology.device) if offloads else None
-        self._in_layers = [module for layer in split.structure.layers for module in layer.modules()]
-        self._maps_tokens = self._skips = self._casts_anew = False
+        self._has_own_loss = self._has_code_within_step = False
+        self._maps_tokens = self._skips = False
         self.begin_training = make_room_for_liger(split, args) if args.use_liger_kernel else lambda: None
         dtype = autocast_dtype(args) or next(split.structure.model.parameters()).dtype
         for passes in (has_wide_products, has_fused_loss, has_varlen_attention):  # not in the middle of a step
@@ -100,31 +103,37 @@ class FastPaths:
             return f"your loss may read padded positions; {_INSIST}"
         if self.split.dropouts.are_on:
             return f"dropout would get other masks; {_INSIST}"
-        if has_users_hooks(self._in_layers):
-            return f"a hook in the layers would see other shapes; {_INSIST}"
+        if self.code.sees_padding:
+            return f"{self.code.sees_padding} may read it; {_INSIST}"
         return None
 
-    def begin_step(self, has_own_loss: bool, may_change_weights: bool) -> None:
-        """`may_change_weights`: the user's code runs in the middle of the step, and could write to `.data`."""
+    def begin_step(self, has_own_loss: bool, has_code_within_step: bool) -> None:
+        """`has_code_within_step`: the user's code runs between micro-batches, and may change the model or a weight."""
+        self._has_own_loss = has_own_loss
+        self._has_code_within_step = has_code_within_step
+        if not has_code_within_step:  # or each micro-batch does it
+            self._choose()
+
+    def _choose(self) -> None:
         split = self.split
-        gradients = self.split.state.gradients
-        casts = self.split.state.casts
+        gradients = split.state.gradients
+        self.code.refresh()
         split.dropouts.refresh()
-        self._skips = self.why_padding_stays(has_own_loss) is None
-        config = split.structure.config
+        self._skips = self.why_padding_stays(self._has_own_loss) is None
         self._maps_tokens = (
             not self.verdict.attention
-            and modeling.attention_of(config) == "sdpa"
+            and modeling.attention_of(split.structure.config) == "sdpa"
+            and (bool(self.skip_padding) or not self.code.sees_masks)
             and (self._skips or not split.dropouts.are_in_attention)
         )
         # A user's loss may ask autograd for a weight's gradient, and a hook expects to see it.
-        may_stay_out = gradients.may_defer or (gradients.is_fused and not has_own_loss)
+        may_stay_out = gradients.may_defer or (gradients.is_fused and not self._has_own_loss)
         weights = [placement.tensor for placement in split.placements.parameters]
         gradients.stays_out_of_graphs = may_stay_out and not compat.any_has_gradient_hooks(weights)
-        # A kept copy would undo sharding's saving.
-        casts.keeps_inputs = True
-        casts.keeps_weights = not self.is_sharded
-        self._casts_anew = may_change_weights
+        # A user's code may write to `.data`, which leaves no trace. And a kept weight would undo sharding's saving.
+        split.state.has_user_code = self.code.is_present
+        split.state.casts.keeps_inputs = not self.code.is_present
+        split.state.casts.keeps_weights = not self.code.is_present and not self.is_sharded
 
     def finish_step(self) -> None:
         state = self.split.state
@@ -132,9 +141,17 @@ class FastPaths:
         state.casts.clear()
 
     @contextlib.contextmanager
-    def in_any_step(self) -> Iterator[None]:
-        """Our layers and fused kernels, which serve evaluation too."""
-        with self.split.patches.applied(), self.rotary.active():
+    def evaluating(self) -> Iterator[None]:
+        """Around a prediction step."""
+        self.code.refresh()
+        with self._our_layers():
+            yield
+
+    @contextlib.contextmanager
+    def _our_layers(self) -> Iterator[None]:
+        # A patched function that the model's rotary embedding calls shows as a change to its attention's class.
+        rotary = contextlib.nullcontext() if self.code.changes_classes else self.rotary.active()
+        with self.split.patches.applied(except_on=self.code.modules), rotary:
             yield
 
     @contextlib.contextmanager
@@ -142,15 +159,17 @@ class FastPaths:
         """Around a training step's forward and backward."""
         structure = self.split.structure
         casts = self.split.state.casts
-        with self.in_any_step(), Patches() as patches, contextlib.ExitStack() as stack:
+        if self._has_code_within_step:
+            self._choose()
+        with self._our_layers(), Patches() as patches, contextlib.ExitStack() as stack:
             if "train" not in vars(structure.model):
                 train = functools.partial(_train_if_need_be, structure.model)
                 patches.set(structure.model, "train", train, "it is in training mode already")
             stack.enter_context(self.loss.active())
             if self._maps_tokens:
-                stack.enter_context(self.mapper.active(self.loss.targets if self._skips else None))
+                stack.enter_context(self.mapper.active(self.loss.scored_positions if self._skips else None))
             if self.offload is not None:
                 stack.enter_context(self.offload.active())
-            for module in {structure.model, structure.base} if self._casts_anew else ():
+            for module in {structure.model, structure.base} if self._has_code_within_step else ():
                 patches.keep(module.register_forward_pre_hook(lambda *_: casts.clear()), "weights are cast anew")
             yield

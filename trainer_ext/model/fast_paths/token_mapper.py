@@ -111,17 +111,17 @@ class TokenMapper:
         self.insists = insists
         self._layers = structure.layers  # now, since a pipeline shows stand-ins while the model runs
         self.num_described = self.num_skipped = 0  # masks, and passes through the last layer
-        self._get_targets: Callable[[], Tensor | None] | None = None
+        self._get_scored: Callable[[], Tensor | None] | None = None
         self._follows_padding = is_available(Feature.HOST_PADDING)
         self._needs_rows = False
         self._picked_by: _Mask | None = None
 
     @contextlib.contextmanager
-    def active(self, get_targets: Callable[[], Tensor | None] | None = None) -> Iterator[None]:
-        """With `get_targets`, padding is skipped. It gives the label of each position, on the CPU, if there are any."""
+    def active(self, get_scored: Callable[[], Tensor | None] | None = None) -> Iterator[None]:
+        """With `get_scored`, padding is skipped. It gives the positions that the loss may read, on the CPU."""
         config = self.structure.config
         layers = self._layers
-        self._get_targets = get_targets
+        self._get_scored = get_scored
         why = "masks are described, and padding is skipped"
         with Patches() as patches:
             if self._follows_padding:
@@ -171,11 +171,11 @@ class TokenMapper:
         return mask
 
     def _kept_tokens(self, is_real: Tensor) -> Tensor | None:
-        if self._get_targets is None:
+        if self._get_scored is None:
             return None
-        targets = self._get_targets()
-        if targets is not None and targets.shape == is_real.shape:
-            return is_real | (targets != -100)
+        is_scored = self._get_scored()
+        if is_scored is not None and is_scored.shape == is_real.shape:
+            return is_real | is_scored
         # Under left padding, the last pad predicts the first real token.
         return is_real | F.pad(is_real[:, 1:], (0, 1)) if self.insists else None
 

@@ -52,14 +52,16 @@ class _Trial:
         if modeling.attention_if_any(config) != "sdpa":
             raise Refusal('its attn_implementation is not "sdpa"')
         self.structure = ModelStructure.of(light_copy(structure.core, device))
+        if len(self.structure.layers) != len(structure.layers):
+            raise Refusal("its adapter has layers of its own")
         self.mapper = TokenMapper(self.structure, TokenMap(), insists=True)
         is_real = torch.tensor(_REAL, device=device)
         ids = 3 + torch.arange(is_real.numel(), device=device).view_as(is_real) * 5 % 7
         self.padded = {"input_ids": ids, "attention_mask": is_real}
         self.packed = {"input_ids": ids, "position_ids": torch.tensor(_PACKED, device=device)}
         self.labels = ids.where(is_real > 0, -100)
-        self.targets = F.pad(self.labels[:, 1:], (0, 1), value=-100).cpu()
-        self.is_kept = is_real.bool() | (self.targets != -100).to(device)
+        self.is_scored = F.pad(self.labels[:, 1:] != -100, (0, 1)).cpu()
+        self.is_kept = is_real.bool() | self.is_scored.to(device)
 
     def check_attention(self) -> None:
         for inputs in (self.padded, self.packed):
@@ -73,7 +75,7 @@ class _Trial:
 
     def check_layers(self) -> None:
         want = self._results(self.padded, self.is_kept)
-        with self.mapper.active(lambda: self.targets), _NoCounting():
+        with self.mapper.active(lambda: self.is_scored), _NoCounting():
             got = self._results(self.padded, self.is_kept)
         if not self.mapper.num_skipped:
             raise Refusal("its outputs or its cache need full rows")
@@ -85,7 +87,7 @@ class _Trial:
             raise Refusal("its loss is not a language model's")
         inputs = self.padded | {"labels": self.labels, "use_cache": False}
         want = core(**inputs).loss
-        with self.mapper.active(lambda: self.targets):
+        with self.mapper.active(lambda: self.is_scored):
             got = core(**inputs).loss
         # Tight, since padding may have a small weight in it.
         if not is_close(got, want, 1e-6 if got.is_cpu else 1e-4):

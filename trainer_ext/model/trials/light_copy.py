@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from strategies.layers.fused_modules import kind_of
 from strategies.modules.dropouts import Dropouts
+from strategies.modules.known_code import is_known_function
 from strategies.modules.stack import ModelStructure, hidden_input
 from strategies.ops.products import is_transposed
 from strategies.trials.harness import calls_foreign_code
@@ -50,6 +51,8 @@ def light_copy(core: nn.Module, device: torch.device) -> nn.Module:
             layer.register_forward_hook(relay.note)
         seen.add(kind)
     for module in light.modules():
+        if "forward" in vars(module) and not is_known_function(module.forward):
+            del module.forward  # it would run the original module, and leave traces there
         vars(module).pop(modeling.HAS_OUTPUT_HOOKS, None)  # transformers' hooks went with the user's
         vars(module).update(
             training=True, **{"gradient_checkpointing": False} if "gradient_checkpointing" in vars(module) else {}
