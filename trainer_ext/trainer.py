@@ -37,6 +37,7 @@ from trainer_ext.training.data.dataloader import ReplicaLoader
 from trainer_ext.training.data.own_batches import alike_on_all_ranks
 from trainer_ext.training.frozen_models import FrozenModels
 from trainer_ext.training.generation import Generation, generate_alike
+from trainer_ext.training.once_per_replica import OncePerReplica
 from trainer_ext.training.optimizers.fitting import fit_optimizer
 from trainer_ext.training.overrides import UserOverrides
 from trainer_ext.training.replica_functions import spanning_replicas
@@ -90,6 +91,7 @@ class AutoParallelTrainer(Resuming):
             prediction_step=lambda *a, **k: self._frozen.run(self.model, self._get_steps().predict, *a, **k),
         )
         topology = self.accelerator.topology
+        self._wrap("TRL logs one process's metrics", **self._trl.outer_wrappers(topology.layout))
         self._watchdog = watchdog = Watchdog(
             topology.cpu_world, self._options.absent_rank_timeout, self.args.ddp_timeout
         )
@@ -128,8 +130,10 @@ class AutoParallelTrainer(Resuming):
             self._trl.follow_planner(layout)
         if is_first:  # TRL's constructors go on to use both
             self._frozen = FrozenModels(topology, args, self._watched)
-            wrappers = self._trl.wrappers(layout, self._run_forward, lambda: self._generation.gathered())
-            self._wrap("it runs the model outside a step, or is written for DDP", **wrappers)
+            collectives = [(self, "generate"), (self.accelerator, "wait_for_everyone")]
+            once = OncePerReplica(topology, lambda: [self.model, *self._frozen.models], collectives)
+            for wrappers in self._trl.wrappers(layout, self._run_forward, lambda: self._generation.gathered(), once):
+                self._wrap("it runs the model outside a step, or is written for DDP", **wrappers)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._notice_changed_model()

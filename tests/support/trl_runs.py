@@ -32,6 +32,7 @@ def save_models(folder):
     for name, settings in {
         "policy": {},
         "mixture": {"family": "mixtral", "num_local_experts": 3, "router_aux_loss_coef": 0.5},
+        "learned_positions": {"family": "gpt2"},
         "teacher": {"seed": 1, "hidden_size": 16},
         "scorer": {"task": "SequenceClassification", "num_labels": 1},
     }.items():
@@ -142,7 +143,7 @@ class Run:
         trainer.save_model(f"{folder}/end")
         timed = ("_runtime", "_per_second", "_time", "flos")
         logs = [{k: v for k, v in log.items() if not k.endswith(timed)} for log in trainer.state.log_history]
-        return {"logs": logs, "after": self.after and self.after(trainer), "replicas": trainer.args.world_size}
+        return {"logs": logs, "after": self.after and self.after(trainer)}
 
     def attempt(self, layout, models, folder):
         """The outcome, or the message of a refusal before the first update."""
@@ -152,18 +153,6 @@ class Run:
             return self.outcome(layout, models, folder)
         except Refusal as refusal:
             return str(refusal)
-
-
-def _comparable(run, outcome, replicas):
-    """With several replicas, TRL pools some metrics over one micro-batch of each before it averages."""
-
-    def is_exact(key):
-        if run.method in ONLINE:
-            return key not in ("entropy", "kl") and not key.startswith(("teacher/", "clip_ratio/"))
-        return run.method == "KTO" or key in ("loss", "eval_loss", "train_loss", "grad_norm", "num_tokens", "epoch")
-
-    logs = [{key: value for key, value in log.items() if replicas == 1 or is_exact(key)} for log in outcome["logs"]]
-    return logs, outcome["after"]
 
 
 def compare(cases, ranks=2):
@@ -192,7 +181,7 @@ def _verdict(root, wanted, everyones, run, i, j):
         return outcomes[0]
     try:
         for got in outcomes:
-            assert_alike(*(_comparable(run, each, got["replicas"]) for each in (got, wanted[i])))
+            assert_alike(got, wanted[i])
         assert_same_updates(f"{root}/{i}/{j}", f"{root}/{i}/one", 1e-3)
     except AssertionError as error:
         return f"{run.method} differs from one process: {error}"

@@ -148,16 +148,11 @@ def test_the_generation_batch_outlives_the_planners_choice(tmp_path):
     assert run_ranks(2, sizes) == [(4, 1, 4)] * 2
 
 
-def test_what_a_layout_would_change_is_refused_or_warned_of(tmp_path):
+def test_what_a_layout_would_change_is_refused(tmp_path):
     def attempts():
-        import trainer_ext.trainer
-
         with tempfile.TemporaryDirectory() as models:
             save_models(models)
-            warnings = []
-            trainer_ext.trainer.logger.warning = warnings.append
-            Run("GRPO", args={"loss_type": "bnpo", "max_steps": 1}).trainer({}, models, str(tmp_path)).train()
-            return warnings, [
+            return [
                 run.attempt(layout, models, str(tmp_path))
                 for run, layout in [
                     (Run("GRPO", args={"use_transformers_continuous_batching": True}), PP2),
@@ -166,8 +161,7 @@ def test_what_a_layout_would_change_is_refused_or_warned_of(tmp_path):
                 ]
             ]
 
-    (warnings, refusals), (_, others) = run_ranks(2, attempts)
-    assert [warning[:22] for warning in warnings] == ["With loss_type='bnpo',"]
+    refusals, others = run_ranks(2, attempts)
     assert refusals == others
     assert "needs the full model on each rank" in refusals[0]
     assert refusals[1].endswith("checks with plain data parallelism.")

@@ -105,7 +105,7 @@ def test_no_other_file_names_a_private_part():
 
 
 def test_the_room_lists_each_part_that_it_names():
-    named = {name for path in ROOM.glob("*.py") for name in foreign_names(SOURCES[path], module_of(path))}
+    named = {name for path in ROOM.rglob("*.py") for name in foreign_names(SOURCES[path], module_of(path))}
     assert (named | NAMED_IN_STRATEGIES) - LISTED == OPTIONAL & named
 
 

@@ -33,6 +33,15 @@ class FrozenModels:
         self._calls: list[ModelCalls] = []  # of those that no pipeline cuts
         self.cut: list[AllStagesForward] = []
 
+    @property
+    def models(self) -> list[nn.Module]:
+        """Those that are split."""
+        return [calls.parallel.model for calls in self._all_calls]
+
+    @property
+    def _all_calls(self) -> list[ModelCalls]:
+        return [*self._calls, *(each.calls for each in self.cut)]
+
     def split(
         self,
         model: nn.Module,
@@ -98,7 +107,7 @@ class FrozenModels:
             return call()
 
     def release(self) -> None:
-        for calls in (*self._calls, *(each.calls for each in self.cut)):
+        for calls in self._all_calls:
             calls.parallel.release()
 
     @contextlib.contextmanager

@@ -214,7 +214,7 @@ class Steps:
         """A trainer that generates its batch does so on all stages at once, before the pipeline starts."""
         if not pipeline.trl.is_online:
             return inputs
-        with self.state.restored():
+        with self.state.restored(), self.as_one_process():
             self.state.is_collecting = False
             self.state.batch = self.state.batch if index is None else self.batch_infos[index]
             with pipeline.together(index or 0):

@@ -100,9 +100,14 @@ _CONVERT_WEIGHTS = [
 ]
 
 
-def _online_trainer(owner: str) -> list[Part]:
+_REWARDS = "_calculate_rewards _pending_extra_logs _pending_metrics _get_per_token_logps_and_entropies"
+_TOOLS = "_tool_call_loop _environment_pool"
+
+
+def _online_trainer(owner: str, others: str) -> list[Part]:
     """A trainer that generates its own batches."""
-    return _attributes(owner, "_step _metrics _generate _prepare_inputs")
+    names = "_step _metrics _generate _prepare_inputs _buffered_inputs _tokenizer _generate_and_score_completions"
+    return _attributes(owner, f"{names} {others}")
 
 
 PARTS: dict[Feature, list[Part]] = {
@@ -201,12 +206,13 @@ PARTS: dict[Feature, list[Part]] = {
     Feature.KTO: _attributes(
         "trl.trainer.kto_trainer:KTOTrainer", "_precompute_ref_logps _metrics _total_train_tokens"
     ),
-    Feature.GRPO: _online_trainer("trl.trainer.grpo_trainer:GRPOTrainer"),
-    Feature.RLOO: _online_trainer("trl.trainer.rloo_trainer:RLOOTrainer"),
-    Feature.DISTILLATION: [
-        *_online_trainer("trl.trainer.distillation_trainer:DistillationTrainer"),
-        *_attributes("trl.trainer.distillation_trainer:DistillationTrainer", "_multi_teacher _forward_redirection"),
-    ],
+    Feature.GRPO: _online_trainer(
+        "trl.trainer.grpo_trainer:GRPOTrainer", f"{_REWARDS} {_TOOLS} _last_world_entropy _entropy_window_stats"
+    ),
+    Feature.RLOO: _online_trainer("trl.trainer.rloo_trainer:RLOOTrainer", _REWARDS),
+    Feature.DISTILLATION: _online_trainer(
+        "trl.trainer.distillation_trainer:DistillationTrainer", f"{_TOOLS} _multi_teacher _forward_redirection"
+    ),
 }
 
 # strategies/ cannot import this package. It names these itself, where handing them in would be longer than the use.

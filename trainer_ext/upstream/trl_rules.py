@@ -1,30 +1,25 @@
 """What TRL's trainers need on a layout. It imports none of them, and holds for any class that mixes one in.
 
-Most are written for one process, and need nothing. Those that generate their own batches are written for
-DistributedDataParallel: each process counts its own micro-batches, and gradients are averaged.
+Each step runs as if its replica were the only process. The files in trl/ make up what that leaves out.
 """
 
 import contextlib
-import copy
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal, refuse
 from trainer_ext.upstream.parts import Feature
+from trainer_ext.upstream.trl.metrics import PooledMetrics, saved_metrics
+from trainer_ext.upstream.trl.online import OnlineSteps, prepare_ahead
+from trainer_ext.upstream.trl.rollouts import SharedRollouts
 
 _ONLINE = {"GRPOTrainer", "RLOOTrainer", "DistillationTrainer"}
 _WITH_REFERENCE = {"DPOTrainer", "KTOTrainer"}
-_METRIC_ATTRIBUTES = ("_metrics", "_stored_metrics", "_total_train_tokens")
 _TESTED = {"SFTTrainer", "RewardTrainer", "ORPOTrainer", "GKDTrainer", *_WITH_REFERENCE, *_ONLINE}
-
-
-class _Prepared(dict[str, Any]):
-    """A batch that has been generated and scored."""
-
-    step: int  # the trainer's count of micro-batches before it
+_LOSS_METHODS = {"compute_loss", "training_step", "prediction_step"}
+Wrappers = dict[str, Callable[..., Any]]  # by a method's name, a function that takes the method and its arguments
 
 
 class TrlRules:
@@ -70,20 +65,6 @@ class TrlRules:
         warnings = []
         if self.name is not None and self.name not in _TESTED and layout.world_size > 1:
             warnings.append(f"{self.name} has not been compared with one process. Try a short run on both first.")
-        if not self.is_online:
-            return warnings
-        depends_on_rows = {
-            "loss_type='bnpo'": self._setting("loss_type") == "bnpo",
-            "top_entropy_quantile": self._setting("top_entropy_quantile") not in (None, 1),
-            "entropy_coef": self._setting("entropy_coef") or self._setting("use_adaptive_entropy"),
-            "a router's auxiliary loss": getattr(self.trainer, "aux_loss_enabled", False),
-        }
-        warnings += [
-            f"With {name}, the loss depends on which completions share a micro-batch. Each replica sorts its own, so "
-            "the result depends on the number of replicas, as it does in TRL."
-            for name, is_set in depends_on_rows.items()
-            if is_set and layout.num_replicas > 1
-        ]
         if self._setting("use_adaptive_entropy"):
             warnings.append("Checkpoints don't hold the adapted entropy_coef. To resume, pass the last one logged.")
         return warnings
@@ -102,55 +83,44 @@ class TrlRules:
             )
 
     def wrappers(
-        self, layout: Layout, run_forward: Callable[..., Any], gathered: Callable[[], contextlib.AbstractContextManager]
-    ) -> dict[str, Callable[..., Any]]:
-        """For some of the trainer's methods, a function that takes the method and then its arguments."""
-
-        def generate_unevenly(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            """Tools and rollout functions call `generate` as often as each replica's texts need."""
-            is_uneven = getattr(self.trainer, "tools", None) or getattr(self.trainer, "rollout_func", None)
-            with gathered() if is_uneven else contextlib.nullcontext():
-                return method(*args, **kwargs)
-
-        wrappers: dict[str, Callable[..., Any]] = {}
+        self,
+        layout: Layout,
+        run_forward: Callable[..., Any],
+        gathered: Callable[[], contextlib.AbstractContextManager],
+        once_per_replica: Callable[..., Any],
+    ) -> list[Wrappers]:
+        """Those that go inside the layout's steps, innermost first."""
+        wrappers: list[Wrappers] = []
         if self.names & _WITH_REFERENCE:
-            wrappers |= {"compute_ref_log_probs": run_forward, "_precompute_ref_logps": self._precompute}
-        if layout.num_replicas > 1 and "KTOTrainer" in self.names:  # it would pool its KL term over the replicas
-            wrappers["compute_loss"] = self._as_only_process
-        if layout.pipeline > 1 and self.is_online:
-            wrappers["_prepare_inputs"] = lambda method, inputs: (
-                inputs if isinstance(inputs, _Prepared) else method(inputs)
-            )
-            wrappers["training_step"] = self._at_prepared_step
+            wrappers.append({"compute_ref_log_probs": run_forward, "_precompute_ref_logps": self._precompute})
+        if self.is_online and layout.world_size > layout.num_replicas:
+            wrappers.append(SharedRollouts(self.trainer, once_per_replica).wrappers())
+        if self.is_online and layout.num_replicas * layout.pipeline > 1:
+            wrappers.append(OnlineSteps(self.trainer, gathered).wrappers())
         if layout.pipeline > 1 and "DistillationTrainer" in self.names:
-            wrappers["compute_loss"] = self._without_redirection
-        if layout.num_replicas > 1 and self.is_online:
-            wrappers |= {
-                "training_step": self._as_averaged,
-                "prediction_step": functools.partial(self._evaluate, layout),
-                "_generate": generate_unevenly,
-            }
+            wrappers.append({"compute_loss": self._without_redirection})
+        if layout.num_replicas > 1 and self._records_alone:
+            evaluate = functools.partial(self._evaluate, layout)
+            wrappers.append({"training_step": self._as_only_process, "prediction_step": evaluate})
         return wrappers
+
+    def outer_wrappers(self, layout: Layout) -> Wrappers:
+        """Those that go around the layout's steps."""
+        is_pooled = layout.num_replicas > 1 and self._records_alone
+        if not (is_pooled or (layout.pipeline > 1 and self.is_online)):
+            return {}
+        metrics = PooledMetrics(self.trainer, times_steps=self.is_online)
+        return {"training_step": metrics.training_step, "prediction_step": metrics.prediction_step}
 
     def prepare_ahead(self, inputs: Any, is_training: bool) -> Any:
         """What an online trainer does first in a step. A pipeline runs the rest once for each chunk, and later."""
-        trainer = self.trainer
-        prepare = self.trainer._prepare_inputs
-        if is_training:
-            trainer.model.train()
-        elif trainer.accelerator.num_processes > 1:
-            refuse(self._evaluation_problems(trainer.accelerator.topology.layout))
-            prepare = functools.partial(self._as_only_process, prepare)
-        prepared = _Prepared(prepare(inputs))
-        prepared.step = trainer._step
-        trainer._step = trainer._step + is_training
-        return prepared
+        if not is_training:
+            refuse(self._evaluation_problems(self.trainer.accelerator.topology.layout))
+        return self._as_only_process(prepare_ahead, self.trainer, inputs, is_training)
 
     def saved_metrics(self) -> Callable[[], None]:
         """Returns a function that drops the metrics which a loss records from now on."""
-        own = vars(self.trainer) if self.name is not None else {}
-        saved = {name: _copy_metrics(own[name]) for name in _METRIC_ATTRIBUTES if name in own}
-        return functools.partial(own.update, saved)
+        return saved_metrics(self.trainer) if self.name is not None else lambda: None
 
     @contextlib.contextmanager
     def metrics_restored(self) -> Iterator[None]:
@@ -158,17 +128,18 @@ class TrlRules:
         yield
         restore()
 
-    def _at_prepared_step(
-        self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not isinstance(inputs, _Prepared):
-            return training_step(model, inputs, *args, **kwargs)
-        now = self.trainer._step
-        self.trainer._step = inputs.step
-        try:
-            return training_step(model, inputs, *args, **kwargs)
-        finally:
-            self.trainer._step = now
+    @property
+    def _records_alone(self) -> bool:
+        """Whether gathers in a step see this replica's micro-batch alone.
+
+        KTO and the online trainers gather for their losses. The others do for metrics alone, and a subclass's own
+        gathers may be meant to span the replicas, as they do in any other trainer.
+        """
+        if self.is_online or "KTOTrainer" in self.names:
+            return True
+        owners = [cls for cls in type(self.trainer).__mro__ if _LOSS_METHODS & vars(cls).keys()]
+        is_unchanged = all(cls.__module__.startswith(("trl.", "transformers.")) for cls in owners)
+        return is_unchanged and bool(self.names & _TESTED)
 
     def _without_redirection(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For DDP's sake it runs its whole loss as the student's forward, in which a pipeline would see one call."""
@@ -199,53 +170,10 @@ class TrlRules:
             state.writes_own_files = not getattr(dataset, "cache_files", None)
             return method(dataset, *args, **kwargs)
 
-    def _as_averaged(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Inside a step: takes the counts back to one replica's, and makes the sum over replicas a mean."""
-        trainer = self.trainer
-        state = self.trainer.accelerator.step_state
-        size = trainer.accelerator.num_processes
-        backward = state.backward
-        if state.batch.num_real < size:
-            raise Refusal(f"{self.name} needs a batch for every replica. Have the sampler drop a short last round.")
-        counts = trainer.args.gradient_accumulation_steps, trainer.current_gradient_accumulation_steps
-        trainer.args.gradient_accumulation_steps = counts[0] // size
-        trainer.current_gradient_accumulation_steps = counts[1] // size
-        try:
-            with state.restored():
-                state.backward = lambda loss, **options: backward(loss / size, **options)
-                return self._at_prepared_step(training_step, *args, **kwargs) / size
-        finally:
-            trainer.args.gradient_accumulation_steps, trainer.current_gradient_accumulation_steps = counts
-
     def _as_only_process(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Gathers see this replica's batch alone. The metrics that it records are pooled afterwards."""
-        trainer = self.trainer
+        """Gathers see this replica's batch alone. A batch that only keeps the replica in step records nothing."""
         state = self.trainer.accelerator.step_state
-        metrics = trainer._metrics
-        before = getattr(trainer, "_total_train_tokens", 0)
-        trainer._metrics = own = {mode: defaultdict[str, list](list) for mode in metrics}
-        try:
-            with state.restored():
-                state.is_local = True
-                result = method(*args, **kwargs)
-        finally:
-            trainer._metrics = metrics
-        reports = trainer.accelerator.gather_object([(own, getattr(trainer, "_total_train_tokens", 0) - before)])
-        num_tokens = sum(count for _, count in reports)
-        trainer._total_train_tokens = before + num_tokens
-        for report, count in reports:
-            for mode, lists in report.items():
-                for name, values in lists.items():
-                    if name == "num_tokens":  # a running total
-                        metrics[mode][name] = [values[-1] - count + num_tokens]
-                    else:
-                        metrics[mode][name] += values
-        return result
-
-
-def _copy_metrics(metrics: Any) -> Any:
-    """Lists of numbers, in mappings. They may be long, and `deepcopy` would visit each number."""
-    other = copy.copy(metrics)
-    if isinstance(metrics, dict):
-        other.update({key: _copy_metrics(value) for key, value in metrics.items()})
-    return other
+        is_padding = state.batch is not None and state.batch.is_padding
+        with state.restored(), self.metrics_restored() if is_padding else contextlib.nullcontext():
+            state.is_local = True
+            return method(*args, **kwargs)

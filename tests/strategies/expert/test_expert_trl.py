@@ -22,6 +22,4 @@ class OnMixture(Run):
 
 @pytest.mark.parametrize("method", ["SFT", "DPO", "KTO", "GKD", "GRPO", "Distillation"])
 def test_it_matches_one_process(method):
-    # GRPO shuffles its rows within a replica, and an auxiliary loss depends on which rows share a micro-batch.
-    run = OnMixture(method, args={"router_aux_loss_coef": 0.0} if method == "GRPO" else {})
-    assert_all_match((run, [EP2, *[EP2 | STAGE3] * (method == "GRPO")]))
+    assert_all_match((OnMixture(method), [EP2, *[EP2 | STAGE3] * (method == "GRPO")]))
