@@ -21,7 +21,7 @@ from strategies.modules.outline import all_modules
 
 _LIBRARIES = {
     *("strategies", "trainer_ext", "torch", "transformers", "accelerate"),
-    *("peft", "trl", "liger_kernel", "bitsandbytes"),
+    *("peft", "trl", "liger_kernel", "bitsandbytes", "typing_extensions"),  # the last wraps what torch deprecates
     # What transformers' models call, where it is installed.
     *("kernels", "einops", "fla", "flash_attn", "mamba_ssm", "causal_conv1d", "timm", "torchvision", "numpy", "scipy"),
 }
