@@ -191,7 +191,7 @@ def export_checkpoint(checkpoint: Path, out: Path, max_shard_size: str = MAX_SHA
 
 
 def _as_saved(model: nn.Module | None, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return internals.revert_weight_conversion(model, tensors) if isinstance(model, PreTrainedModel) else tensors
+    return loading.as_saved(model, tensors) if isinstance(model, PreTrainedModel) else tensors
 
 
 def _names_to_save(model: PreTrainedModel, meta_state_dict: dict[str, Tensor]) -> list[str]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers import CONFIG_NAME, utils
 
+from strategies.modules.patches import Patches
+from trainer_ext.upstream import internals
 from trainer_ext.upstream.checks import require
 from trainer_ext.upstream.parts import Feature
 
@@ -15,6 +17,15 @@ IS_INITIALIZED = "_is_hf_initialized"
 def weight_conversions(model: Any) -> list[Any] | None:
     """The renamings and fusions that `from_pretrained` applied. None for a model that was built otherwise."""
     return getattr(model, "_weight_conversions", None)
+
+
+def as_saved(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Whole `tensors`, under the names and in the shapes that `save_pretrained` gives them."""
+    own = model.get_parameter
+    with Patches() as patches:
+        why = "a conversion transposes whatever has not its parameter's shape, and a rank holds a part of that"
+        patches.set(model, "get_parameter", lambda name: tensors[name] if name in tensors else own(name), why)
+        return internals.revert_weight_conversion(model, tensors)
 
 
 def unsaved_names(model: Any) -> Collection[str]:
