@@ -38,7 +38,9 @@ class TransformersAccess:
     def route_attention(module: nn.Module, route: AttentionOverride, patches: Patches) -> None:
         eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
         if eager is not None and "config" in vars(module):
-            config = modeling.RoutedConfig(module.config, route=route, name=_NAME, flash_name=_FLASH_NAME, eager_kernel=eager)
+            config = modeling.RoutedConfig(
+                module.config, route=route, name=_NAME, flash_name=_FLASH_NAME, eager_kernel=eager
+            )
             patches.set(module, "config", config, "it names our attention function while rows are split")
 
     @contextlib.contextmanager
