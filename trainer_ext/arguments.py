@@ -16,7 +16,6 @@ from trainer_ext.runtime.process_group import (
     joining,
     launched_world_size,
     num_ranks,
-    own_rank,
     shared_gpu_problems,
 )
 from trainer_ext.upstream.activation_checkpointing import ArgumentsWithBothNames
@@ -29,8 +28,8 @@ class AutoParallelArguments(ParallelOptions, ArgumentsWithBothNames):
     Degrees left at -1 are filled in from the world size. `per_device_train_batch_size` is one micro-batch
     of one replica, and `gradient_accumulation_steps` is also a pipeline's count of micro-batches.
 
-    Here and in the accelerator, a process is a replica: `world_size` and `process_index` say how the data is split.
-    What is to happen once, as `should_save` says, still falls to one rank.
+    `world_size` counts replicas, since batch sizes are multiplied by it, and `dataset_rank` is this rank's replica.
+    `process_index` is the rank, so that what `process_index == 0` guards happens once.
     """
 
     def __post_init__(self) -> None:
@@ -99,24 +98,12 @@ class AutoParallelArguments(ParallelOptions, ArgumentsWithBothNames):
     @property
     def dataset_rank(self) -> int:
         """This rank's replica. The ranks that hold one model between them share it."""
-        return self._layout.replica_of(own_rank(self))
+        return self._layout.replica_of(self.process_index)
 
     @property
     def world_size(self) -> int:
         """The number of replicas. Until the planner has chosen a layout, every rank counts as one."""
         return num_ranks(self) if self.auto_parallel else max(self.dataset_world_size, 1)
-
-    @property
-    def process_index(self) -> int:
-        return own_rank(self) if self.auto_parallel or num_ranks(self) == 1 else self.dataset_rank
-
-    @property
-    def should_log(self) -> bool:
-        return (self.local_process_index if self.log_on_each_node else own_rank(self)) == 0
-
-    @property
-    def should_save(self) -> bool:
-        return (self.local_process_index if self.save_on_each_node else own_rank(self)) == 0
 
     @contextlib.contextmanager
     def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:

@@ -29,7 +29,7 @@ from trainer_ext.model.planning.plan import ParallelPlan, plan_model
 from trainer_ext.model.summary import describe
 from trainer_ext.planner.auto import choose_layout
 from trainer_ext.runtime.logs import logger, report
-from trainer_ext.runtime.process_group import join_launched_processes, num_ranks, own_rank
+from trainer_ext.runtime.process_group import join_launched_processes, num_ranks
 from trainer_ext.runtime.watchdog import Watchdog
 from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.training.callbacks import CallbackSync
@@ -178,9 +178,6 @@ class AutoParallelTrainer(Resuming):
             logs.update(self._strategy_logs)
             self._strategy_logs = {}
         super().log(logs, *args, **kwargs)
-
-    def is_world_process_zero(self) -> bool:
-        return own_rank(self.args) == 0
 
     def get_tp_size(self) -> int:
         """Upstream losses multiply by `num_processes // get_tp_size()` to undo DDP's averaging. We sum."""

@@ -78,14 +78,14 @@ def test_model_generate_in_a_callback(cases, ranks):
 
         class Samples(transformers.TrainerCallback):
             def on_step_end(self, args, state, control, model, **kwargs):
-                for replica in replicas or [args.process_index]:
+                for replica in replicas or [args.dataset_rank]:
                     prompt = torch.tensor([[5 + replica, 6]], device=DEVICE)
                     texts.append(model.generate(prompt, max_new_tokens=2 + 3 * replica, eos_token_id=-1).tolist())
 
         script = Script(lambda: tiny_model(num_hidden_layers=2, lora={}), extras={"callbacks": [Samples]})
         with tempfile.TemporaryDirectory() as folder:
             trainer = script.trainer(layout, folder)
-            return trainer.train().training_loss, texts, trainer.args.process_index
+            return trainer.train().training_loss, texts, getattr(trainer.args, "dataset_rank", 0)
 
     ((loss, want, _),) = run_ranks(1, train, None, 0, [0, 1])
     for results in run_ranks(ranks, lambda: [train(*case, None) for case in cases]):

@@ -1,15 +1,15 @@
 """Habits from other set-ups that would go wrong in silence."""
 
 import datasets
+import numpy as np
 import pytest
 import torch
 import transformers
 from datasets.distributed import split_dataset_by_node
-from parity import PP2, STAGE3, TP2, Script, Streamed, assert_matches_reference, text_rows, tiny_model
+from parity import PP2, STAGE3, TP2, Script, Streamed, assert_matches_reference, collate, on_ranks, text_rows, tiny_model
 from ranks import run_ranks
 
 from trainer_ext import AutoParallelArguments, Refusal
-from trainer_ext.training.data import same_data
 
 pytestmark = pytest.mark.parity
 
@@ -21,19 +21,24 @@ def test_data_that_is_split_by_rank_is_noticed(tmp_path):
         stream = split_dataset_by_node(table.to_iterable_dataset(num_shards=2), rank, 2)
         subset = torch.utils.data.Subset(rows, range(rank, 24, 2))
         cases = [(own_stream, {}), (stream, TP2), (split_dataset_by_node(table, rank, 2), {}), (subset, PP2)]
+        cases += [(own_stream, TP2), (own_stream, PP2)]
         for data, layout in cases:
             trainer = Script(rows=data).trainer(layout, tmp_path)
             for attempt in (trainer.train, lambda: trainer.evaluate(data)):  # noqa: B023
                 with pytest.raises(Refusal, match="no split_dataset_by_node"):
                     attempt()
             assert trainer.state.global_step == 0
-        messages = []
-        same_data.logger.warning_once = messages.append
-        for data in (Streamed(rows), own_stream):
-            Script(rows=data, args={"max_steps": 1}, micro_batches=1).trainer(TP2, tmp_path).train()
-        return sum("split by rank" in message for message in messages)
 
-    assert run_ranks(2, attempts) == [1, 0]
+    run_ranks(2, attempts)
+
+
+def test_a_collator_with_its_own_generator_is_no_sign_of_split_data():
+    def noisy(rows):
+        return collate(rows) | {"noise": torch.tensor(np.random.default_rng().random())}
+
+    script = Script(rows=Streamed(text_rows()), extras={"data_collator": noisy}, args={"max_steps": 1})
+    first, second = on_ranks(script, TP2, lambda trainer: trainer.train().training_loss)
+    assert first == second > 0
 
 
 def test_a_layout_is_refused_by_a_trainer_that_would_ignore_it(tmp_path):

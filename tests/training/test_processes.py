@@ -23,7 +23,8 @@ def test_the_accelerator_and_the_arguments_count_replicas():
             index = torch.tensor(accelerator.process_index, device=args.device)
             return {
                 "count": {accelerator.num_processes, args.world_size, args.dataset_world_size},
-                "index": {accelerator.process_index, args.process_index, args.dataset_rank},
+                "index": {accelerator.process_index, args.dataset_rank},
+                "rank": args.process_index,
                 "gathered": accelerator.gather(index).tolist(),
                 "share": share,
                 "once": {accelerator.is_main_process, args.should_save, trainer.is_world_process_zero(), is_first},
@@ -32,7 +33,7 @@ def test_the_accelerator_and_the_arguments_count_replicas():
 
     assert on_ranks(Script(), TP2 | STAGE2, told, ranks=4) == [
         {"count": {2}, "index": {rank // 2}, "gathered": [0, 1], "share": [["a", "b"], ["c"]][rank // 2]}
-        | {"once": {rank == 0}, "last": rank == 3}
+        | {"once": {rank == 0}, "last": rank == 3, "rank": rank}
         for rank in range(4)
     ]
 

@@ -89,7 +89,7 @@ class GeneratesAgain:
     """As with tools, only some replicas call `generate` a second time."""
 
     def _generate_single_turn(self, *args, **kwargs):
-        if self.args.process_index == 0:
+        if self.args.dataset_rank == 0:
             super()._generate_single_turn(*args, **kwargs)
         return super()._generate_single_turn(*args, **kwargs)
 

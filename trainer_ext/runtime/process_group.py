@@ -26,12 +26,8 @@ def launched_world_size() -> int:
 
 
 def num_ranks(args: TrainingArguments) -> int:
-    """`args.world_size` counts replicas, as `args.process_index` does."""
+    """`args.world_size` counts replicas."""
     return args.distributed_state.num_processes if args.distributed_state else 1
-
-
-def own_rank(args: TrainingArguments) -> int:
-    return args.distributed_state.process_index if args.distributed_state else 0
 
 
 def has_accelerator(world_size: int) -> bool:

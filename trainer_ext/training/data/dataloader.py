@@ -54,6 +54,7 @@ class ReplicaLoader(DataLoaderStateMixin):
         self._own_indices: _OwnIndices | None = None
         self._index_batches: Any = getattr(loader, "batch_sampler", None)
         self._collate: Callable[[Any], Any] | None = None
+        self._notes_rows = False  # `source_loader` yields each batch with a fingerprint of its rows
         if any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in self._samplers()):
             raise Refusal(
                 "The data loader has a DistributedSampler, and trainer-ext splits the data itself. "
@@ -89,10 +90,12 @@ class ReplicaLoader(DataLoaderStateMixin):
             for batch in _with_rng(self.rng_tracker.replica, self.source_loader):
                 yield batch, batch_infos.popleft()
         else:
-            for batch, info in self.shard(self.source_loader, len if self._collate else _rows_in):
+            first_rows: list[int] = []
+            items = _without_notes(self.source_loader, first_rows) if self._notes_rows else self.source_loader
+            for batch, info in self.shard(items, len if self._collate else _rows_in):
                 with self.rng_tracker.replica.active():
                     batch = self._collate(batch) if self._collate else batch
-                yield batch, info
+                yield batch, info._replace(first_rows=first_rows[0]) if first_rows else info
         self.epoch += 1
 
     def shard(self, items: Iterable[Any], count_rows: Callable[[Any], int | None]) -> Iterator[tuple[Any, BatchInfo]]:
@@ -128,17 +131,23 @@ class ReplicaLoader(DataLoaderStateMixin):
         return [sampler for sampler in (self._index_batches, nested) if sampler is not None]
 
     def _rebuild(self, loader: DataLoader) -> DataLoader:
-        if self._index_batches is None:
-            return loader
         is_stream = isinstance(loader.dataset, IterableDataset)
+        is_read_whole = is_stream or self._index_batches is None  # by every replica
         settings = {name: getattr(loader, name) for name in _LOADER_SETTINGS}
         settings["worker_init_fn"] = initialize = loader.worker_init_fn
-        if isinstance(initialize, functools.partial) and initialize.func is seed_worker:
-            settings["worker_init_fn"] = functools.partial(initialize, rank=0 if is_stream else self.replicas.rank)
+        if isinstance(initialize, functools.partial) and initialize.func is seed_worker:  # upstream gives it the rank
+            settings["worker_init_fn"] = functools.partial(initialize, rank=0 if is_read_whole else self.replicas.rank)
+        if self._index_batches is None:  # the dataset yields whole batches
+            unbatched = copy.copy(loader)
+            unbatched.worker_init_fn = settings["worker_init_fn"]
+            return unbatched
         if is_stream:
             # Every replica reads the whole stream, and collates only its own batches.
             self._collate = loader.collate_fn if self.collates_after_sharding else None
-            collate = list if self._collate else loader.collate_fn
+            collate: Callable[[Any], Any] = list if self._collate else loader.collate_fn
+            self._notes_rows = not self._collate and self.rng_tracker.topology.world.size > 1
+            if self._notes_rows:
+                collate = _NotingRows(collate)
             return DataLoader(
                 loader.dataset, loader.batch_size, drop_last=loader.drop_last, collate_fn=collate, **settings
             )
@@ -242,6 +251,28 @@ class _OwnIndices:
         for indices, info in self.shard():
             batch_infos.append(info)
             yield indices
+
+
+class _NotingRows:
+    """A collator that adds a fingerprint of the rows. The batches may differ by rank for a harmless reason: a
+    collator with a generator of its own."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self.collate = collate
+        self.first_rows: int | None = None
+
+    def __call__(self, rows: list[Any]) -> tuple[Any, int]:
+        if self.first_rows is None:
+            self.first_rows = fingerprint(rows)
+        return self.collate(rows), self.first_rows
+
+
+def _without_notes(noted: Iterable[tuple[Any, int]], first_rows: list[int]) -> Iterator[Any]:
+    """The batches. The first one's fingerprint goes into `first_rows`."""
+    for batch, rows in noted:
+        if not first_rows:
+            first_rows.append(rows)
+        yield batch
 
 
 def _with_rng(rng: RngScope, items: Iterable[Any]) -> Iterator[Any]:

@@ -11,13 +11,7 @@ from torch.utils.data import Subset
 from strategies.mesh.topology import Topology
 from strategies.refusal import Refusal
 from strategies.tensors.checksum import tensor_checksum
-from trainer_ext.runtime.logs import logger
 from trainer_ext.training.state import BatchInfo
-
-_ADVICE = (
-    "Give every rank all the data, as for one process: no split_dataset_by_node, shard or nodesplitter. If it is "
-    "random, seed it alike on all ranks."
-)
 
 
 def check_same_data(dataset: Any, first: BatchInfo, topology: Topology) -> None:
@@ -25,14 +19,11 @@ def check_same_data(dataset: Any, first: BatchInfo, topology: Topology) -> None:
     if topology.world.size == 1:
         return
     own = _identify(dataset), first.first_rows
-    identities, first_rows = map(set, zip(*topology.cpu_world.all_gather_object(own), strict=True))
-    if len(identities) > 1 or (len(first_rows) > 1 and topology.batch.size > 1):
-        raise Refusal(f"The ranks have different data, so some rows would be repeated and others dropped. {_ADVICE}")
-    # One replica's stream is collated by now, and its collator may have a generator of its own.
-    if len(first_rows) > 1 and topology.rank == 0:
-        logger.warning_once(  # type: ignore[attr-defined]
-            "The ranks read different batches from the stream, and all will train on the first rank's. If the stream "
-            f"is split by rank, the rest of it is lost. {_ADVICE}"
+    if len(set(topology.cpu_world.all_gather_object(own))) > 1:
+        raise Refusal(
+            "The ranks have different data, so some rows would be repeated and others dropped. Give every rank all the "
+            "data, as for one process: no split_dataset_by_node, shard or nodesplitter. If it is random, seed it alike "
+            "on all ranks."
         )
 
 
