@@ -6,7 +6,18 @@ import pytest
 import torch
 import transformers
 from datasets.distributed import split_dataset_by_node
-from parity import PP2, STAGE3, TP2, Script, Streamed, assert_matches_reference, collate, on_ranks, text_rows, tiny_model
+from parity import (
+    PP2,
+    STAGE3,
+    TP2,
+    Script,
+    Streamed,
+    assert_matches_reference,
+    collate,
+    on_ranks,
+    text_rows,
+    tiny_model,
+)
 from ranks import run_ranks
 
 from trainer_ext import AutoParallelArguments, Refusal
