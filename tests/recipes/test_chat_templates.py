@@ -206,3 +206,18 @@ def test_the_end_token_stops_a_model_whose_tokenizer_lacks_the_templates_tokens(
         assert learned_runs(sequence)[-1][-1] == plain.eos_token_id
         assert "Hear" not in "".join(map(plain.decode, learned_runs(sequence)))
         assert sequence["input_ids"].count(plain.bos_token_id) <= 1
+
+
+@pytest.mark.parametrize("name", ["gemma4", "muse_spark", "qwen2_5"])
+def test_results_without_ids_answer_their_own_calls(name):
+    def chat(has_ids):
+        calls = [{"type": "function", "function": {"name": each, "arguments": ARGUMENTS}} for each in ("rain", "wind")]
+        results = [turn("tool", "HearWet"), turn("tool", "HearCalm")]
+        if has_ids:
+            for number, (call, result) in enumerate(zip(calls, results, strict=True)):
+                call["id"] = result["tool_call_id"] = f"id{number}"
+        return [FIRST, turn("assistant", tool_calls=calls), *results, turn("assistant", "SayDry")]
+
+    tokenizer = tokenizer_for(name)
+    *_, sequence = RowTokenizer(tokenizer, 100_000).sequences([("", {"messages": chat(has_ids=False)})], Tally())
+    assert sequence["input_ids"] == tokenizer.apply_chat_template(chat(has_ids=True))["input_ids"]

@@ -208,7 +208,7 @@ def test_rows_that_teach_nothing_good_are_skipped(read):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])
 @pytest.mark.parametrize(
-    "mark", [{"label": False}, {"kto_tag": False}, {"weight": 0}, {"train": "No"}, {"ignore": True}]
+    "mark", [{"label": False}, {"kto_tag": False}, {"weight": 0}, {"train": "No"}, {"ignore": True}, {"do_train": 0}]
 )
 def test_a_row_of_any_format_may_be_marked_as_not_to_be_learned(read, mark, suffix):
     records = [record | mark for record, _, _ in CASES.values()]
@@ -223,9 +223,11 @@ def test_a_label_of_zero_skips_an_answer_and_is_the_class_of_a_text(read):
     )
 
 
-@pytest.mark.parametrize("key", ["weight", "loss", "train", "training", "loss_weight", "loss_mask", "label", "masked"])
+@pytest.mark.parametrize(
+    "key", ["weight", "loss", "train", "loss_weight", "loss_mask", "label", "is_trainable", "shouldTrain", "masked"]
+)
 def test_a_turn_may_be_marked_as_not_to_be_learned(read, key):
-    for no, yes in [(False, True), (0, 1), (0.0, 1.0), ("false", "true")]:
+    for no, yes in [(False, True), (0, 1), (0.0, 1.0), ("false", "true"), ("0.00", "1.00")]:
         if key == "masked":
             no, yes = yes, no
         record = {"messages": [Q | {key: yes}, A | {key: no}, Q | {key: no}, A | {key: yes}]}
@@ -259,6 +261,10 @@ PAIRS = {
     "implicit text": (
         {"chosen": "q: a", "rejected": "q: bad"},
         both(lambda answer: {"prompt": "q:", "completion": f" {answer}"}),
+    ),
+    "implicit text without spaces": (
+        {"chosen": "首都是a", "rejected": "首都是bad"},
+        both(lambda answer: {"prompt": "首都是", "completion": answer}),
     ),
     "conversational": ({"prompt": [Q], "chosen": [A], "rejected": [BAD]}, after(Q)),
     "implicit": ({"chosen": [Q, A, Q, A], "rejected": [Q, A, Q, BAD]}, after(Q, CONTEXT, Q)),
@@ -334,6 +340,7 @@ def test_a_wide_table_gets_few_notes(read):
         ({"messages": [Q, A | {"train_detail": [{"begin_offset": 0}]}]}, "message 2: the train_detail is"),
         ({"messages": [Q, turn("assistant", [{"text": "a", "train": False}])]}, "Mark the whole turn"),
         ({"messages": [Q, A], "loss_mask": [0, 0]}, "'loss_mask' seems to say which parts to learn"),
+        ({"messages": [Q, A, Q, A], "labels": [False, True]}, "'labels' seems to say which parts to learn"),
         ({"messages": [Q, A | {"tool_responses": [{"response": 1}]}]}, "holds 'tool_responses'"),
         ({"messages": [turn("user", [{"type": "image", "url": "x"}]), A]}, "a part that is not text"),
         ({"instruction": "Name it.", "text": "A fox ran.", "output": "fox"}, "'text' says more"),

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import unicodedata
 from typing import Any
 
 from recipes.common.rows.cells import as_text, is_filled, parsed
@@ -59,6 +60,8 @@ def _unwrap_openai_input(cells: Cells, place: str) -> None:
 
 def _shared_words(chosen: str, rejected: str) -> str:
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (text, not paths)
+    if shared and unicodedata.east_asian_width(shared[-1]) in ("W", "F"):  # these scripts put no spaces between words
+        return shared
     return shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
 
 

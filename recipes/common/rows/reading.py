@@ -92,7 +92,9 @@ def _take_loss_marks(unused: dict[str, Any], kind: Kind) -> str | None:
     for name, value in list(unused.items()):
         key = normalised(name)
         # Beside plain text, a label of 0 or "no" is the text's class, as in a set of reviews.
-        is_class = key == "label" and kind in ("text", "tokens") and str(value).lower() not in ("true", "false")
+        is_class = (
+            key in ("label", "labels") and kind in ("text", "tokens") and str(value).lower() not in ("true", "false")
+        )
         verdict = None if is_class else is_learned(key, value)
         if verdict is False:
             return f"its {key} is {str(value).strip().lower()}"

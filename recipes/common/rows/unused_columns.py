@@ -8,7 +8,7 @@ from typing import Any
 from recipes.common.mistakes import Mistake
 from recipes.common.rows.cells import is_filled
 from recipes.common.rows.columns import normalised
-from recipes.common.rows.loss_marks import is_about_the_loss
+from recipes.common.rows.loss_marks import is_list_of_marks
 from recipes.common.tally import Tally
 
 _MAX_NOTES = 20
@@ -26,7 +26,7 @@ def note_unused(unused: Mapping[str, Any], place: str, tally: Tally) -> None:
     for name, value in unused.items():
         if not is_filled(value) or _IDENTIFIER.fullmatch(normalised(name)):
             continue
-        if isinstance(value, list) and is_about_the_loss(normalised(name)):
+        if is_list_of_marks(normalised(name), value):
             raise Mistake(
                 f"{place}: the column {name!r} seems to say which parts to learn, in a way that we don't know. "
                 'Remove it, and give "weight": 0 to each turn that is only context.'

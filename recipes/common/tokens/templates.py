@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from recipes.common.rows.messages import REASONING_KEYS, Message
+from recipes.common.tokens.call_ids import call_id, with_call_ids
 
-_CALL_ID = "call00001"  # Mistral's templates insist on nine letters and digits
+_CALL_ID = call_id(1)
 _QUESTION = {"role": "user", "content": "ProbeQuestion"}
 _ANSWER = {"role": "assistant", "content": "ProbeAnswer"}
 _FOLLOW_UP = {"role": "user", "content": "ProbeFollowUp"}
@@ -23,6 +24,12 @@ _CALL = {
     "tool_calls": [{"id": _CALL_ID, "type": "function", "function": {"name": "probe", "arguments": _ARGUMENTS}}],
 }
 _RESULT = {"role": "tool", "content": "ProbeResult", "name": "probe", "tool_call_id": _CALL_ID}
+_TWO_CALLS: list[Message] = [
+    _QUESTION,
+    _CALL | {"tool_calls": [{"type": "function", "function": {"name": f"probe_{x}", "arguments": {}}} for x in "ab"]},
+    *[{"role": "tool", "content": "ProbeResult"}] * 2,
+    _ANSWER,
+]
 
 
 class TemplateRefusal(Exception):
@@ -43,6 +50,7 @@ class _Spelling(NamedTuple):
     content_as_parts: bool = False
     arguments_as_string: bool = False
     reasoning_key: str = REASONING_KEYS[0]
+    needs_call_ids: bool = False
 
 
 class ChatTemplate:
@@ -72,6 +80,8 @@ class ChatTemplate:
         return [self._added_tokens[marker] for marker in markers if self.is_token(marker)]
 
     def _render(self, messages: list[Message], spelling: _Spelling, **options: Any) -> str:
+        if spelling.needs_call_ids:
+            messages = with_call_ids(messages)
         respelt: Any = [_respelt(message, spelling) for message in messages]
         try:
             return str(self.tokenizer.apply_chat_template(respelt, tokenize=False, **options))
@@ -96,6 +106,12 @@ class ChatTemplate:
         if "ProbeArgument" not in called or repr(_ARGUMENTS) in called:
             as_string = spelling._replace(arguments_as_string=True)
             spelling = as_string if "ProbeArgument" in self._probe([_QUESTION, _CALL], as_string) else spelling
+
+        # Without ids, some templates refuse a call, and Gemma 4's gives every result the last call's name.
+        without_ids = self._probe(_TWO_CALLS, spelling)
+        if not without_ids or without_ids.count("probe_b") > without_ids.count("probe_a"):
+            with_ids = spelling._replace(needs_call_ids=True)
+            spelling = with_ids if self._probe(_TWO_CALLS, with_ids) else spelling
 
         for key in REASONING_KEYS:
             candidate = spelling._replace(reasoning_key=key)
