@@ -45,7 +45,10 @@ without_autocast = torch._C._DisableAutocast  # far cheaper than `torch.autocast
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 is_forward_ad_enabled = torch._C._is_fwd_grad_enabled
 will_backward_run = torch._C._will_engine_execute_node
-is_full_backward = torch.autograd._is_checkpoint_valid  # False inside `autograd.grad` and `backward(inputs=...)`
+# False inside `autograd.grad` and `backward(inputs=...)`.
+is_full_backward = torch.autograd.Variable._execution_engine.is_checkpoint_valid  # type: ignore[attr-defined]
+running_backward = torch._C._current_graph_task_id  # a number for each pass, nested ones too
+next_node_number = torch._C._autograd._get_sequence_nr  # autograd numbers its nodes in the order in which it makes them
 multiply_all_ = torch._foreach_mul_
 unscale_and_find_overflow_ = torch._amp_foreach_non_finite_check_and_unscale_
 
@@ -157,6 +160,10 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def after_this_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass. Callbacks run as it ends, first come first served."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -242,10 +249,20 @@ def run_fsdp_forward(unit: Any, while_gathered: Callable[[], None]) -> None:
 
 def run_fsdp_backward(unit: Any) -> None:
     """The gather, prefetch and reduction of a unit's backward. Only inside a backward pass."""
+    run_fsdp_pre_backward(unit)
+    run_fsdp_post_backward(unit)
+    leave_fsdp_backward(unit)
+
+
+def run_fsdp_pre_backward(unit: Any) -> None:
     state = unit._get_fsdp_state()
     type(state)._pre_backward(state, None)
-    run_fsdp_post_backward(unit)
-    state._training_state = type(state._training_state).IDLE  # or a recomputation would set no hooks
+
+
+def leave_fsdp_backward(unit: Any) -> None:
+    """Until the outermost pass ends, FSDP2 would take any forward of the unit for a recomputation, and set no hooks."""
+    state = unit._get_fsdp_state()
+    state._training_state = type(state._training_state).IDLE
 
 
 def run_fsdp_post_backward(unit: Any) -> None:

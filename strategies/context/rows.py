@@ -1,7 +1,7 @@
 """Gives each context rank a slice of every row as it enters the layers, and gathers rows for what needs them whole.
 
-Every rank computes the same loss and takes 1/cp of it, and each collective's backward is its true adjoint. So the
-ranks' gradients add up to one process's whether rows are cut or not, and leaving them whole is always exact.
+Every rank runs backward from the same loss, and each collective's backward is its true adjoint. So the mean of the
+ranks' gradients is one process's whether rows are cut or not, and leaving them whole is always exact.
 """
 
 import contextlib

@@ -59,7 +59,7 @@ class Layout:
 
     @property
     def loss_sharing_axes(self) -> list[str]:
-        """Their ranks compute the same loss and sum their gradients, so each takes a share of it."""
+        """Their ranks compute the same loss and sum their gradients, so the sum is divided by their number."""
         return [name for name in self.model_axes if name in self.gradient_axes]
 
     @property

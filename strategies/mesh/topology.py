@@ -28,6 +28,7 @@ class Topology:
         self.axis = {name: self.along([name]) for name in layout.axes}
         self.batch = self.along(layout.batch_axes)  # one rank of each replica
         self.gradient = self.along(layout.gradient_axes)  # the ranks whose gradients are summed
+        self.num_loss_copies = layout.size(layout.loss_sharing_axes)  # of those, how many have the same loss
         # Flags and shapes go over gloo on the CPU, so that reading one never waits for a GPU.
         self.cpu_world = self.along(layout.axes, CPU)
         self.cpu_model = self.along(layout.model_axes, CPU)  # the ranks of one replica

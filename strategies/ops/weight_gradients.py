@@ -87,7 +87,7 @@ class WeightGradients:
 
     def _may_write(self, weight: Tensor) -> bool:
         """A hook on the weight expects to see each gradient, and with `create_graph` autograd must record the sum."""
-        is_plain_backward = self._is_accumulating and not torch.is_grad_enabled()
+        is_plain_backward = self._is_accumulating and not torch.is_grad_enabled() and compat.is_full_backward()
         return is_plain_backward and isinstance(weight, torch.nn.Parameter) and not compat.has_gradient_hooks(weight)
 
     def _accumulate(self, weight: Tensor, left: Tensor, right: Tensor) -> None:

@@ -31,6 +31,9 @@ def complete_gradients(placements: Placements, produced: set[Placement]) -> None
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         live.append(placement)
+    # Here and not in the loss, since a user's code may start backward passes that we never see.
+    if (num_copies := placements.topology.num_loss_copies) > 1 and live:
+        compat.multiply_all_(list(map(_local_gradient, live)), 1 / num_copies)
     for axis, group in placements.topology.axis.items():
         partial = [p for p in live if axis in p.partial_over or axis in p.averaged_over]
         _sum_copies(group, [p for p in partial if axis not in p.splits], placements.topology.device)

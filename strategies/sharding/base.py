@@ -1,5 +1,6 @@
 """The interface of a data-parallel policy, and the part of a model that one wraps. It knows nothing of pipelines."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -91,9 +92,13 @@ class DataParallel(ABC):
 
     A step is `begin_step`, then any interleaving of `before_forward`, `before_backward` and
     `run_deferred`, then `finish_step`. All replicas make the same calls in the same order.
+
+    A user's code may add to a gradient whose reduction has begun, as a tiled loss does. Such a *late* gradient is
+    kept apart, and reduced in a second round: `begin_step`, `take_late_gradients`, `finish_step`.
     """
 
     shards_parameters = False  # along dim 0, as `torch.chunk` does, between steps
+    has_late_gradients = False  # on this rank, after `finish_step`
 
     def __init__(self, part: Part, topology: Topology, reduction: Reduction) -> None:
         self.part = part
@@ -125,6 +130,19 @@ class DataParallel(ABC):
     @abstractmethod
     def finish_step(self) -> set[Tensor]:
         """Leave the sums in `.grad`, and return the parameters that this rank's backward passes reached."""
+
+    def expect_user_code(self) -> None:  # noqa: B027
+        """Until `finish_step`, there may be backward passes that `before_backward` doesn't announce."""
+
+    def take_late_gradients(self) -> None:  # noqa: B027
+        """Make them this round's gradients."""
+
+    def skip_forward(self) -> None:  # noqa: B027
+        """Do the communication of a forward, for a replica that has not called the model where others may have."""
+
+    def nested_call(self) -> contextlib.AbstractContextManager[None]:
+        """Wraps a call of the model from inside a backward pass."""
+        return contextlib.nullcontext()
 
     def release(self) -> None:  # noqa: B027
         """Drop full copies of sharded weights."""

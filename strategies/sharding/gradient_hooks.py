@@ -68,6 +68,9 @@ class WholeGradientHooks:
         axes = self._axes_of(placement)
         if gradient is None:
             return None
+        # The step's sum is divided by this as it ends, and a hook must see the true scale.
+        if (num_copies := self.topology.num_loss_copies) > 1:
+            run = functools.partial(_at_scale, run, num_copies)
         if not axes:
             return run(gradient)
         groups = {axis: self.placements.topology_of(placement).axis[axis] for axis in axes}
@@ -130,6 +133,10 @@ class WholeGradientHooks:
         whole = run((terms[0] if is_repeated else first) + second)
         rounding = 8 * torch.finfo(dtype).eps * (terms[0].abs() + terms[1].abs()) + torch.finfo(dtype).tiny
         return bool(((terms[0] + terms[1] - whole).abs() <= rounding).all())
+
+
+def _at_scale(run: Hook, scale: int, gradient: Tensor) -> Tensor:
+    return run(gradient / scale) * scale
 
 
 @calls_foreign_code

@@ -60,6 +60,8 @@ class Replicated(DataParallel):
         self._step_hooks = Patches()
         self._reached: set[Tensor] = set()
         self._is_last = False
+        self._sums: dict[Tensor, Tensor | None] = {}  # gradients that were sent during backward
+        self._late: dict[Tensor, Tensor] = {}
 
     def begin_step(self) -> None:
         self._reached = set()
@@ -99,6 +101,11 @@ class Replicated(DataParallel):
         while self._in_flight:
             self._in_flight.popleft().wait()
         self._step_hooks.undo()
+        self._late = {parameter: parameter.grad for parameter in self._sums if parameter.grad is not None}
+        self.has_late_gradients = bool(self._late)
+        while self._sums:
+            parameter, total = self._sums.popitem()
+            parameter.grad = total
         for parameter in self._parameters:
             if parameter.grad is None:
                 continue
@@ -109,19 +116,23 @@ class Replicated(DataParallel):
         self._bucket_of = {}
         return self._reached
 
+    def take_late_gradients(self) -> None:
+        while self._late:
+            parameter, late = self._late.popitem()
+            assert parameter.grad is not None
+            parameter.grad.add_(late)
+            self._reached.add(parameter)
+
     def _on_gradient(self, parameter: Tensor) -> None:
         self._reached.add(parameter)
         if not self._is_last:
             return
-        bucket = self._bucket_of[parameter]
-        if parameter not in bucket.awaited:
-            raise RuntimeError(
-                "A parameter got a second gradient in one backward pass, after its reduction could start. "
-                "Reentrant checkpointing of a module that runs twice does this; pass use_reentrant=False."
-            )
-        bucket.awaited.remove(parameter)
+        self._bucket_of[parameter].awaited.discard(parameter)
         # Replicas may fill their buckets in different orders, and must still send them in one.
         while self._unsent and not self._unsent[0].awaited:
+            for each in self._unsent[0].offsets:  # a late gradient must not be written into a bucket that is on its way
+                self._sums[each] = each.grad
+                each.grad = None
             self._send_next()
 
     def _send_next(self) -> None:

@@ -5,6 +5,7 @@ all-gathered and gradients reduce-scattered within the sharding group, one layer
 group then all-reduces the blocks, once a step.
 """
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -73,7 +74,8 @@ class Sharded(DataParallel):
         self._full_tensors: dict[nn.Module, list[Tensor]] = defaultdict(list)  # by unit
         self._reached: dict[int, Tensor] = {}  # shards by id, since a tensor's hash is a Python call
         self._policy: tuple[bool, bool] | None = None  # the arguments that the units' flags were last set for
-        self._reduces = self._has_unreduced = self._has_run = False
+        self._reduces = self._has_unreduced = self._has_run = self._expects_user_code = False
+        self._reduced: set[nn.Module] | None = None  # the units so far, in a backward that may reduce each only once
         self._configure_units(topology.along(SHARD_AXES))
         self._order = LayerOrder(part, self._watch_unsharded_parameters)
 
@@ -83,7 +85,7 @@ class Sharded(DataParallel):
             # Gradients are summed and never averaged, since the loss is already divided by the global count.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            compat.before_fsdp_post_backward(unit, functools.partial(self._fill_gradients, unit))
+            compat.before_fsdp_post_backward(unit, functools.partial(self._before_reduction, unit))
             if isinstance(group, GlooGroup):
                 unit.set_custom_all_gather(_Collective(group.all_gather))
                 unit.set_custom_reduce_scatter(_Collective(group.reduce_scatter))
@@ -99,6 +101,11 @@ class Sharded(DataParallel):
         self._reached = {}
         self.release()
 
+    def expect_user_code(self) -> None:
+        self._expects_user_code = True
+        if self.topology.layout.pipeline == 1:  # its schedule decides what backward starts from
+            self._order.side_doors.start_watching()
+
     def holds(self, weight: Tensor) -> bool:
         return id(weight) in self._unit_of
 
@@ -106,9 +113,20 @@ class Sharded(DataParallel):
         self._order.reset()
         self.part(lambda: None)  # FSDP2's hooks gather the root weights
         self._has_run = True
+        if self._expects_user_code:  # it may run a backward pass, and then call the model again
+            self._set_flags(self.reduces_each_micro_batch, is_last=False)
+            self._units[-1].set_reshard_after_backward(False, recurse=False)
+
+    def skip_forward(self) -> None:
+        self._order.skip_forward()
+
+    def nested_call(self) -> contextlib.AbstractContextManager[None]:
+        return self._order.nested_call(reshards=self.gathers_for_each_use)
 
     def before_backward(self, output: Tensor, *, is_complete: bool, is_last: bool) -> Tensor:
         self._set_policy(is_complete, is_last and is_complete)
+        if self._reduces and not self.reduces_each_micro_batch:
+            self._reduced = set()
         # As the root unit's output, it gets the hook with which FSDP2 begins a backward pass.
         return self._order.watch_backward(self.part(output.clone))
 
@@ -125,10 +143,21 @@ class Sharded(DataParallel):
         compat.end_fsdp_iteration(self.part)
 
     def finish_step(self) -> set[Tensor]:
+        self._reduced = None
         if self._has_unreduced:
             self.run_deferred((), is_last=True)
         self.release()
+        self.has_late_gradients = self._expects_user_code and bool(self._late_shards())
+        self._order.side_doors.is_watching = self._expects_user_code = False
         return set(self._reached.values())
+
+    def take_late_gradients(self) -> None:
+        self._reached = {id(shard): shard for shard in self._late_shards()}
+        self._has_unreduced = True
+
+    def _late_shards(self) -> list[Tensor]:
+        pairs = [pair for fulls, shards in self._gathered.values() for pair in zip(fulls, shards, strict=True)]
+        return [shard for full, shard in pairs if full.grad is not None]
 
     def release(self) -> None:
         if self._has_run and not self._has_unreduced:
@@ -141,15 +170,24 @@ class Sharded(DataParallel):
             unit.reshard()
 
     def _set_policy(self, is_complete: bool, is_last: bool) -> None:
-        self._reduces = is_last or (is_complete and self.reduces_each_micro_batch)
         self._has_unreduced = not is_last
-        if self._policy == (self._reduces, is_last):
+        self._reduces = is_last or (is_complete and self.reduces_each_micro_batch)
+        if self._policy != (self._reduces, is_last):
+            self._set_flags(self._reduces, is_last)
+        elif self._expects_user_code:
+            self._units[-1].set_reshard_after_backward(self.gathers_for_each_use, recurse=False)
+
+    def _set_flags(self, reduces: bool, is_last: bool) -> None:
+        self._reduces = reduces
+        if self._policy == (reduces, is_last):
             return
-        self._policy = self._reduces, is_last
+        self._policy = reduces, is_last
+        # A second pass through a layer would gather it again, and not all replicas may make that pass.
+        reshards = self.gathers_for_each_use or (is_last and not self._expects_user_code)
         for unit in self._units:
-            unit.set_requires_gradient_sync(self._reduces, recurse=False)
+            unit.set_requires_gradient_sync(reduces, recurse=False)
             unit.set_requires_all_reduce(is_last, recurse=False)
-            unit.set_reshard_after_backward(is_last or self.gathers_for_each_use, recurse=False)
+            unit.set_reshard_after_backward(reshards, recurse=False)
 
     def _watch_unsharded_parameters(self, unit: nn.Module, _: Any = None) -> None:
         """FSDP2 makes each full parameter at its first gather, and keeps the object from then on."""
@@ -170,8 +208,13 @@ class Sharded(DataParallel):
     def _note_reached(self, shard: Tensor, _: Tensor) -> None:
         self._reached[id(shard)] = shard
 
-    def _fill_gradients(self, unit: nn.Module) -> None:
-        """FSDP2 packs the gradients that exist, so replicas that used different parameters would sum unrelated ones."""
+    def _before_reduction(self, unit: Any) -> None:
+        if self._reduced is not None and self._expects_user_code:
+            if unit in self._reduced:  # the loss called the model again, and other replicas' may not have
+                unit.set_requires_gradient_sync(False, recurse=False)
+                return
+            self._reduced.add(unit)
+        # FSDP2 packs the gradients that exist, so replicas that used different parameters would sum unrelated ones.
         for full in self._full_tensors[unit] if self._reduces else ():
             if full.requires_grad and full.grad is None:
                 full.grad = torch.zeros(full.shape, dtype=full.grad_dtype, device=full.device)  # type: ignore[attr-defined]

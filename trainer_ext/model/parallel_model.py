@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -38,8 +39,8 @@ class ParallelModel:
         self._all_wrappers = list(dict.fromkeys(each for wrappers in self.wrappers.values() for each in wrappers))
         self._remaining: Counter[DataParallel] = Counter()
         self._hooks = WholeGradientHooks(split)
-        self._num_loss_shares = self.topology.layout.size(self.topology.layout.loss_sharing_axes)
         self._reduces_early = True
+        self._had_late_gradients = False
         self._left_over: dict[Placement, Tensor] = {}
 
     @property
@@ -48,8 +49,8 @@ class ParallelModel:
         return self.plan.pipeline
 
     def begin_step(self, num_micro_batches: int, reduces_early: bool) -> None:
-        """`reduces_early`: each micro-batch has one backward, so the last one can start the reduction."""
-        self._reduces_early = reduces_early
+        """`reduces_early`: each micro-batch has one backward of ours, so the last one can start the reduction."""
+        self._reduces_early = reduces_early and not self._had_late_gradients
         self.release()
         # Gradients that no update has used are summed already, and one process would add to them.
         self._left_over = {p: p.tensor.grad for p in self.placements.parameters if p.tensor.grad is not None}
@@ -62,9 +63,26 @@ class ParallelModel:
         for each in self._all_wrappers:
             each.begin_step()
 
+    def expect_user_code(self) -> None:
+        """In the step that has begun. It may run backward passes of its own, or take tensors out of the layers."""
+        for each in self._all_wrappers:
+            each.expect_user_code()
+
     def gather_root_weights(self, chunk: Chunk) -> None:
         for each in self.wrappers[chunk]:
             each.before_forward()
+
+    def skip_forward(self, chunk: Chunk) -> None:
+        for each in self.wrappers[chunk]:
+            each.skip_forward()
+
+    @contextlib.contextmanager
+    def nested_call(self) -> Iterator[None]:
+        """Wraps a call of the model from inside a backward pass, as gradient caching makes."""
+        with contextlib.ExitStack() as contexts:
+            for each in self._all_wrappers:
+                contexts.enter_context(each.nested_call())
+            yield
 
     def backward(
         self,
@@ -76,8 +94,6 @@ class ParallelModel:
         **kwargs: Any,
     ) -> None:
         """With `deferred`, the matrices' weight gradients are left in it for `backward_weights`."""
-        if self._num_loss_shares > 1 and chunk is self.split.chunks[-1]:
-            output = output / self._num_loss_shares
         for each in self.wrappers[chunk]:
             is_complete = deferred is None
             output = each.before_backward(
@@ -98,14 +114,21 @@ class ParallelModel:
         reached = set().union(*(each.finish_step() for each in self._all_wrappers))
         self._hooks.finish_step()
         parameters = self.placements.parameters
-        *flags, is_spoiled = self.topology.cpu_world.any(
-            [*[p.tensor in reached for p in parameters], *flags, is_spoiled]
+        is_late = True in map(operator.attrgetter("has_late_gradients"), self._all_wrappers)
+        *flags, is_spoiled, is_late = self.topology.cpu_world.any(
+            [*[p.tensor in reached for p in parameters], *flags, is_spoiled, is_late]
         )
         produced = set() if is_spoiled else set(itertools.compress(parameters, flags))
         gradient_sync.complete_gradients(self.placements, produced)
         while self._left_over:
             placement, earlier = self._left_over.popitem()
             placement.tensor.grad = earlier if placement.tensor.grad is None else placement.tensor.grad.add_(earlier)
+        if is_late:  # a second round adds them to the sums. Later steps reduce once, when backward is over
+            self._had_late_gradients = True
+            self.begin_step(0, reduces_early=False)
+            for each in self._all_wrappers:
+                each.take_late_gradients()
+            self.finish_step((), is_spoiled)
         return flags[len(parameters) :], is_spoiled
 
     def share_buffers(self) -> None:

@@ -6,12 +6,15 @@ from typing import Any, Self
 from transformers import Trainer
 
 from strategies.mesh.layout import Layout
+from strategies.modules.known_code import is_known_function
 from strategies.trials.harness import Failure, attempt
 from trainer_ext.training.optimizers.fitting import suits_cut_weights
 from trainer_ext.training.step_trial import only_opens_contexts
 from trainer_ext.upstream.trainer import prepares_inputs
 from trainer_ext.upstream.trl_rules import TrlRules
 from trainer_ext.weights.state import learns_prompts
+
+_STEP_METHODS = ("compute_loss", "training_step", "prediction_step")
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class UserOverrides:
     has_own_loss: bool  # so it may read any output or weight
     step_owners: tuple[type, ...]  # the classes that override training_step
     has_own_batches: bool  # it overrides get_batch_samples
+    has_unknown_loss: bool  # its own loss is no library's, so it may do anything, and on some ranks only
 
     @classmethod
     def of(cls, trainer: Trainer, compute_loss_func: Any) -> Self:
@@ -27,9 +31,12 @@ class UserOverrides:
             return tuple(each for each in type(trainer).__mro__ if name in vars(each) and each is not Trainer)
 
         is_patched = "compute_loss" in vars(trainer) or Trainer.compute_loss.__module__ != Trainer.__module__
-        overrides_loss = is_patched or any(map(owners, ("compute_loss", "training_step", "prediction_step")))
+        overrides_loss = is_patched or any(map(owners, _STEP_METHODS))
         has_own_loss = overrides_loss or compute_loss_func is not None
-        return cls(trainer, has_own_loss, owners("training_step"), bool(owners("get_batch_samples")))
+        functions = [vars(owner)[name] for name in _STEP_METHODS for owner in owners(name)]
+        functions += filter(None, [compute_loss_func])
+        is_unknown = is_patched or not all(map(is_known_function, functions))
+        return cls(trainer, has_own_loss, owners("training_step"), bool(owners("get_batch_samples")), is_unknown)
 
     @property
     def has_own_step(self) -> bool:

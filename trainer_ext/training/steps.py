@@ -27,6 +27,7 @@ from trainer_ext.training.pipeline.all_stages import AllStagesForward
 from trainer_ext.training.pipeline.chunk_runner import fresh_copy
 from trainer_ext.training.pipeline.runner import Pipeline
 from trainer_ext.training.state import BatchInfo
+from trainer_ext.training.weightless import WeightlessBackward
 from trainer_ext.upstream import activation_checkpointing
 from trainer_ext.upstream.trainer import IGNORES_TP_SIZE
 
@@ -205,9 +206,10 @@ class Steps:
         if self.overrides.handles_batches:
             forget_values()
         has_own_loss = self.overrides.has_own_loss
-        self.parallel.fast_paths.begin_step(
-            has_own_loss, has_own_loss or runs_within_steps(self.trainer.callback_handler)
-        )
+        has_code_within_step = has_own_loss or runs_within_steps(self.trainer.callback_handler)
+        self.parallel.fast_paths.begin_step(has_own_loss, has_code_within_step)
+        if self.overrides.has_unknown_loss or self.parallel.fast_paths.code.is_present:
+            self.parallel.expect_user_code()
         self._is_open = True
 
     def _prepared(self, pipeline: Pipeline, inputs: Any, index: int | None) -> Any:
@@ -249,7 +251,11 @@ class Steps:
         with self.state.restored():
             self.state.backward = weighted_backward
             self.state.batch = info
-            loss = self._queue[index]()
+            if info.is_padding and self.overrides.has_unknown_loss:
+                with WeightlessBackward():
+                    loss = self._queue[index]()
+            else:
+                loss = self._queue[index]()
         if not num_calls and not self.topology.layout.is_plain:
             raise Refusal(
                 "training_step must run backward through self.accelerator.backward(loss), which weights and sums it."
@@ -261,11 +267,14 @@ class Steps:
         chunk = self.parallel.chunks[0]
 
         def backward(loss: Tensor, **kwargs: Any) -> None:
+            if self.overrides.has_unknown_loss and not self.calls.num_calls:
+                self.parallel.skip_forward(chunk)
             self.parallel.backward(chunk, loss, **kwargs)
             if self.overrides.has_own_step:  # which may go on to call the model again
                 self.parallel.gather_root_weights(chunk)
 
         step = functools.partial(self._run_micro_batch, index, backward)
+        self.calls.num_calls = 0
         with self.accelerator.rng_tracker.replica.active():
             self.calls.run(chunk, step, is_guarded=self.overrides.has_own_loss)
 

@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from strategies import compat
 from strategies.modules.layer_hooks import Party, after_layer, before_layer
 from strategies.modules.patches import Patches
 from strategies.modules.stack import has_users_hooks
-from strategies.refusal import Refusal
+from strategies.refusal import PipelineRefusal, Refusal
 from strategies.strategy import Chunk
 from trainer_ext.model.fast_paths.compiling import CompiledForward
 from trainer_ext.model.guards.weight_guard import WeightGuard
@@ -25,6 +26,8 @@ class ModelCalls:
         self.layout = parallel.topology.layout
         self.is_managed = False  # the trainer is running the model; otherwise a user called it directly
         self._partial_outputs = parallel.plan.partial_outputs
+        self.num_calls = 0  # of the model, since whoever reads this has set it to zero
+        self._nested_call: contextlib.ExitStack | None = None
         self._depth = 0
         self._guard: WeightGuard | None = None
         self._guards: dict[Chunk, WeightGuard] = {}
@@ -149,7 +152,12 @@ class ModelCalls:
             self._resume()
         if module in self._around_layers:  # a tower is whole
             self._refuse_partial_outputs(getattr(module, "config", None), kwargs)
-        if self.is_managed or self._depth > 1:
+        if self._depth > 1:
+            return
+        self.num_calls += 1
+        if compat.running_backward() != -1:
+            self._enter_from_backward()
+        if self.is_managed:
             return
         if self.layout.pipeline > 1:
             raise Refusal(
@@ -158,8 +166,20 @@ class ModelCalls:
             )
         self.parallel.gather_root_weights(self.parallel.chunks[0])
 
+    def _enter_from_backward(self) -> None:
+        if self.layout.pipeline > 1:
+            raise PipelineRefusal(
+                "The model is called from inside backward, as gradient caching does, and a pipeline's other stages "
+                "cannot join that call. Call it in compute_loss alone."
+            )
+        self._nested_call = contextlib.ExitStack()
+        self._nested_call.enter_context(self.parallel.nested_call())
+
     def _leave(self, module: nn.Module, *_: Any) -> None:
         self._depth -= 1
+        if self._nested_call is not None and self._depth == 0:
+            self._nested_call.close()
+            self._nested_call = None
         if module not in (self._own_code or ()):
             self._resume()
         elif self._guards_model_only and self._depth == 0:

@@ -20,7 +20,7 @@ from strategies.pipeline.chunk_pass import StopChunk
 from strategies.pipeline.executor import Outgoing
 from strategies.pipeline.record import LossPattern, MicroBatchRecord
 from strategies.pipeline.schedule.jobs import Job
-from strategies.refusal import Refusal, refuse
+from strategies.refusal import PipelineRefusal, Refusal, refuse
 from trainer_ext.runtime.rng import RngScope, RngState
 from trainer_ext.training.pipeline.all_stages import AllStagesForward
 from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, Rehearsal, fresh_copy
@@ -129,7 +129,11 @@ class TrainingWork:
         deferred: Deferred | None = None
         if job.kind == "backward_input":
             self._deferred[job.micro_batch, job.chunk] = deferred = []
-        self.parallel.backward(chunk, root, deferred=deferred)
+        try:
+            self.parallel.backward(chunk, root, deferred=deferred)
+        except PipelineRefusal as refusal:  # noted, so that the other stages hear of it and don't wait
+            self.findings.refusal = self.findings.refusal or f"{refusal} Or use {self.parallel.plan.instead()}."
+            self.findings.needs_rerun = True  # which drops the step's gradients
 
     def backward_weight(self, job: Job) -> None:
         if (deferred := self._deferred.pop((job.micro_batch, job.chunk), None)) is not None:
