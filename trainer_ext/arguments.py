@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from strategies.mesh.layout import Layout
@@ -19,6 +21,7 @@ from trainer_ext.runtime.process_group import (
     shared_gpu_problems,
 )
 from trainer_ext.upstream.activation_checkpointing import ArgumentsWithBothNames
+from trainer_ext.upstream.trl_rules import TESTED_TRAINERS
 
 
 @dataclasses.dataclass
@@ -73,18 +76,25 @@ class AutoParallelArguments(ParallelOptions, ArgumentsWithBothNames):
 
     def get_process_log_level(self) -> int:
         """`Trainer` asks this as it is built. One that isn't ours would ignore the layout, and say nothing."""
-        frame = inspect.currentframe()
-        trainer = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
-        homes = {cls.__module__ for cls in type(trainer).__mro__}
-        is_foreign = "transformers.trainer" in homes and "trainer_ext.trainer" not in homes
-        if is_foreign and num_ranks(self) > 1 and (self.auto_parallel or self._layout.splits_model):
-            name = type(trainer).__name__
-            mixed = f"`class MyTrainer(AutoParallelTrainer, {name}): ...`"
+        trainer = _foreign_trainer(inspect.currentframe())
+        if trainer and num_ranks(self) > 1 and self.may_split_model:
             raise Refusal(
-                f"{name} would ignore the layout in these arguments, and every rank would hold the whole model. "
-                f"Use {'AutoParallelTrainer' if name == 'Trainer' else mixed} in its place."
+                f"{trainer.__name__} would ignore the layout in these arguments, and every rank would hold the whole "
+                f"model. {_instead_of(trainer)}"
             )
         return super().get_process_log_level()
+
+    def to_dict(self) -> dict[str, Any]:
+        """TRL's `SFTTrainer` makes its own configuration from this, and would fail on our fields."""
+        trainer = _foreign_trainer(inspect.currentframe())
+        if trainer and trainer.__module__.startswith("trl."):
+            raise Refusal(f"TRL's {trainer.__name__} takes no AutoParallelArguments. {_instead_of(trainer)}")
+        return super().to_dict()
+
+    @property
+    def may_split_model(self) -> bool:
+        """Whether a rank may hold less than the whole model."""
+        return self.auto_parallel or self._layout.splits_model
 
     @property
     def data_parallel_degree(self) -> int:
@@ -115,3 +125,33 @@ class AutoParallelArguments(ParallelOptions, ArgumentsWithBothNames):
     @property
     def _layout(self) -> Layout:
         return self.layout_for(num_ranks(self))
+
+
+@functools.cache
+def with_layout(config_class: type) -> type:
+    """One of TRL's configurations with our fields. Pickles find it in `trainer_ext.trl`."""
+    body = {"__module__": "trainer_ext.trl", "__doc__": config_class.__doc__}
+    return type(config_class.__name__, (AutoParallelArguments, config_class), body)
+
+
+def as_config(args: Any, config_class: type) -> Any:
+    """`AutoParallelArguments` as one of TRL's configurations, with its defaults for the rest. Others stay."""
+    if not isinstance(args, AutoParallelArguments) or isinstance(args, config_class):
+        return args
+    return with_layout(config_class)(**args.to_dict() | {"hub_token": args.hub_token})  # which `to_dict` hides
+
+
+def _foreign_trainer(frame: FrameType | None) -> type | None:
+    """The class of the trainer whose constructor called `frame`, if it isn't one of ours."""
+    caller = frame.f_back if frame else None
+    trainer = type(caller.f_locals.get("self") if caller and caller.f_code.co_name == "__init__" else None)
+    homes = {cls.__module__ for cls in trainer.__mro__}
+    return trainer if "transformers.trainer" in homes and "trainer_ext.trainer" not in homes else None
+
+
+def _instead_of(trainer: type) -> str:
+    name = trainer.__name__
+    if trainer.__module__.startswith("trl.") and name in TESTED_TRAINERS:
+        return f"Change its import to `from trainer_ext.trl import {name}`."
+    mixed = f"`class MyTrainer(AutoParallelTrainer, {name}): ...`"
+    return f"Use {'AutoParallelTrainer' if name == 'Trainer' else mixed} in its place."

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -18,6 +17,7 @@ from strategies.modules.outline import outline_of
 from strategies.modules.patches import Patches
 from strategies.pipeline.schedule.timeline import Timeline
 from strategies.refusal import Refusal
+from trainer_ext.arguments import AutoParallelArguments, as_config
 from trainer_ext.checkpoints.mixins.resuming import Resuming
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
@@ -47,7 +47,10 @@ from trainer_ext.training.steps import Steps
 from trainer_ext.upstream.checks import require
 from trainer_ext.upstream.parts import Feature
 from trainer_ext.upstream.trainer import TrainerAdapter
+from trainer_ext.upstream.trl.loading import loading_with
 from trainer_ext.upstream.trl_rules import TrlRules
+from trainer_ext.weights.lazy import identify_weights
+from trainer_ext.weights.load_lazily import load_lazily_if_possible
 
 _COLLECTIVE_METHODS = ("train", "evaluate", "predict", "generate", "pipeline_timeline")
 
@@ -70,8 +73,12 @@ class AutoParallelTrainer(Resuming):
         self._strategy_logs: dict[str, float] = {}
         self._trl = TrlRules(self)
         require(Feature.TRAINING, *self._trl.features)
-        self._inputs = dict(zip(list(inspect.signature(Trainer).parameters), args, strict=False)) | kwargs
-        super().__init__(*args, **kwargs)
+        if config_class := self._trl.config_class:
+            args = tuple(as_config(each, config_class) for each in args)
+            kwargs = {name: as_config(each, config_class) for name, each in kwargs.items()}
+        self._inputs = dict(zip(self._trl.parameter_names, args, strict=False)) | kwargs
+        with self._loading_lazily([*args, *kwargs.values()]):
+            super().__init__(*args, **kwargs)
         del self._inputs  # the planner's view of the data and the optimizer, before Trainer has stored them
         parallel = self._get_parallel()
         self._trl.check_reference(parallel)
@@ -129,7 +136,7 @@ class AutoParallelTrainer(Resuming):
         if is_planned:
             self._trl.follow_planner(layout)
         if is_first:  # TRL's constructors go on to use both
-            self._frozen = FrozenModels(topology, args, self._watched)
+            self._frozen = FrozenModels(topology, args, self._watched, self._trl.fit_head)
             collectives = [(self, "generate"), (self.accelerator, "wait_for_everyone")]
             once = OncePerReplica(topology, lambda: [self.model, *self._frozen.models], collectives)
             for wrappers in self._trl.wrappers(layout, self._run_forward, lambda: self._generation.gathered(), once):
@@ -225,6 +232,12 @@ class AutoParallelTrainer(Resuming):
 
     # Ours.
 
+    def _loading_lazily(self, inputs: list[Any]) -> contextlib.AbstractContextManager:
+        """TRL's constructors load the models that they are given by name, and their references."""
+        if not any(isinstance(each, AutoParallelArguments) and each.may_split_model for each in inputs):
+            return contextlib.nullcontext()
+        return loading_with(type(self), load_lazily_if_possible, identify_weights)
+
     def _choose_layout(self) -> Layout:
         """Joins the process group, and refuses what this layout or this version of transformers cannot do."""
         args = self.args
@@ -261,6 +274,7 @@ class AutoParallelTrainer(Resuming):
             counts = hasattr(model, "num_parameters")
             self._num_multiplied_parameters = model.num_parameters(exclude_embeddings=True) if counts else 0
             parallel = parallelize(plan, self.args, topology)
+            self._trl.fit_head(parallel.split)
             self._steps = steps = Steps(self, self.accelerator, parallel, overrides, self._frozen.cut)
             all_stages = steps.pipeline.all_stages if steps.pipeline else None
             self._generation = Generation(steps.calls, self.args, self._watched, all_stages)

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
-from trainer_ext.arguments import AutoParallelArguments
+from trainer_ext.arguments import with_layout
 from trainer_ext.trainer import AutoParallelTrainer
 
 _METHODS = ("SFT", "DPO", "KTO", "ORPO", "Reward", "GKD", "Distillation", "GRPO", "RLOO")
@@ -25,9 +25,10 @@ def __getattr__(name: str) -> Any:
             raise
         raise ModuleNotFoundError("trainer_ext.trl needs TRL. Install it with `pip install 'trl>=1.20'`.") from error
     value = getattr(module, name)
-    for upstream, ours in ((Trainer, AutoParallelTrainer), (TrainingArguments, AutoParallelArguments)):
-        if isinstance(value, type) and issubclass(value, upstream):
-            value = type(name, (ours, value), {"__module__": __name__, "__doc__": value.__doc__})
+    if isinstance(value, type) and issubclass(value, Trainer):
+        value = type(name, (AutoParallelTrainer, value), {"__module__": __name__, "__doc__": value.__doc__})
+    elif isinstance(value, type) and issubclass(value, TrainingArguments):
+        value = with_layout(value)
     globals()[name] = value
     return value
 

@@ -131,7 +131,7 @@ class SummedCrossEntropy(torch.autograd.Function):
             if grad_hidden is not None:
                 matmul(logits, matrix, out=grad_hidden[rows])
             if needs_weight:
-                grad_weight = _add_in_fp32(grad_weight, logits.T, hidden[rows])
+                grad_weight = add_in_fp32(grad_weight, logits.T, hidden[rows])
             if needs_bias:
                 grad_bias = logits.sum(0, dtype=torch.float32).add_(0 if grad_bias is None else grad_bias)
             del logits  # before the next chunk is made
@@ -176,7 +176,7 @@ def _scaled(tensor: Tensor, scale: Tensor) -> Tensor:
     return torch.mul(tensor, scale[None], out=torch.empty_like(tensor))
 
 
-def _add_in_fp32(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+def add_in_fp32(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """Rounding each chunk's product to 16 bits would bias the sum."""
     dtype = torch.promote_types(left.dtype, torch.float32)
     if not has_wide_products(left.device, left.dtype):

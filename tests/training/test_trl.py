@@ -85,6 +85,11 @@ def test_a_pipeline_beside_sharding():
     assert_all_match(*[(Run(method), [STAGE3 | PP2]) for method in ("DPO", "GRPO")], ranks=4)
 
 
+@pytest.mark.trl_matrix
+def test_split_heads_beside_a_pipeline():
+    assert_all_match(*[(Run(method), [TP2 | PP2]) for method in ("DPO", "ORPO", "GKD", "Distillation")], ranks=4)
+
+
 class GeneratesAgain:
     """As with tools, only some replicas call `generate` a second time."""
 

@@ -15,6 +15,7 @@ from strategies.modules.experts import find_experts
 from strategies.modules.patches import Patches
 from strategies.modules.stack import ModelStructure
 from strategies.refusal import Refusal
+from strategies.strategy import SplitModel
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.model.guards.calls import ModelCalls
 from trainer_ext.model.guards.refusals import is_split
@@ -26,7 +27,8 @@ from trainer_ext.training.pipeline.all_stages import AllStagesForward
 
 
 class FrozenModels:
-    def __init__(self, topology: Topology, args: Any, watched: Wrapper) -> None:
+    def __init__(self, topology: Topology, args: Any, watched: Wrapper, on_split: Callable[[SplitModel], None]) -> None:
+        self.on_split = on_split
         self.topology = topology
         self.args = args
         self.watched = watched
@@ -118,6 +120,7 @@ class FrozenModels:
             self.release()
 
     def _add(self, calls: ModelCalls, all_stages: AllStagesForward | None) -> None:
+        self.on_split(calls.parallel.split)
         if all_stages is None:
             if calls not in self._calls:
                 self._calls.append(calls)

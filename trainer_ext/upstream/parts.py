@@ -28,6 +28,8 @@ class Feature(enum.StrEnum):
     EXPERT_ADAPTERS = "LoRA on experts under tensor_parallel_degree"
     PLANNING = "building a model from its configuration, in `plan` and `check`"
     STEP_CHECK = "training on a version that trainer-ext was not tested with"
+    SPLIT_HEADS = "TRL's fused head on a split vocabulary"
+    SPLIT_DIVERGENCE = "distillation on a split vocabulary"
     DPO = "DPOTrainer"
     KTO = "KTOTrainer"
     GRPO = "GRPOTrainer"
@@ -202,6 +204,23 @@ PARTS: dict[Feature, list[Part]] = {
     Feature.STEP_CHECK: _imports(
         "accelerate.state", "PartialState._shared_state AcceleratorState._shared_state GradientState._shared_state"
     ),
+    Feature.SPLIT_HEADS: [
+        *_imports("trl.trainer.utils", "_ChunkedLogProbFunction"),
+        _call(
+            "trl.kernels:ChunkedLogProbFunction.forward",
+            "ctx hidden weight bias targets temperature chunk_size final_logit_softcapping logit_scale outputs "
+            "support_ids score_ids",
+        ),
+    ],
+    Feature.SPLIT_DIVERGENCE: [
+        *_attributes("trl.trainer.distillation_trainer:DistillationTrainer", "_compute_loss"),
+        _call(
+            "trl.trainer.distillation_trainer:ChunkedDivergenceFunction.forward",
+            "ctx student_hidden student_weight student_bias teacher_hidden teacher_weight teacher_bias beta "
+            "temperature student_logit_scale student_final_logit_softcapping teacher_logit_scale "
+            "teacher_final_logit_softcapping",
+        ),
+    ],
     Feature.DPO: _attributes("trl.trainer.dpo_trainer:DPOTrainer", "_precompute_ref_logps _metrics"),
     Feature.KTO: _attributes(
         "trl.trainer.kto_trainer:KTOTrainer", "_precompute_ref_logps _metrics _total_train_tokens"

@@ -5,19 +5,23 @@ Each step runs as if its replica were the only process. The files in trl/ make u
 
 import contextlib
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal, refuse
+from strategies.strategy import SplitModel
 from trainer_ext.upstream.parts import Feature
+from trainer_ext.upstream.trl.heads import SplitHeads
 from trainer_ext.upstream.trl.metrics import PooledMetrics, saved_metrics
 from trainer_ext.upstream.trl.online import OnlineSteps, prepare_ahead
 from trainer_ext.upstream.trl.rollouts import SharedRollouts
 
 _ONLINE = {"GRPOTrainer", "RLOOTrainer", "DistillationTrainer"}
 _WITH_REFERENCE = {"DPOTrainer", "KTOTrainer"}
-_TESTED = {"SFTTrainer", "RewardTrainer", "ORPOTrainer", "GKDTrainer", *_WITH_REFERENCE, *_ONLINE}
+TESTED_TRAINERS = {"SFTTrainer", "RewardTrainer", "ORPOTrainer", "GKDTrainer", *_WITH_REFERENCE, *_ONLINE}
 _LOSS_METHODS = {"compute_loss", "training_step", "prediction_step"}
 Wrappers = dict[str, Callable[..., Any]]  # by a method's name, a function that takes the method and its arguments
 
@@ -29,11 +33,26 @@ class TrlRules:
         self.name = next(iter(names), None)
         self.names = set(names)
         self.is_online = bool(self.names & _ONLINE)
+        self.heads = SplitHeads(trainer)
 
     @property
     def features(self) -> list[Feature]:
         """Those that are named after one of the trainer's classes."""
         return [feature for feature in Feature if feature in self.names]
+
+    @property
+    def config_class(self) -> type | None:
+        """TRL's class for this trainer's arguments."""
+        for cls in type(self.trainer).__mro__:
+            if cls.__module__.startswith("trl.") and cls.__name__ in TESTED_TRAINERS:
+                return getattr(sys.modules[cls.__module__], cls.__name__.replace("Trainer", "Config"))
+        return None
+
+    @property
+    def parameter_names(self) -> list[str]:
+        """Of the constructor that takes the trainer's arguments, TRL's or else transformers'."""
+        owners = (cls for cls in type(self.trainer).__mro__ if cls.__module__.startswith(("trl.", "transformers.")))
+        return list(inspect.signature(next(owners).__init__).parameters)[1:]  # type: ignore[misc]
 
     def problems(self, layout: Layout) -> list[str]:
         if self.name is None:
@@ -63,7 +82,7 @@ class TrlRules:
 
     def warnings(self, layout: Layout) -> list[str]:
         warnings = []
-        if self.name is not None and self.name not in _TESTED and layout.world_size > 1:
+        if self.name is not None and self.name not in TESTED_TRAINERS and layout.world_size > 1:
             warnings.append(f"{self.name} has not been compared with one process. Try a short run on both first.")
         if self._setting("use_adaptive_entropy"):
             warnings.append("Checkpoints don't hold the adapted entropy_coef. To resume, pass the last one logged.")
@@ -73,6 +92,11 @@ class TrlRules:
     def calls_teachers_unevenly(self) -> bool:
         """Of several teachers, a replica calls those that its rows name."""
         return "DistillationTrainer" in self.names and self.trainer._multi_teacher
+
+    def fit_head(self, split: SplitModel) -> None:
+        """For each model that the layout has split."""
+        if self.name is not None:
+            self.heads.add(split)
 
     def follow_planner(self, layout: Layout) -> None:
         """The arguments counted every rank as a replica. The generation batch stays, as the global batch does."""
@@ -97,6 +121,8 @@ class TrlRules:
             wrappers.append(SharedRollouts(self.trainer, once_per_replica).wrappers())
         if self.is_online and layout.num_replicas * layout.pipeline > 1:
             wrappers.append(OnlineSteps(self.trainer, gathered).wrappers())
+        if layout.tensor > 1:
+            wrappers.append(self.heads.wrappers(self.names))
         if layout.pipeline > 1 and "DistillationTrainer" in self.names:
             wrappers.append({"compute_loss": self._without_redirection})
         if layout.num_replicas > 1 and self._records_alone:
@@ -139,7 +165,7 @@ class TrlRules:
             return True
         owners = [cls for cls in type(self.trainer).__mro__ if _LOSS_METHODS & vars(cls).keys()]
         is_unchanged = all(cls.__module__.startswith(("trl.", "transformers.")) for cls in owners)
-        return is_unchanged and bool(self.names & _TESTED)
+        return is_unchanged and bool(self.names & TESTED_TRAINERS)
 
     def _without_redirection(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For DDP's sake it runs its whole loss as the student's forward, in which a pipeline would see one call."""

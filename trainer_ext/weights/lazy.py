@@ -1,6 +1,7 @@
 """Parameters that stay in their files until they are used. A split model reads only this rank's shards of them."""
 
 import contextlib
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from strategies import compat
 from strategies.parameters.placements import Placement, Placements, named_slots, placeholder
+from strategies.tensors.checksum import raw_bytes
 from strategies.tensors.stand_in import AUTOGRAD, arguments_read, reads_no_values
 from trainer_ext.upstream import loading
 from trainer_ext.weights.errors import sharing_errors
@@ -59,6 +61,19 @@ def read_full(source: TensorSource, key: str, dtype: torch.dtype) -> Tensor:
     full = torch.empty(source.meta_state_dict[key].shape, dtype=dtype, device="cpu")
     source.read_into({key: Boxes.full(full)})
     return full
+
+
+def identify_weights(model: nn.Module) -> str:
+    """A hash that changes with any weight. One that is still in its files counts by their paths, sizes and dates."""
+    digest = hashlib.sha256(str(getattr(getattr(model, "config", None), "quantization_config", None)).encode())
+    for name, slot in named_slots(model):
+        tensor = slot.get()
+        digest.update(f"{name} {tensor.dtype}".encode())
+        if isinstance(tensor, LazyParameter):
+            digest.update(f"{tensor.key} {tensor.source.identity}".encode())  # type: ignore[attr-defined]
+        else:
+            digest.update(raw_bytes(tensor))
+    return digest.hexdigest()
 
 
 class UnreadWeights:

@@ -77,6 +77,17 @@ def load_lazily(
     return model
 
 
+def load_lazily_if_possible(name_or_path: str, model_class: Any, **kwargs: Any) -> PreTrainedModel:
+    """For a trainer that loads a model by name, and will split it."""
+    if kwargs.get("device_map") == "auto":  # it would spread a copy over all of a machine's GPUs
+        kwargs["device_map"] = None
+    try:
+        return load_lazily(name_or_path, model_class, **kwargs)
+    except Refusal as refusal:
+        logger.warning(f"Every rank loads all of {name_or_path}, as it cannot be left in its files: {refusal}")
+        return model_class.from_pretrained(name_or_path, **kwargs)
+
+
 def _hub_settings(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: kwargs[name] for name in _HUB_SETTINGS if name in kwargs}
 

@@ -72,6 +72,7 @@ class PretrainedTensors:
         }
         self._sources: dict[str, str | _Conversion] = {key: key for key in self._stored}
         self._model: Any = None
+        self.identity = repr([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
         self.meta_state_dict = dict(self._stored)
 
     def rename(self, names: dict[str, str]) -> None:
