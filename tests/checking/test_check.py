@@ -119,6 +119,21 @@ def test_llama_3_70b_dry_runs_for_1024_ranks(forked, llama_70b, tmp_path, capsys
     assert "1F1B is complete and free of deadlock" in lines[7]
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize(("sharding", "verdict"), [("stage3", "That fits"), ("none", "That WILL NOT FIT")])
+def test_a_dry_run_of_dpo_on_70b_says_whether_it_fits(forked, llama_70b, capsys, sharding, verdict):
+    flags = f"--model_name_or_path={llama_70b} --max_length=2048 --per_device_train_batch_size=1 --bf16=true"
+    flags += f" --activation_checkpointing=true --dtype=bfloat16 --sharding={sharding}"
+    cli.main(["check", "dpo", *flags.split(), "--dry-run", "--world-size=8"])
+    output = capsys.readouterr().out
+    assert verdict in output and "2 rows for each example" in output
+    lines = output.splitlines()
+    first = dict(zip(lines[2].split(), lines[3].split(), strict=False))
+    held, trained = (int(first[name].replace(",", "")) for name in ("parameters", "trained"))
+    assert held == pytest.approx(70.8e9 / (8 if sharding == "stage3" else 1), rel=0.01)
+    assert trained < held / 100
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -150,7 +150,7 @@ def test_our_trainers_take_plain_arguments_and_trls_name_the_import(tmp_path):
         plain = AutoParallelArguments(**settings, hub_token="made up")
         inputs = {"model": f"{models}/policy", "train_dataset": rows_for("SFT", 8)}
         for args in (plain, trainer_ext.trl.SFTConfig(**settings)):
-            with pytest.raises(Refusal, match="`from trainer_ext.trl import SFTTrainer`"):
+            with pytest.raises(Refusal, match=r"`from trainer_ext\.trl import SFTTrainer`"):
                 trl.SFTTrainer(args=args, **inputs)
         args = trainer_ext.trl.SFTTrainer(args=plain, **inputs).args
         assert type(pickle.loads(pickle.dumps(args))) is trainer_ext.trl.SFTConfig

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from strategies import compat
+from strategies.costs import Device
 from strategies.mesh.collectives import Group
 from strategies.mesh.layout import Layout
 from strategies.mesh.topology import Topology
@@ -27,22 +28,32 @@ from trainer_ext.planner.devices import GIB
 from trainer_ext.planner.memory import peak_memory
 from trainer_ext.planner.models import count_parameters, quantize
 from trainer_ext.planner.profile import Profile
-from trainer_ext.planner.report import in_words, text_table
-from trainer_ext.planner.usage import AUTOCAST, Setting
+from trainer_ext.planner.report import in_words, method_notes, text_table
+from trainer_ext.planner.search import USABLE_SHARE
+from trainer_ext.planner.usage import AUTOCAST, Method, Setting
 from trainer_ext.training.overrides import UserOverrides
 from trainer_ext.upstream import activation_checkpointing, loading
+
+
+class Target(NamedTuple):
+    """The run that a dry run stands for."""
+
+    world_size: int
+    device: Device
+    seq_len: int
+    method: Method
 
 
 def dry_run(
     small: nn.Module,
     config: PreTrainedConfig,
     args: Any,
-    world_size: int,
-    seq_len: int,
+    target: Target,
     styles: Mapping[str, str] | None,
     overrides: UserOverrides,
 ) -> str:
     """`small` is the model as the script built it, from a shrunk `config`. Trial forwards run on that."""
+    world_size = target.world_size
     options = ParallelOptions.of(args)
     count = args.gradient_accumulation_steps
     if options.auto_parallel:
@@ -71,13 +82,23 @@ def dry_run(
     ]
     if layout.pipeline > 1:
         lines.append(f"With {count} micro-batches, {choice.schedule} is complete and free of deadlock.")
-    profile = Profile(model, Setting(seq_len, True, AUTOCAST.get(args.mixed_precision), has_masks=True), styles)
-    if profile.is_traced:
-        peak = peak_memory(profile.chunks_of(choice), choice, profile.setting).total / GIB
-        lines.append(
-            f"With AdamW and packed rows of {seq_len} tokens, the fullest GPU is predicted to hold {peak:.3g} GiB."
-        )
-    return "\n".join(lines)
+    autocast = AUTOCAST.get(args.mixed_precision)
+    setting = Setting(target.seq_len, True, autocast, True, overrides.has_own_loss, method=target.method)
+    return "\n".join(lines + _prediction(Profile(model, setting, styles), choice, target.device))
+
+
+def _prediction(profile: Profile, choice: Choice, device: Device) -> list[str]:
+    """Whether the run fits. Of a model that cannot be traced, only the weights and their state are known."""
+    setting = profile.setting
+    peak = peak_memory(profile.chunks_of(choice), choice, setting).total / GIB
+    limit = device.memory_bytes * USABLE_SHARE / GIB
+    batches = f"packed rows of {setting.seq_len} tokens" if profile.is_traced else "before any activations"
+    usable = f"the {limit:.3g} GiB that are usable of {device.memory_bytes / GIB:.3g} ({device.name})"
+    verdict = f"That fits in {usable}."
+    if peak > limit:
+        verdict = f"That WILL NOT FIT in {usable}. `trainer-ext plan` finds the layouts that do."
+    held = f"With AdamW and {batches}, the fullest GPU is predicted to hold {peak:.3g} GiB."
+    return [held, *[verdict] * (profile.is_traced or peak > limit), *method_notes(setting.method)]
 
 
 def _build_rank(rank: int, plan: ParallelPlan, args: Any, layout: Layout) -> list[str]:

@@ -16,13 +16,15 @@ import torch.distributed as dist
 import transformers
 
 import trainer_ext
+from strategies.costs import Device
 from strategies.modules.patches import Patches
 from trainer_ext.arguments import AutoParallelArguments
-from trainer_ext.checking.dry_run import dry_run
+from trainer_ext.checking.dry_run import Target, dry_run
 from trainer_ext.checking.recording import TrainingTrace, expose_faults, record, trial_settings
 from trainer_ext.checking.trial import SMALL_VOCABULARY, compare_runs, layers_needed, small_model
 from trainer_ext.checking.verdict import Verdict
 from trainer_ext.config.options import ParallelOptions
+from trainer_ext.planner.methods import method_of
 from trainer_ext.planner.models import read_config
 from trainer_ext.runtime.launcher import launch
 from trainer_ext.trainer import AutoParallelTrainer
@@ -43,9 +45,10 @@ def check_recipe(start: Start, settings: Mapping[str, Any], nproc: int) -> Verdi
         return compare_runs(functools.partial(_record_script, functools.partial(start, flags), nproc), nproc)
 
 
-def dry_run_recipe(start: Start, settings: Mapping[str, Any], world_size: int) -> str:
-    with _small_model_flags(settings, None) as flags:  # at full depth, as a script may freeze layers by number
-        (report,) = launch(_dry_run_script, functools.partial(start, flags), settings, world_size, nproc=1)
+def dry_run_recipe(start: Start, settings: Mapping[str, Any], world_size: int, device: Device) -> str:
+    # At full depth, as a script may freeze layers by number, and in the stored dtype, as it may keep that.
+    with _small_model_flags(settings, None, keeps_dtype=True) as flags:
+        (report,) = launch(_dry_run_script, functools.partial(start, flags), settings, world_size, device, nproc=1)
     return report
 
 
@@ -63,7 +66,7 @@ def _record_script(
     return _run_script(start, Recorded, lambda args: trial_settings(vars(args), folder, nproc, num_micro_batches))
 
 
-def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], world_size: int) -> str:
+def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], world_size: int, device: Device) -> str:
     given: list[Any] = []
 
     def in_one_process(args: AutoParallelArguments) -> dict[str, Any]:
@@ -73,7 +76,7 @@ def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], wo
     class Interrupted(AutoParallelTrainer):
         def __init__(self, model: Any = None, args: Any = None, *_: Any, **kwargs: Any) -> None:
             config = read_config(settings["model_name_or_path"])
-            self.model = model
+            self.model = model = _with_adapters(_required(model), kwargs.get("peft_config"))
             self.args = args
             overrides = UserOverrides.of(self, kwargs.get("compute_loss_func"))
             vars(args).update(vars(given[-1]))
@@ -81,7 +84,8 @@ def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], wo
                 dist.destroy_process_group()
             plan = kwargs.get("tensor_plan")
             length = settings["max_length"]
-            raise _Finished(dry_run(_required(model), config, args, world_size, length, plan, overrides))
+            target = Target(world_size, device, length, method_of(self, model, kwargs))
+            raise _Finished(dry_run(model, config, args, target, plan, overrides))
 
     return _run_script(start, Interrupted, in_one_process)
 
@@ -108,15 +112,26 @@ def _required(model: Any) -> Any:
     return model
 
 
+def _with_adapters(model: Any, peft_config: Any) -> Any:
+    """As TRL's constructors add them."""
+    if peft_config is None:
+        return model
+    import peft
+
+    return peft.get_peft_model(model, peft_config)
+
+
 @contextlib.contextmanager
-def _small_model_flags(settings: Mapping[str, Any], num_layers: int | None) -> Iterator[list[str]]:
+def _small_model_flags(
+    settings: Mapping[str, Any], num_layers: int | None, keeps_dtype: bool = False
+) -> Iterator[list[str]]:
     source = settings["model_name_or_path"]
     config = read_config(source)
     tokenizer = _own_tokenizer(source)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory(prefix="trainer-ext-") as folder:
         small: Any = small_model(config, num_layers, None if tokenizer else SMALL_VOCABULARY)
-        small.save_pretrained(folder)
+        small.to(config.dtype if keeps_dtype else None).save_pretrained(folder)
         (tokenizer or _byte_tokenizer()).save_pretrained(folder)
         yield ["--model_name_or_path", folder, "--max_length", str(min(settings["max_length"], _MAX_LENGTH))]
 

@@ -24,6 +24,8 @@ def main(argv: list[str]) -> None:
         "--dry-run", "--dry_run", action="store_true", help="build three ranks at full size, without weights"
     )
     parser.add_argument("--world-size", "--world_size", type=int, metavar="N", help="the ranks of a dry run")
+    parser.add_argument("--device", default="h100", help="the GPU of a dry run, as in `plan` (default: h100)")
+    parser.add_argument("--memory-gb", "--memory_gb", type=float, metavar="G", help="its memory in GiB, if another")
     options, words = parser.parse_known_args(argv)
     if not words:
         parser.error("name a recipe or a YAML file.")
@@ -31,18 +33,22 @@ def main(argv: list[str]) -> None:
         parser.error("give either --nproc N, or --dry-run with --world-size N.")
     if any(count is not None and count < 1 for count in (options.nproc, options.world_size)):
         parser.error("the number of ranks must be 1 or more.")
+    if options.memory_gb is not None and not 0 < options.memory_gb < math.inf:
+        parser.error("--memory-gb must be a number above 0.")
     if "LOCAL_RANK" in os.environ:
         parser.error("check starts its own ranks. Run it without a launcher.")
 
     sys.argv[1:] = words
     settings = runpy.run_module("recipes.common.commands.check_settings", run_name="__main__")["settings"]
     from trainer_ext.checking.scripts import check_recipe, dry_run_recipe
+    from trainer_ext.planner.devices import adjusted, find_device
     from trainer_ext.runtime.launcher import RankFailure
 
     start = functools.partial(_start, words)
     try:
         if options.dry_run:
-            print(dry_run_recipe(start, settings, options.world_size))
+            device = adjusted(find_device(options.device), options.memory_gb, None, None)
+            print(dry_run_recipe(start, settings, options.world_size, device))
             return
         nproc = options.nproc or _fewest_ranks(settings)
         if nproc > MAX_LOCAL_RANKS:

@@ -27,6 +27,7 @@ def main(argv: list[str]) -> None:
     add("world-size", "ranks", type=int, metavar="N", required=True)
     add("seq-len", "tokens in a sequence", type=int, metavar="S", required=True)
     add("global-batch", "sequences in an optimizer step", type=int, metavar="B", required=True)
+    add("method", "how it is trained (default: sft). DPO's batch counts pairs", choices=["sft", "dpo", "grpo"])
     add("device", "h100 (the default), h200, a100-40g, a100-80g, cpu, or local to measure this machine")
     add("memory-gb", "a rank's memory in GiB, of which 90%% is used", type=float, metavar="G")
     add("ranks-per-node", "ranks that share the fast link (default: 8)", type=int, metavar="K")

@@ -20,8 +20,9 @@ from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.devices import GIB
+from trainer_ext.planner.methods import method_of
 from trainer_ext.planner.profile import Profile
-from trainer_ext.planner.report import duration, in_words, limit_notes, why_nothing_fits
+from trainer_ext.planner.report import duration, in_words, limit_notes, method_notes, why_nothing_fits
 from trainer_ext.planner.savings import offers
 from trainer_ext.planner.search import Estimate, Search
 from trainer_ext.planner.usage import AUTOCAST, Setting
@@ -30,6 +31,7 @@ from trainer_ext.runtime.rng import RngState
 from trainer_ext.training.optimizers.fitting import suits_cut_weights
 from trainer_ext.training.overrides import UserOverrides
 from trainer_ext.upstream import activation_checkpointing
+from trainer_ext.upstream.trl_rules import TrlRules
 
 _NUM_SAMPLED_ROWS = 256
 _ASSUMED_LENGTH = 2048
@@ -97,7 +99,9 @@ class _Chooser:
         self.options = ParallelOptions.of(trainer.args)
         self.optimizer = _optimizer_class(args, model, inputs)
         self.overrides = UserOverrides.of(trainer, inputs.get("compute_loss_func"))
-        seq_len, has_masks, self.length_source = _read_lengths(inputs.get("train_dataset"), args, model)
+        dataset = inputs.get("train_dataset")
+        lengths = _online_lengths(trainer, dataset) or _read_lengths(dataset, args, model)
+        seq_len, has_masks, self.length_source = lengths
         setting = Setting(
             seq_len,
             device.is_gpu,
@@ -106,6 +110,7 @@ class _Chooser:
             self.overrides.has_own_loss or args.label_smoothing_factor != 0,
             num_optimizer_states=0 if args.optim == "sgd" and self.optimizer is optim.SGD else 2,
             has_8bit_state="8bit" in args.optim or "8bit" in self.optimizer.__name__,
+            method=method_of(trainer, model, inputs),
         )
         self.profile = Profile(model, setting, styles)
         self.given = self.options.given() | {"per_device_train_batch_size": args.per_device_train_batch_size}
@@ -193,6 +198,7 @@ class _Chooser:
             *(f"Next is {in_words(other.choice)}, at {duration(other.timing.seconds)}." for other in best[1:]),
             *[f"It planned for {self.profile.setting.seq_len} tokens a row, {self.length_source}."]
             * self.profile.is_traced,
+            *method_notes(self.profile.setting.method),
             *limit_notes(self.profile),
         ]
         if self.overrides.has_own_loss and choice.layout.pipeline == 1 and self.args.world_size > 1:
@@ -208,6 +214,19 @@ def _optimizer_class(args: Any, model: Any, inputs: Mapping[str, Any]) -> type:
     if (built := (inputs.get("optimizers") or (None,))[0]) is not None:
         return type(built)
     return (inputs.get("optimizer_cls_and_kwargs") or Trainer.get_optimizer_cls_and_kwargs(args, model))[0]
+
+
+def _online_lengths(trainer: Any, dataset: Any) -> tuple[int, bool, str] | None:
+    """As `_read_lengths`, for a trainer that generates. Its rows are a prompt and a completion."""
+    trl = TrlRules(trainer)
+    if not trl.is_online:
+        return None
+    completion = trainer.args.max_completion_length or _ASSUMED_LENGTH
+    if not hasattr(dataset, "__len__") or not len(dataset) or "prompt" not in dataset[0]:
+        return _ASSUMED_LENGTH // 2 + completion, True, "a guess at a prompt, and max_completion_length"
+    count = min(len(dataset), _NUM_SAMPLED_ROWS)
+    prompt = max(trl.count_tokens(dataset[index * len(dataset) // count]["prompt"]) for index in range(count))
+    return prompt + completion, True, f"the longest of {count} prompts, and max_completion_length"
 
 
 def _read_lengths(dataset: Any, args: Any, model: nn.Module) -> tuple[int, bool, str]:

@@ -103,7 +103,8 @@ class _Rank:
         self.stage = choice.sharding if choice.num_shards > 1 else None
         if "parameters" in choice.offload:
             self.stage = "stage3"
-        self.at_rest = self.shard.total - layers_on_host(chunks, choice).total
+        self.num_models = 1 + setting.method.frozen_share  # frozen ones are split and gathered as the trained one is
+        self.at_rest = (self.shard.total - layers_on_host(chunks, choice).total) * self.num_models
         # bitsandbytes keeps an embedding's state in 32 bits.
         self.optimizer = setting.optimizer_bytes(self.shard) + 2 * setting.largest_trained * setting.has_8bit_state
         if "optimizer" in choice.offload:
@@ -131,7 +132,7 @@ class _Rank:
         offloads = "activations" in choice.offload
         activations += 2 * (layer.hidden if choice.recomputes else layer.saved) * offloads
         gathered = {None: self.held.cast, "stage3": chunk.root.total}.get(stage, self.held.gathered)
-        weights = self.at_rest + gathered
+        weights = self.at_rest + gathered * (1 if stage is None else self.num_models)
         summed = shard.gradients if self.reduces else self.held.gradients
         # Data parallelism allocates its buckets as the step begins. Otherwise the first backward does.
         gradients = summed if has_gradients or (stage is None and choice.num_copies > 1) else 0

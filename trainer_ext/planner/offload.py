@@ -36,7 +36,8 @@ def host_bytes(chunks: Sequence[ChunkUsage], choice: Choice, setting: Setting) -
     state = setting.optimizer_bytes(shard) * ("optimizer" in choice.offload)
     activations = saved * min(choice.num_micro_batches, layout.pipeline) * ("activations" in choice.offload)
     experts = host_bytes([chunk.experts for chunk in chunks], choice.of_experts, setting) if choice.of_experts else 0
-    return (state + layers.total + layers.trained + activations) / layout.pipeline + experts
+    weights = layers.total * (1 + setting.method.frozen_share)
+    return (state + weights + layers.trained + activations) / layout.pipeline + experts
 
 
 def pass_seconds(computing: float, layer: Usage, choice: Choice, device: Device) -> float:

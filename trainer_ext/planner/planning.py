@@ -18,10 +18,11 @@ from trainer_ext.config.options import PLANNED, ParallelOptions
 from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
 from trainer_ext.planner.devices import GIB, adjusted, find_device
+from trainer_ext.planner.methods import method_named
 from trainer_ext.planner.models import ModelSource, adapt, build, count_parameters, quantize, read_config, shrink
 from trainer_ext.planner.offload import host_bytes
 from trainer_ext.planner.profile import Profile, first_sentence
-from trainer_ext.planner.report import Plan, Plans, limit_notes, why_nothing_fits
+from trainer_ext.planner.report import Plan, Plans, limit_notes, method_notes, why_nothing_fits
 from trainer_ext.planner.savings import offers
 from trainer_ext.planner.search import MIN_CONTEXT_TOKENS, Search
 from trainer_ext.planner.usage import AUTOCAST, Setting
@@ -29,6 +30,7 @@ from trainer_ext.runtime.launcher import launch
 
 DTYPES = {"fp32": torch.float32} | AUTOCAST
 _ADAMWS = [name.value for name in OptimizerNames if "adamw" in name.value and "4bit" not in name.value]
+_EXAMPLES = {"sft": "sequences", "dpo": "pairs of sequences", "grpo": "prompts with completions"}
 _SETTING_OF = {
     "tensor": "tensor_parallel_degree",
     "sequence": "sequence_parallel",
@@ -44,6 +46,7 @@ def plan(
     world_size: int,
     seq_len: int,
     global_batch: int,
+    method: str = "sft",
     device: str | Device = "h100",
     memory_gb: float | None = None,
     ranks_per_node: int | None = None,
@@ -99,7 +102,8 @@ def plan(
             with torch.device("meta"):
                 built = build(config, DTYPES[weights or ("bf16" if is_half else "fp32")])
                 built = quantize(adapt(built, lora_rank, lora_target_modules, freeze), kind)
-        profile = Profile(built, setting)
+        added = method_named(method, built)
+        profile = Profile(built, dataclasses.replace(setting, method=added, has_own_loss=added.has_fused_head))
         may_cut_rows = seq_len >= 2 * MIN_CONTEXT_TOKENS or "context_parallel_degree" in given
         for axis in ("pipeline", *["context"] * may_cut_rows):
             if axis not in profile.limits and (problem := _problem_with(axis, profile)):
@@ -123,7 +127,7 @@ def plan(
     trained = f", {_count(num_trained)} trained" * (num_trained < num_parameters)
     title = (
         f"{type(profile.core).__name__} ({_count(num_parameters)} parameters{trained}) on "
-        f"{world_size} x {device.name}, {global_batch} sequences of {seq_len} tokens a step, in {precision}"
+        f"{world_size} x {device.name}, {global_batch} {_EXAMPLES[method]} of {seq_len} tokens a step, in {precision}"
     )
     notes = [f"These are predictions. Memory is the fullest rank's, of {search.memory_limit / GIB:.3g} GiB usable."]
     if seq_len > (limit := getattr(profile.config, "max_position_embeddings", None) or seq_len):
@@ -134,7 +138,12 @@ def plan(
     others: dict[str, Any] = ({precision: True} if autocast else {}) | ({"optim": optim} if optim else {})
     if given["hybrid_parallel_topo_order"] != Layout.order:
         others["hybrid_parallel_topo_order"] = given["hybrid_parallel_topo_order"]
-    return Plans((Plan.of(estimate, others) for estimate in best), title, notes + limit_notes(profile))
+    stage3 = search.plain_stage3() if world_size > 1 else None
+    if stage3 is None and world_size > 1:
+        notes.append(f"Plain stage 3 has no row, as {world_size} replicas cannot share this batch evenly.")
+    notes += method_notes(profile.setting.method) + limit_notes(profile)
+    plans = [Plan.of(estimate, others) for estimate in best]
+    return Plans(plans, title, notes, stage3 and Plan.of(stage3, others), search.memory_limit / GIB)
 
 
 def _read_given(given: dict[str, Any], world_size: int) -> dict[str, Any]:

@@ -137,10 +137,15 @@ class Profile:
         """The model as the trainer would cut it between layers. It may move a cut by a part of one."""
         stage_of = {chunk: stage for stage, chunks in enumerate(choice.summary.chunks_of) for chunk in chunks}
         stages = tuple(stage for _, stage in sorted(stage_of.items()))
-        return self._chunks(_share_of(choice), stages, choice.layer_counts)
+        return self._chunks(self._share_of(choice), stages, choice.layer_counts)
 
     def uncut(self, choice: Choice) -> ChunkUsage:
-        return self._chunks(_share_of(choice), (0,), None)[0]
+        return self._chunks(self._share_of(choice), (0,), None)[0]
+
+    def _share_of(self, choice: Choice) -> _RankLoad:
+        layout = choice.layout
+        num_rows = choice.num_rows * self.setting.method.rows_per_example
+        return _RankLoad(layout.tensor, choice.splits_tokens, num_rows, layout.context, layout.expert)
 
     def _chunks(
         self, share: _RankLoad, stages: tuple[int, ...], counts: tuple[int, ...] | None
@@ -323,7 +328,8 @@ class Profile:
         chunk = CHUNK_ELEMENTS * (GPU_CHUNK_FACTOR if is_fused else 1)
         traffic = 3 * size if is_fused else 8 * 4  # bytes for each logit, beside the products'
         is_chunked = False
-        if self.setting.has_own_loss or not type(self.core).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        reads_logits = self.setting.has_own_loss and not self.setting.method.has_fused_head
+        if reads_logits or not type(self.core).__name__.endswith(("ForCausalLM", "LMHeadModel")):
             # Full logits, their log-softmax in fp32, and a gradient for each.
             num_logits = num_logits * tensor
             traffic = 8 * 4
@@ -346,11 +352,6 @@ class Profile:
             deferred=(rows + kept) * (is_trained and not is_chunked),
             scratch=scratch + cast + 2 * rows,
         )
-
-
-def _share_of(choice: Choice) -> _RankLoad:
-    layout = choice.layout
-    return _RankLoad(layout.tensor, choice.splits_tokens, choice.num_rows, layout.context, layout.expert)
 
 
 def first_sentence(problem: object) -> str:

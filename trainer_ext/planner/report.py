@@ -11,6 +11,7 @@ from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.devices import GIB
 from trainer_ext.planner.profile import Profile, first_sentence
 from trainer_ext.planner.search import Estimate, Search
+from trainer_ext.planner.usage import Method
 
 _COLUMNS = (
     *("data", "sharding", "context", "tensor", "expert", "pipeline", "batches", "checkpointing"),
@@ -66,10 +67,14 @@ class Plan:
 
 
 class Plans(list[Plan]):
-    """Best first."""
+    """Best first. `stage3` is plain stage 3, to compare with. The table has it whether or not it is among them."""
 
-    def __init__(self, plans: Iterable[Plan], title: str, notes: list[str]) -> None:
+    def __init__(
+        self, plans: Iterable[Plan], title: str, notes: list[str], stage3: Plan | None, limit_gb: float
+    ) -> None:
         super().__init__(plans)
+        self.stage3 = stage3
+        self.limit_gb = limit_gb
         self.title = title
         self.notes = notes
 
@@ -77,7 +82,14 @@ class Plans(list[Plan]):
         """Most models have no experts, and their table no such column."""
         has_experts = any(plan.arguments["expert_parallel_degree"] > 1 for plan in self)
         shown = [name != "expert" or has_experts for name in _COLUMNS]
-        return [list(itertools.compress(row, shown)) for row in (_COLUMNS, *(plan.cells() for plan in self))]
+        plans = [*self, self.stage3] if self.stage3 and self.stage3 not in self else self
+        rows = [[*_COLUMNS, ""], *([*plan.cells(), self._remark(plan)] for plan in plans)]
+        return [list(itertools.compress(row, [*shown, self.stage3])) for row in rows]
+
+    def _remark(self, plan: Plan) -> str:
+        if plan != self.stage3:
+            return ""
+        return "plain stage 3" + ", won't fit" * (plan.memory_gb > self.limit_gb)
 
     def __repr__(self) -> str:
         table = text_table(self._rows())
@@ -94,7 +106,7 @@ class Plans(list[Plan]):
 
 def text_table(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
 def duration(seconds: float) -> str:
@@ -116,6 +128,16 @@ def in_words(choice: Choice) -> str:
     )
     experts = f", experts over {layout.expert}" * (layout.expert > 1)
     return " x ".join(text for text, is_used in parts.items() if is_used) + experts + extras
+
+
+def method_notes(method: Method) -> list[str]:
+    counted = {
+        f"frozen models with {method.frozen_share:.2g} times the trained one's weights": method.frozen_share,
+        f"{method.rows_per_example} rows for each example": method.rows_per_example > 1,
+        "scoring without gradients": method.scoring_passes,
+    }
+    words = ", ".join(text for text, is_counted in counted.items() if is_counted)
+    return [f"Counted: {words}."] * bool(words) + ["Generation and its cache are not counted."] * method.generates
 
 
 def limit_notes(profile: Profile) -> list[str]:

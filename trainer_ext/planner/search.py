@@ -99,6 +99,15 @@ class Search:
                     leanest = choice
         return self.estimate(leanest) if leanest else None
 
+    def plain_stage3(self) -> Estimate | None:
+        """All ranks shard, and nothing else is split: the fastest such that fits, or else the leanest."""
+        kept = ("per_device_train_batch_size", "activation_checkpointing", "offload")
+        given = {name: self.given[name] for name in kept if name in self.given}
+        given |= {"sharding": "stage3", "sharding_parallel_degree": self.world_size}
+        others = frozenset({"tensor", "context", "expert", "pipeline"})
+        search = dataclasses.replace(self, given=given, ruled_out=others, needs_tensor=False)
+        return next(iter(search.best(1)), None) or search.leanest()
+
     def smallest_world(self, batch_for: Callable[[int], int]) -> int | None:
         """The fewest ranks above `world_size` on which the model fits. Past one node, only whole nodes are tried."""
 

@@ -122,8 +122,10 @@ class StepTimer:
         link = self.pipeline_link
         sending = link.send_seconds(chunk.hidden) * (self.choice.layout.pipeline > 1)
         busy = sending * (1 - link.overlap)
+        method = self.setting.method
+        num_forwards = 1 + method.scoring_passes * (self.choice.layout.pipeline if method.generates else 1)
         return JobCosts(
-            forward + forward_seconds + busy * (chunk.last is None),
+            (forward + forward_seconds) * num_forwards + busy * (chunk.last is None),
             backward_input + input_seconds + busy * (chunk.first is None),
             backward_weight + weight_seconds,
             transfer=sending - busy,

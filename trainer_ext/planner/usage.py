@@ -1,7 +1,7 @@
 """The planner's records: the memory, computing and communication of a part of a model on one rank."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,16 @@ from strategies.costs import Collective, Work
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _IDLE = Work()
+
+
+class Method(NamedTuple):
+    """What a way of training, such as DPO, adds to a plain step."""
+
+    rows_per_example: int = 1  # a pair of answers is two
+    scoring_passes: float = 0  # forwards without gradients, for each one with
+    frozen_share: float = 0  # the weights of reference, teacher and reward models, over the trained model's
+    generates: bool = False  # a pipeline then scores one stage at a time
+    has_fused_head: bool = False  # its loss is its own, and still builds no full logits
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,7 @@ class Setting:
     num_optimizer_states: int = 2
     has_8bit_state: bool = False
     largest_trained: float = 0.0  # the bytes of that tensor, unsplit
+    method: Method = field(default_factory=Method)
 
     def optimizer_bytes(self, weights: "Weights") -> float:
         """8-bit state has an fp32 scale for every 256 numbers."""

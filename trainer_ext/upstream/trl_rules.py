@@ -98,6 +98,10 @@ class TrlRules:
         if self.name is not None:
             self.heads.add(split)
 
+    def count_tokens(self, prompt: Any) -> int:
+        """Roughly. A conversation's brackets and keys stand for its template."""
+        return len(self.trainer._tokenizer(str(prompt))["input_ids"])
+
     def follow_planner(self, layout: Layout) -> None:
         """The arguments counted every rank as a replica. The generation batch stays, as the global batch does."""
         args = self.trainer.args
