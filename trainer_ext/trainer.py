@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
@@ -19,6 +20,7 @@ from strategies.pipeline.schedule.timeline import Timeline
 from strategies.refusal import Refusal
 from trainer_ext.arguments import AutoParallelArguments, as_config
 from trainer_ext.checkpoints.mixins.resuming import Resuming
+from trainer_ext.checkpoints.whole_model import WholeModel
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.guards.refusals import is_split
@@ -26,6 +28,7 @@ from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.parallelize import parallelize
 from trainer_ext.model.planning.gradient_check import check_gradient_path
 from trainer_ext.model.planning.plan import ParallelPlan, plan_model
+from trainer_ext.model.skeleton import Skeleton
 from trainer_ext.model.summary import describe
 from trainer_ext.planner.auto import choose_layout
 from trainer_ext.runtime.logs import logger, report
@@ -102,12 +105,32 @@ class AutoParallelTrainer(Resuming):
         self._watchdog = watchdog = Watchdog(
             topology.cpu_world, self._options.absent_rank_timeout, self.args.ddp_timeout
         )
-        for name in (*_COLLECTIVE_METHODS, *["save_model"] * topology.layout.splits_model):
+        for name in (*_COLLECTIVE_METHODS, *["save_model", "gather_model"] * topology.layout.splits_model):
             self._patches.set(self, name, watchdog.collective(getattr(self, name)), "to notice a rank that is absent")
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """`model.generate` on any layout, from a callback too. Call it on all ranks, with the same arguments."""
         return generate_alike(self._get_steps(), *args, **kwargs)
+
+    def named_weights(
+        self, merge_adapters: bool = False, dtype: torch.dtype | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Each whole tensor that `save_pretrained` would write, under its name there, on this rank's device.
+
+        Of a model with adapters those are the adapters, or with `merge_adapters` the merged model. The tensors may be
+        the model's own, so don't change them. All ranks must call it, and read it to its end.
+        """
+        stream = self._whole_model().saved_tensors(merge_adapters, dtype)
+
+        def named_weights() -> dict[str, Tensor] | None:
+            return next(stream, None)
+
+        read = self._watched(named_weights) if self.accelerator.topology.layout.splits_model else named_weights
+        return (entry for tensors in iter(read, None) for entry in tensors.items())
+
+    def gather_model(self) -> nn.Module:
+        """An ordinary, whole copy of the model in host memory, with its adapters. Call it on all ranks."""
+        return self._whole_model().in_host_memory()
 
     def pipeline_timeline(self) -> Timeline:
         """The last training step as the first replica's stages ran it, in seconds. Call it on all ranks."""
@@ -141,6 +164,8 @@ class AutoParallelTrainer(Resuming):
             once = OncePerReplica(topology, lambda: [self.model, *self._frozen.models], collectives)
             for wrappers in self._trl.wrappers(layout, self._run_forward, lambda: self._generation.gathered(), once):
                 self._wrap("it runs the model outside a step, or is written for DDP", **wrappers)
+            copy_for_inference = self._trl.copying_wrappers(self._copy_for_inference)
+            self._wrap("continuous batching casts its model, and changes its attention", **copy_for_inference)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._notice_changed_model()
@@ -273,6 +298,7 @@ class AutoParallelTrainer(Resuming):
             self._check_torch(plan)
             counts = hasattr(model, "num_parameters")
             self._num_multiplied_parameters = model.num_parameters(exclude_embeddings=True) if counts else 0
+            self._skeleton = Skeleton(model)
             parallel = parallelize(plan, self.args, topology)
             self._trl.fit_head(parallel.split)
             self._steps = steps = Steps(self, self.accelerator, parallel, overrides, self._frozen.cut)
@@ -292,6 +318,14 @@ class AutoParallelTrainer(Resuming):
 
     def _get_parallel(self) -> ParallelModel:
         return self._get_steps().parallel
+
+    def _whole_model(self) -> WholeModel:
+        if not self.is_in_train:
+            self._notice_changed_model()
+        return WholeModel(self._get_parallel(), self._skeleton)
+
+    def _copy_for_inference(self, dtype: torch.dtype | None) -> nn.Module:
+        return WholeModel(self._get_parallel(), self._skeleton).on_device(dtype)
 
     def _wrap(self, why: str, **wrappers: Callable[..., Any]) -> None:
         """Each wrapper takes the method of its name, and then that method's arguments."""

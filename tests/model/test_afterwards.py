@@ -4,7 +4,6 @@ import copy
 import functools
 import io
 
-import peft
 import pytest
 import torch
 import transformers
@@ -44,13 +43,12 @@ def test_every_rank_gets_the_whole_state_dict_and_can_fill_a_copy():
 def test_the_advice_for_merging_gives_one_processs_model():
     def run(trainer):
         trainer.train()
-        model, folder = trainer.model, f"{trainer.args.output_dir}/adapter"
+        model = trainer.model
         if getattr(model, "_is_split", False):
             for name in ("merge_and_unload", "merge_adapter", "unload"):
-                with pytest.raises(Refusal, match=rf"peft\.PeftModel\.from_pretrained\(base, folder\)\.{name}"):
+                with pytest.raises(Refusal, match=rf"trainer\.gather_model\(\)\.{name}"):
                     getattr(model, name)()
-            trainer.save_model(folder)
-            model = peft.PeftModel.from_pretrained(tiny_model(), folder)
+            model = trainer.gather_model()
         merged = copy.deepcopy(model).merge_and_unload().state_dict()
         return {name: tensor for name, tensor in merged.items() if tensor.ndim == 2}
 
@@ -63,7 +61,7 @@ def test_a_part_is_never_handed_out_as_the_model(tmp_path):
         for layout in (STAGE3, TP2, PP2):
             model = Script().trainer(layout, tmp_path).model
             for attempt in (copy.deepcopy, lambda m: torch.save(m, io.BytesIO()), lambda m: copy.deepcopy(m.model)):
-                with pytest.raises(Refusal, match="Copy the model before you build the trainer"):
+                with pytest.raises(Refusal, match="gather_model"):
                     attempt(model)
             with pytest.raises(Refusal, match="save_model"):
                 model.save_pretrained(tmp_path, state_dict=dict(model.named_parameters()))

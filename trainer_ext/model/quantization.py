@@ -54,11 +54,17 @@ def pack_weights(model: nn.Module, placements: Placements) -> None:
             source = PackingSource(weight, packing, placements.topology.device)
             packed = LazyParameter.like(packing.packed_like(), source, weight.key)
         else:
-            packed = nn.Parameter(packing.pack(weight.data, _state_of(module, packing)), requires_grad=False)
+            packed = nn.Parameter(packed_weight(module, packing), requires_grad=False)
         module._parameters["weight"] = packed
         placement.shape = packed.shape
         vars(module).update(dict.fromkeys(vars(module).keys() & _STATES))  # no patch, which would keep them alive
         set_packing(module, packing)
+
+
+def packed_weight(module: Any, packing: Packing) -> Tensor:
+    """Of one of bitsandbytes' own layers."""
+    state = _state_of(module, packing)  # first, as it may restore the order of the codes
+    return packing.pack(module.weight.data, state)
 
 
 def use_packed_layers(model: nn.Module, state: LayerState, patches: Patches) -> None:

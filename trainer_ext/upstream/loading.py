@@ -37,6 +37,13 @@ def has_injected_adapters(model: Any) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
+def forget_quantization(model: Any) -> None:
+    """Once its layers are plain ones again. It would refuse to be cast, and be saved as quantized."""
+    for name in ("is_quantized", "quantization_method", "hf_quantizer", "is_loaded_in_4bit", "is_loaded_in_8bit"):
+        vars(model).pop(name, None)
+    vars(model.config).pop("quantization_config", None)
+
+
 def is_split_by_transformers(model: Any) -> bool:
     return getattr(model, "_device_mesh", None) is not None
 

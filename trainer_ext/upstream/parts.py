@@ -28,6 +28,7 @@ class Feature(enum.StrEnum):
     EXPERT_ADAPTERS = "LoRA on experts under tensor_parallel_degree"
     PLANNING = "building a model from its configuration, in `plan` and `check`"
     STEP_CHECK = "training on a version that trainer-ext was not tested with"
+    UNPACKED_ADAPTERS = "gather_model and named_weights on a quantized base"
     SPLIT_HEADS = "TRL's fused head on a split vocabulary"
     SPLIT_DIVERGENCE = "distillation on a split vocabulary"
     DPO = "DPOTrainer"
@@ -109,7 +110,7 @@ _TOOLS = "_tool_call_loop _environment_pool"
 def _online_trainer(owner: str, others: str) -> list[Part]:
     """A trainer that generates its own batches."""
     names = "_step _metrics _generate _prepare_inputs _buffered_inputs _tokenizer _generate_and_score_completions"
-    return _attributes(owner, f"{names} {others}")
+    return _attributes(owner, f"{names} _generate_single_turn {others}")
 
 
 PARTS: dict[Feature, list[Part]] = {
@@ -204,6 +205,7 @@ PARTS: dict[Feature, list[Part]] = {
     Feature.STEP_CHECK: _imports(
         "accelerate.state", "PartialState._shared_state AcceleratorState._shared_state GradientState._shared_state"
     ),
+    Feature.UNPACKED_ADAPTERS: _imports("peft.tuners.lora", "Linear"),
     Feature.SPLIT_HEADS: [
         *_imports("trl.trainer.utils", "_ChunkedLogProbFunction"),
         _call(

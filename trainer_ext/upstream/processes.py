@@ -26,6 +26,12 @@ def mark_as_prepared(model: Any) -> None:
     model._is_accelerate_prepared = True
 
 
+def forget_preparation(model: Any) -> None:
+    """For a copy of a model that an accelerator has prepared."""
+    for name in ("_is_accelerate_prepared", "_original_forward"):
+        vars(model).pop(name, None)
+
+
 def forward_below_autocast(model: Any) -> Any:
     return getattr(model, "_original_forward", model.forward)
 

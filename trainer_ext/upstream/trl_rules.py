@@ -10,7 +10,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from torch import nn
+
 from strategies.mesh.layout import Layout
+from strategies.modules.patches import Patches
 from strategies.refusal import Refusal, refuse
 from strategies.strategy import SplitModel
 from trainer_ext.upstream.parts import Feature
@@ -133,6 +137,20 @@ class TrlRules:
             evaluate = functools.partial(self._evaluate, layout)
             wrappers.append({"training_step": self._as_only_process, "prediction_step": evaluate})
         return wrappers
+
+    def copying_wrappers(self, copy_model: Callable[[torch.dtype | None], nn.Module]) -> Wrappers:
+        """Continuous batching gets a copy of the model. TRL would cast the trained weights to 16 bits, for good."""
+        trainer = self.trainer
+        if not (self.is_online and self._setting("use_transformers_continuous_batching")):
+            return {}
+        dtype = torch.bfloat16 if trainer.args.bf16 else torch.float16 if trainer.args.fp16 else None
+
+        def on_copy(generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with Patches() as patches:
+                patches.set(trainer, "model_wrapped", copy_model(dtype), "TRL generates with that")
+                return generate(*args, **kwargs)
+
+        return {"_generate_single_turn": on_copy}
 
     def outer_wrappers(self, layout: Layout) -> Wrappers:
         """Those that go around the layout's steps."""

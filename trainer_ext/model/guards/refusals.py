@@ -97,16 +97,15 @@ def _refuse_state_dict(*_: Any, **__: Any) -> Any:
 
 def _refuse_copy(*_: Any) -> Any:
     raise Refusal(
-        "This rank holds a part of the model, which cannot be copied or pickled. Copy the model before you build the "
-        "trainer, and bring the copy up to date on all ranks with "
-        "copy.load_state_dict(trainer.accelerator.get_state_dict(model))."
+        "This rank holds a part of the model, which cannot be copied or pickled. For a whole copy, call "
+        "trainer.gather_model() on all ranks."
     )
 
 
 def _refuse_merge(name: str, *_: Any, **__: Any) -> Any:
     raise Refusal(
-        f"This rank holds a part of the model, and {name} needs all of it. Call trainer.save_model(folder) on all "
-        f"ranks, load the base model anew, and call peft.PeftModel.from_pretrained(base, folder).{name}(...)."
+        f"This rank holds a part of the model, and {name} needs all of it. Call trainer.gather_model().{name}(...) on "
+        "all ranks."
     )
 
 

@@ -1,0 +1,111 @@
+"""A model's modules as they were before any layout changed them, without weights. Whole copies are built on it."""
+
+import copy
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from strategies.modules.known_code import is_known_function
+from strategies.modules.stack import ModelStructure
+from strategies.ops.quantized import Packing
+from strategies.parameters.placements import named_slots
+from strategies.refusal import Refusal
+from strategies.trials.harness import Failure, attempt, calls_foreign_code
+from trainer_ext.model.guards.refusals import drop_hub_kernels
+from trainer_ext.model.quantization import quantization_problems, quantized_layers, without_quantization_state
+from trainer_ext.upstream import internals, loading, modeling, processes
+from trainer_ext.upstream.checks import require
+from trainer_ext.upstream.parts import Feature
+from trainer_ext.weights.state import extra_states
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_SHARED = (Tensor, PreTrainedConfig)  # with the model, but for the tensors that are saved
+
+
+class Skeleton:
+    """It shares the model's configuration, and so follows changes to that. Its quantized layers are plain ones."""
+
+    def __init__(self, model: nn.Module) -> None:
+        drop_hub_kernels(model)  # as every layout does. transformers would try to put them on meta tensors
+        layers = quantized_layers(model)
+        self.packings: dict[str, Packing] = {  # of the whole matrices, by their weights' names
+            f"{name}.weight": layers[module] for name, module in model.named_modules() if module in layers
+        }
+        self.dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+        # During a step the configuration names our attention function, which a copy must not get.
+        self._attention = getattr(ModelStructure.of(model).config, modeling.ATTENTION, None)
+        self._model = attempt(lambda: _without_weights(model, self.dtype))
+
+    @property
+    def model(self) -> Any:
+        if isinstance(self._model, Failure):
+            raise Refusal(f"The model cannot be copied: {self._model.reason} Call trainer.save_model, and load that.")
+        return self._model
+
+    def filled(self, tensors: Iterable[tuple[list[str], Tensor]], like: Any) -> nn.Module:
+        """A new model with `tensors`, each under all its names, and with the settings that `like` has now."""
+        model = copy_sharing_hooks(self.model)
+        self._follow(model, like)
+        slots = dict(named_slots(model))
+        trained = {name for name, slot in named_slots(like) if slot.get().requires_grad}
+        for names, tensor in tensors:
+            is_parameter = isinstance(slots[names[0]].get(), nn.Parameter)
+            tensor = nn.Parameter(tensor, requires_grad=names[0] in trained) if is_parameter else tensor
+            for name in names:
+                slots[name].set(tensor)
+        return model
+
+    def _follow(self, model: Any, like: Any) -> None:
+        core, like_core = (ModelStructure.of(each).core for each in (model, like))
+        model.train(like.training)
+        if self.packings:
+            loading.forget_quantization(core)
+        if self._attention is not None:
+            setattr(core.config, modeling.ATTENTION, self._attention)
+        if hasattr(like_core, "generation_config"):
+            core.generation_config = copy.deepcopy(like_core.generation_config)
+        if core is not model and isinstance(like.active_adapter, str):
+            model.set_adapter(like.active_adapter)
+        for name, state in extra_states(like).items():
+            model.get_submodule(name).set_extra_state(copy.deepcopy(state))
+
+
+@calls_foreign_code
+def copy_sharing_hooks(module: nn.Module, memo: dict[int, Any] | None = None) -> Any:
+    """A hook may be a method of anything, such as a logger, which `deepcopy` would copy along."""
+    tables = (getattr(each, name) for each in module.modules() for name in _HOOKS)
+    return copy.deepcopy(module, {id(hook): hook for table in tables for hook in table.values()} | (memo or {}))
+
+
+def _without_weights(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    layers = quantized_layers(model)
+    if getattr(model, "is_quantized", False) and quantization_problems(model):
+        raise Refusal("of quantized models, only bitsandbytes' linear layers with LoRA or DoRA can be unpacked.")
+    attributes = itertools.chain.from_iterable((*vars(m).values(), *m.buffers(recurse=False)) for m in model.modules())
+    memo: dict[int, Any] = {id(each): each for each in attributes if isinstance(each, _SHARED)}
+    for _, slot in named_slots(model):
+        tensor = slot.get()
+        like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        memo[id(tensor)] = nn.Parameter(like, requires_grad=False) if isinstance(tensor, nn.Parameter) else like
+    for module, packing in layers.items():
+        memo[id(module.weight)] = nn.Parameter(torch.empty(packing.shape, dtype=dtype, device="meta"), False)
+    skeleton = copy_sharing_hooks(model, memo | without_quantization_state(layers))
+    for module in {skeleton, ModelStructure.of(skeleton).core}:
+        processes.forget_preparation(module)
+        if "forward" in vars(module) and is_known_function(module.forward):
+            del module.forward  # accelerate's and TRL's call the original model
+    if layers:
+        _make_plain(skeleton, {name for name, module in model.named_modules() if module in layers})
+    return skeleton
+
+
+def _make_plain(skeleton: nn.Module, quantized: set[str]) -> None:
+    require(Feature.UNPACKED_ADAPTERS)
+    for name in quantized:
+        skeleton.get_submodule(name).__class__ = nn.Linear
+        if name.endswith(".base_layer"):
+            skeleton.get_submodule(name.removesuffix(".base_layer")).__class__ = internals.Linear  # peft's
