@@ -13,6 +13,7 @@ from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
+from trainer_ext.runtime.credentials import without_credentials
 from trainer_ext.runtime.process_group import (
     has_accelerator,
     joining,
@@ -57,6 +58,8 @@ class AutoParallelArguments(ParallelOptions, ArgumentsWithBothNames):
         Left to itself, `dataclass` would put back the upstream defaults that this class inherits.
         """
         super().__init_subclass__(**kwargs)
+        if "__repr__" not in vars(cls):  # `dataclass` would add one that shows hub_token
+            cls.__repr__ = AutoParallelArguments.__repr__  # type: ignore[method-assign]
         others = [base for base in cls.__mro__[1:] if base not in AutoParallelArguments.__mro__]
         if len(cls.__bases__) == 1:
             return
@@ -74,6 +77,14 @@ class AutoParallelArguments(ParallelOptions, ArgumentsWithBothNames):
             if value.default is dataclasses.MISSING:
                 setattr(cls, name, value)
 
+    def __str__(self) -> str:
+        shown = copy.copy(self)
+        vars(shown).update(without_credentials(vars(self)))
+        return super(AutoParallelArguments, shown).__str__()
+
+    def __repr__(self) -> str:
+        return str(self)
+
     def get_process_log_level(self) -> int:
         """`Trainer` asks this as it is built. One that isn't ours would ignore the layout, and say nothing."""
         trainer = _foreign_trainer(inspect.currentframe())
@@ -89,7 +100,7 @@ class AutoParallelArguments(ParallelOptions, ArgumentsWithBothNames):
         trainer = _foreign_trainer(inspect.currentframe())
         if trainer and trainer.__module__.startswith("trl."):
             raise Refusal(f"TRL's {trainer.__name__} takes no AutoParallelArguments. {_instead_of(trainer)}")
-        return super().to_dict()
+        return without_credentials(super().to_dict())
 
     @property
     def may_split_model(self) -> bool:

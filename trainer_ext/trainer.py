@@ -254,6 +254,7 @@ class AutoParallelTrainer(Resuming):
             self._preemption.between_steps(log_save_evaluate, self)
         else:
             log_save_evaluate()
+        self._send_users_files()
 
     # Ours.
 

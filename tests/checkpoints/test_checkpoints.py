@@ -316,13 +316,6 @@ def test_a_damaged_checkpoint_of_the_upstream_trainer_is_named(tmp_path):
         choose_checkpoint("auto", tmp_path, [], Group())
 
 
-def test_a_kill_between_the_two_renames_of_an_overwrite_loses_nothing(tmp_path):
-    for name in ("_replaced-checkpoint-1", "_partial-checkpoint-1"):
-        shutil.copytree(FIXTURE, tmp_path / name)
-    assert choose_checkpoint(True, tmp_path, [], Group()) == str(tmp_path / "checkpoint-1")
-    assert os.listdir(tmp_path) == ["checkpoint-1"]
-
-
 @pytest.mark.parametrize("async_save", [False, True])
 def test_a_full_disk_on_one_rank_leaves_the_last_checkpoint(tmp_path, async_save):
     class FillsTheDisk(transformers.TrainerCallback):

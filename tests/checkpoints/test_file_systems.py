@@ -31,7 +31,8 @@ def test_a_bucket_takes_checkpoints_and_models(tmp_path):
         mount_bucket(bucket)
         SCRIPT.outcome(STAGE3, bucket)
         trainer = SCRIPT.but(args=SCRIPT.args | {"save_total_limit": 1}).trainer(STAGE3, bucket)
-        trainer.train(resume_from_checkpoint=str(bucket / "checkpoint-2"))  # replaces the newest, and so copies
+        trainer.train(resume_from_checkpoint=str(bucket / "checkpoint-2"))
+        trainer._save_checkpoint(trainer.model, None)  # replaces the newest, and so copies
         trainer.save_model(bucket / "end")
         trainer = SCRIPT.but(model=functools.partial(small, seed=1)).trainer(TP2, bucket)
         trainer.train(resume_from_checkpoint=True)
@@ -44,7 +45,7 @@ def test_a_bucket_takes_checkpoints_and_models(tmp_path):
         assert trainer.state.global_step == 0
 
     run_ranks(2, run)
-    assert sorted(os.listdir(bucket)) == ["checkpoint-3", "end"]
+    assert sorted(os.listdir(bucket)) == ["_passed-over-checkpoint-3", "checkpoint-3", "end"]
     assert_same_weights(tmp_path / "resumed", bucket / "end")
 
 
@@ -91,7 +92,7 @@ def test_an_unfinished_save_stays_marked_wherever_its_deletion_is_killed(tmp_pat
         for _ in range(21):
             with pytest.raises(KeyboardInterrupt):
                 folders.recover(tmp_path)
-            assert folders.is_unfinished(folder)
+            assert not folders.holds_save(folder)
     folders.recover(tmp_path)
     assert os.listdir(tmp_path) == []
 

@@ -56,14 +56,19 @@ def flip(path, at, bit=0x01):
 
 def test_one_flipped_bit_anywhere_is_found(tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/checkpoint-v2", tmp_path / "checkpoint-1")
-    chance, manifest = random.Random(0), open_checkpoint(folder, Group())
-    for name in files_in(folder):
+
+    def opened():
+        manifest = open_checkpoint(folder, Group())
+        return manifest | {"files": manifest["files"] | {"trainer_state.json": "may be edited"}}
+
+    chance, manifest = random.Random(0), opened()
+    for name in sorted(set(files_in(folder)) - {"trainer_state.json"}):
         for _ in range(300 if name == "checkpoint.json" else 3):
             where = chance.randrange((folder / name).stat().st_size), 1 << chance.randrange(8)
             flip(folder / name, *where)
             if name == "checkpoint.json":  # where a few flips, as from "e" to "E" in a number, change no meaning
                 with contextlib.suppress(Damaged):
-                    assert open_checkpoint(folder, Group()) == manifest
+                    assert opened() == manifest
             else:
                 with pytest.raises(Damaged, match=f"{name} has changed since it was saved"):
                     open_checkpoint(folder, Group())

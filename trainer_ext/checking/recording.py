@@ -47,7 +47,7 @@ def trial_settings(given: Mapping[str, Any], folder: str, nproc: int, num_micro_
         **{"warmup_steps": 0, "lr_scheduler_type": "constant", "lr_scheduler_kwargs": None},
         **{"logging_strategy": "steps", "logging_steps": 1, "report_to": "none", "disable_tqdm": True},
         **{"save_strategy": "no", "eval_strategy": "no", "eval_on_start": False, "load_best_model_at_end": False},
-        **{"push_to_hub": False, "resume_from_checkpoint": None},
+        **{"push_to_hub": False, "resume_from_checkpoint": None, "checkpoint_dir": None},
     }
     optimizer = given.get("optim", "adamw_torch")
     optimizer_name = getattr(optimizer, "value", optimizer).removeprefix("paged_")

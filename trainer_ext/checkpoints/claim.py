@@ -1,4 +1,4 @@
-"""Keeps a second live run out of an output folder. It uses no file locks, which many shared file systems ignore.
+"""Keeps a second live run out of a folder of checkpoints. It uses no file locks, which many shared file systems ignore.
 
 A run's claim is an empty file, whose name has its start time and its process. As a heartbeat, a thread replaces it
 every few seconds by one with a higher count. On the owner's machine, a claim is alive if its process is; on others, if
@@ -19,6 +19,8 @@ import psutil
 
 from strategies.refusal import Refusal
 from trainer_ext.runtime.logs import logger
+from trainer_ext.weights.files import names_in
+from trainer_ext.weights.remote import Location
 
 BEAT_SECONDS = 5.0
 SILENCE_SECONDS = 30.0
@@ -34,6 +36,8 @@ class _Owner(NamedTuple):
         """None where the process is on another machine, or in another container."""
         if self.machine != _this_machine():
             return None
+        if self in _released:
+            return False
         try:
             process = psutil.Process(self.pid)
             # A process that began after the claim has only inherited the number.
@@ -42,10 +46,13 @@ class _Owner(NamedTuple):
             return False
 
 
+_released: set[_Owner] = set()  # this process's claims, whose files a store that was down may still have
+
+
 class FolderClaim:
     """Building one takes the folder, or refuses."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
         self._owner = _Owner(time.time_ns(), os.getpid(), _this_machine())
         self._count = 0
@@ -68,9 +75,12 @@ class FolderClaim:
     def release(self) -> None:
         with self._lock, contextlib.suppress(OSError):
             self._released.set()
-            self._path(self._count).unlink()
+            _released.add(self._owner)
+            for name, owner in self._claims().items():  # a heartbeat that failed halfway leaves two
+                if owner == self._owner:
+                    (self.folder / name).unlink()
 
-    def _path(self, count: int) -> Path:
+    def _path(self, count: int) -> Location:
         return self.folder / "-".join(map(str, ("_running", *self._owner, count)))
 
     def _send_heartbeats(self) -> None:
@@ -97,14 +107,16 @@ class FolderClaim:
                 elif is_alive and (owner < self._owner or is_late):  # of two that start together, the later gives way
                     raise Refusal(
                         f"Another run is saving in {self.folder}: process {owner.pid} on "
-                        f"{owner.machine.rpartition('.')[0]}. Stop it, or give this run an output_dir of its own."
+                        f"{owner.machine.rpartition('.')[0]}. Stop it, or give this run a checkpoint_dir of its own."
                     )
             time.sleep(0.05 if is_alive is False else 0.5)
 
     def _others(self) -> dict[str, _Owner]:
-        matches = filter(None, map(_NAME.fullmatch, os.listdir(self.folder)))
-        owners = {each[0]: _Owner(int(each[1]), int(each[2]), each[3]) for each in matches}
-        return {name: owner for name, owner in owners.items() if owner != self._owner}
+        return {name: owner for name, owner in self._claims().items() if owner != self._owner}
+
+    def _claims(self) -> dict[str, _Owner]:
+        matches = filter(None, map(_NAME.fullmatch, names_in(self.folder)))
+        return {each[0]: _Owner(int(each[1]), int(each[2]), each[3]) for each in matches}
 
 
 def _this_machine() -> str:

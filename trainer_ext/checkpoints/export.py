@@ -1,13 +1,12 @@
 """Writes a folder that plain `from_pretrained` loads. A rank that writes holds one full tensor at a time."""
 
 import contextlib
+import fnmatch
 import itertools
 import json
-import shutil
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -20,14 +19,16 @@ from strategies.mesh.collectives import Group
 from strategies.parameters.placements import Placements
 from strategies.refusal import Refusal
 from trainer_ext.checkpoints.folders import staging_for
+from trainer_ext.checkpoints.local_files import folder_for
 from trainer_ext.checkpoints.manifest import MANIFEST, TRAINER_STATE, open_checkpoint
 from trainer_ext.upstream import internals, loading
 from trainer_ext.upstream.checks import require
 from trainer_ext.upstream.parts import Feature
 from trainer_ext.weights.errors import sharing_errors
-from trainer_ext.weights.files import FileRecords, copy_file, files_in, move_file, write_file
+from trainer_ext.weights.files import FileRecords, copy_file, delete_tree, files_in, matching, move_file, write_file
 from trainer_ext.weights.gathering import gathered, ranks_that_see
 from trainer_ext.weights.pretrained import WEIGHTS, WEIGHTS_INDEX
+from trainer_ext.weights.remote import Location
 from trainer_ext.weights.state import meta_state_dict_of, primary_boxes
 from trainer_ext.weights.storage import SHARDS, StoredTensors
 from trainer_ext.weights.tensor_files import in_file_order, write_tensors
@@ -82,7 +83,7 @@ class ModelFiles:
         ]
 
     def write(
-        self, folder: Path, files: list[str], model: nn.Module | None, inputs: Iterator[dict[str, Tensor]]
+        self, folder: Location, files: list[str], model: nn.Module | None, inputs: Iterator[dict[str, Tensor]]
     ) -> FileRecords:
         def tensors_of(file: str) -> Iterator[Tensor]:
             for _, keys in itertools.groupby(self.tensors[file], self.sources.__getitem__):
@@ -98,7 +99,7 @@ class ModelFiles:
 
 
 def write_weights(
-    folder: Path,
+    folder: Location,
     model: nn.Module | None,
     meta_state_dict: dict[str, Tensor],
     read: Callable[[str], Tensor],
@@ -110,7 +111,7 @@ def write_weights(
     return plan.write(folder, files, model, ({name: read(name) for name in group} for group in plan.reads(files)))
 
 
-def write_weights_together(folder: Path, model: nn.Module, placements: Placements) -> FileRecords:
+def write_weights_together(folder: Location, model: nn.Module, placements: Placements) -> FileRecords:
     """The ranks that see rank 0's `folder` write its files side by side. Returns this rank's. Collective."""
     cpu_group = placements.topology.cpu_world
     plan = None
@@ -130,7 +131,7 @@ def write_weights_together(folder: Path, model: nn.Module, placements: Placement
 
 
 @contextlib.contextmanager
-def replacing_model_in(folder: Path, cpu_group: Group) -> Iterator[tuple[Path, FileRecords]]:
+def replacing_model_in(folder: Location, cpu_group: Group) -> Iterator[tuple[Location, FileRecords]]:
     """Gives a folder to write in, and a place to note this rank's files of weights. Collective.
 
     At no moment does `folder` offer a partial model, or a mix of two.
@@ -141,12 +142,13 @@ def replacing_model_in(folder: Path, cpu_group: Group) -> Iterator[tuple[Path, F
     try:
         with sharing_errors(cpu_group, saving=folder):
             if is_first:
-                shutil.rmtree(staging, ignore_errors=True)
+                delete_tree(staging)
                 staging.mkdir(parents=True)
         yield staging, own
     except Exception:
         if is_first:
-            shutil.rmtree(staging, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                delete_tree(staging)
         raise
     weights = {name for names in cpu_group.all_gather_object(list(own)) for name in names}
     # `from_pretrained` starts from one of these, so the old index goes first and the new one arrives last.
@@ -162,13 +164,14 @@ def replacing_model_in(folder: Path, cpu_group: Group) -> Iterator[tuple[Path, F
         if is_first:
             for name in [*set(files_in(staging)) - weights, *last]:
                 move_file(staging / name, folder / name)
-            for path in [*folder.glob(WEIGHTS), *folder.glob(_SHARD_FILES)]:
+            for path in [*matching(folder, WEIGHTS), *matching(folder, _SHARD_FILES)]:
                 if weights and path.name not in weights:
                     path.unlink()
-            shutil.rmtree(staging, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                delete_tree(staging)
 
 
-def export_checkpoint(checkpoint: Path, out: Path, max_shard_size: str = MAX_SHARD_SIZE) -> None:
+def export_checkpoint(checkpoint: Location, out: Location, max_shard_size: str = MAX_SHARD_SIZE) -> None:
     """In one process, from a checkpoint of any layout."""
     require(Feature.EXPORT)
     manifest = open_checkpoint(checkpoint, Group())
@@ -178,8 +181,7 @@ def export_checkpoint(checkpoint: Path, out: Path, max_shard_size: str = MAX_SHA
         raise Refusal(f"Exporting into {checkpoint} itself would change the checkpoint. Give another folder.")
     with replacing_model_in(out, Group()) as (staging, written):
         for name in files_in(checkpoint):
-            is_weights = name in (WEIGHTS, WEIGHTS_INDEX) or Path(name).match(_SHARD_FILES)
-            if not (is_weights or name.startswith(f"{SHARDS}/") or name in (MANIFEST, TRAINER_STATE)):
+            if not (is_weights(name) or name.startswith(f"{SHARDS}/") or name in (MANIFEST, TRAINER_STATE)):
                 copy_file(checkpoint / name, staging / name)
         if not manifest["has_adapters"]:
             stored = StoredTensors(checkpoint, "model")
@@ -188,6 +190,11 @@ def export_checkpoint(checkpoint: Path, out: Path, max_shard_size: str = MAX_SHA
             written |= write_weights(
                 staging, _skeleton(checkpoint), meta_state_dict, lambda name: stored.read(homes[name]), max_shard_size
             )
+
+
+def is_weights(name: str) -> bool:
+    """Of a file that `save_pretrained` writes at the top of its folder."""
+    return name in (WEIGHTS, WEIGHTS_INDEX) or fnmatch.fnmatch(name, _SHARD_FILES)
 
 
 def _as_saved(model: nn.Module | None, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -215,12 +222,14 @@ def _conversion_groups(model: PreTrainedModel, names: list[str]) -> list[list[st
     return list(groups.values())
 
 
-def _skeleton(checkpoint: Path) -> PreTrainedModel | None:
+def _skeleton(checkpoint: Location) -> PreTrainedModel | None:
     """The model without weights, if its class is one of transformers' own. No code is taken from the folder."""
     config = checkpoint / "config.json"
     names = json.loads(config.read_text()).get("architectures") if config.exists() else None
     cls = getattr(transformers, names[0], None) if names else None
     if not (isinstance(cls, type) and issubclass(cls, PreTrainedModel)) or cls.config_class is None:
         return None
-    with torch.device("meta"):
-        return cls(cls.config_class.from_json_file(config))
+    with folder_for(checkpoint) as local, torch.device("meta"):
+        if local != checkpoint:
+            copy_file(config, local / config.name)
+        return cls(cls.config_class.from_json_file(local / config.name))

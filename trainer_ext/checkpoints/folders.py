@@ -1,119 +1,192 @@
 """Makes saving a checkpoint atomic. A folder counts as a checkpoint once it has its manifest, which is written last.
 
 It is written under a staging name and then renamed. Where folders cannot be renamed, as on object stores, it is written
-under its own name, with a marker file inside until it is finished.
+under its own name, with a marker file inside until it is finished. Either way, a user's files in it are never moved or
+deleted: a callback may be writing one at that moment.
 """
 
 import contextlib
-import shutil
+import itertools
+import json
+import re
 import uuid
-from pathlib import Path
 
 from strategies.mesh.collectives import Group
 from strategies.refusal import Refusal
-from trainer_ext.checkpoints.manifest import MANIFEST, read_manifest
+from trainer_ext.checkpoints.manifest import MANIFEST, TRAINER_STATE, read_manifest
+from trainer_ext.runtime.logs import logger
+from trainer_ext.weights import files
 from trainer_ext.weights.errors import Damaged, sharing_errors
-from trainer_ext.weights.files import becomes_visible, copy_file, files_in, flush, write_file
+from trainer_ext.weights.remote import Location
 from trainer_ext.weights.storage import SHARDS
 
-# The upstream Trainer neither counts such folders as checkpoints nor uploads them.
+# The upstream Trainer neither counts such names as checkpoints nor uploads them.
 PARTIAL = "_partial-"
-_REPLACED = "_replaced-"
-UNFINISHED = "_unfinished"
+PASSED_OVER = "_passed-over-"
+OPEN = "_open-"  # a file beside a checkpoint to which an override of `_save_checkpoint` is still adding
+UNFINISHED = "_unfinished"  # it lists the user's files in its folder
+
+_SIGNS_OF_A_SAVE = {MANIFEST, TRAINER_STATE, SHARDS, "optimizer.pt"}  # weights alone may be a user's
+# What we or the upstream Trainer save, for where no manifest tells.
+_WEIGHTS_AND_STATE = re.compile(
+    rf"{MANIFEST}|{TRAINER_STATE}|{SHARDS}/(model|optimizer|random|values|stream|checksums)\b.*"
+    r"|(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|(generation_|adapter_)?config\.json|training_args\.bin"
+)
 
 
-def staging_for(folder: Path) -> Path:
+def staging_for(folder: Location) -> Location:
     return folder.with_name(PARTIAL + folder.name)
 
 
-def begin_in_place(folder: Path) -> None:
-    if folder.exists():
-        shutil.rmtree(folder)
-    write_file(folder / UNFINISHED, [])
-
-
-def is_unfinished(folder: Path) -> bool:
-    """Whether a save is still writing it, was killed before its manifest, or a killed deletion has left it empty."""
-    if not (folder.name.startswith(PARTIAL) or (folder / UNFINISHED).exists()):
-        return not any(folder.iterdir())
+def holds_save(folder: Location) -> bool:
+    """Whole or damaged. Else it holds a user's files at most, or a save that is being written or was killed."""
+    names = files.names_in(folder)
+    if not (folder.name.startswith(PARTIAL) or UNFINISHED in names):
+        return bool(names & _SIGNS_OF_A_SAVE)
     try:
-        return read_manifest(folder) is None
+        return MANIFEST in names and read_manifest(folder) is not None
     except Damaged:
-        return True
+        return False
 
 
-def delete_unfinished(folder: Path) -> None:
+def split_by_owner(folder: Location) -> tuple[list[str], list[str]]:
+    """The files that a save wrote, and the user's."""
+    names = files.files_in(folder)
+    listed = {}
+    if MANIFEST in names:
+        with contextlib.suppress(Refusal):
+            listed = (read_manifest(folder) or {})["files"]
+    saved = [name for name in names if name in listed or _WEIGHTS_AND_STATE.fullmatch(name)]
+    return saved, sorted(set(names) - {*saved, UNFINISHED})
+
+
+def begin_in_place(folder: Location) -> list[str]:
+    """Returns the user's files, which are all that it leaves there."""
+    saved, users = split_by_owner(folder) if holds_save(folder) else ([], files.files_in(folder))
+    _mark_unfinished(folder, users)
+    _delete_manifest_first(folder, saved)
+    return users
+
+
+def delete_unfinished(folder: Location) -> None:
     """The mark goes last. Without it, what a kill leaves would pass for a damaged checkpoint, and stop a resume."""
-    for path in set(folder.iterdir()) - {folder / UNFINISHED}:
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
-    shutil.rmtree(folder)
-
-
-def commit(staging: Path, folder: Path) -> None:
-    """Give a finished save its name. Whenever this fails or is killed, `recover` can do it again."""
-    replaced = folder.with_name(_REPLACED + folder.name)
-    if staging != folder:
-        try:
-            if folder.exists():
-                folder.rename(replaced)
-            staging.rename(folder)
-        except OSError:
-            begin_in_place(folder)
-            for name in sorted(files_in(staging), key=MANIFEST.__eq__):  # the manifest last
-                copy_file(staging / name, folder / name)
-            (staging / MANIFEST).unlink()
-    (folder / UNFINISHED).unlink(missing_ok=True)
-    flush([folder.parent])
-    for leftover in {staging, replaced} - {folder}:
-        shutil.rmtree(leftover, ignore_errors=True)
-
-
-def recover(output_dir: Path) -> None:
-    """After a kill or a failure, commit the saves that were finished, and delete the others."""
-    named = filter(Path.is_dir, output_dir.glob("checkpoint-[0-9]*"))
-    in_place = [folder for folder in named if (folder / UNFINISHED).exists() or is_unfinished(folder)]
-    for staging in [*in_place, *output_dir.glob(f"{PARTIAL}checkpoint-*")]:
-        if is_unfinished(staging):
-            delete_unfinished(staging)
-        else:
-            commit(staging, staging.with_name(staging.name.removeprefix(PARTIAL)))
-    for replaced in output_dir.glob(f"{_REPLACED}checkpoint-*"):
-        folder = replaced.with_name(replaced.name.removeprefix(_REPLACED))
-        if folder.exists():
-            shutil.rmtree(replaced)
-        else:
-            replaced.rename(folder)
-
-
-def probe_file_system(output_dir: Path, cpu_group: Group) -> bool:
-    """Try all that a save does, on every rank. Tells rank 0 whether folders can be renamed. Collective."""
-    probe = output_dir / cpu_group.broadcast_object(f"{PARTIAL}checkpoint-probe-{uuid.uuid4().hex}", 0)
+    if folder.name.startswith(PARTIAL):
+        return files.delete_tree(folder)
     try:
-        with sharing_errors(cpu_group, saving=output_dir):
+        users = json.loads((folder / UNFINISHED).read_text())
+    except (FileNotFoundError, ValueError):  # the mark comes first, so a save has added nothing yet
+        _, users = split_by_owner(folder)
+    _delete_manifest_first(folder, sorted(set(files.files_in(folder)) - {*users, UNFINISHED}))
+    files.delete_if_empty(folder / SHARDS)
+    (folder / UNFINISHED).unlink(missing_ok=True)
+    files.delete_if_empty(folder)
+
+
+def delete(folder: Location) -> None:
+    """A whole checkpoint, with the user's files. If this is killed, `recover` does the rest."""
+    _mark_unfinished(folder, [])
+    delete_unfinished(folder)
+    files.delete_tree(folder)
+
+
+def commit(staging: Location, folder: Location) -> None:
+    """Give a finished save its name. Whenever this fails or is killed, `recover` can do it again."""
+    if staging != folder and not files.try_rename(staging, folder):
+        _merge(staging, folder)
+    (folder / UNFINISHED).unlink(missing_ok=True)
+    files.flush([folder.parent])
+
+
+def move_aside(folder: Location) -> None:
+    """To a name that no save takes, and no limit deletes. The user's files are then in both places."""
+    taken = files.names_in(folder.parent)
+    names = (f"{PASSED_OVER}{folder.name}{f'.{number}' if number else ''}" for number in itertools.count())
+    aside = folder.with_name(next(name for name in names if name not in taken))
+    saved, users = split_by_owner(folder)
+    if files.try_rename(folder, aside):
+        for name in users:
+            files.copy_file(aside / name, folder / name)
+    else:
+        for name in sorted([*saved, *users], key=MANIFEST.__eq__):
+            files.copy_file(folder / name, aside / name)
+        _mark_unfinished(folder, users)
+        delete_unfinished(folder)
+    logger.warning(f"The run has passed over {folder}, which is now kept in {aside}.")
+
+
+def recover(run_dir: Location) -> None:
+    """After a kill or a failure, commit the saves that were finished, and delete the others."""
+    for staging in files.matching(run_dir, f"{PARTIAL}checkpoint-*"):
+        if holds_save(staging):
+            commit(staging, staging.with_name(staging.name.removeprefix(PARTIAL)))
+        else:
+            delete_unfinished(staging)
+    for folder in files.matching(run_dir, "checkpoint-[0-9]*"):
+        names = files.names_in(folder)
+        if UNFINISHED in names and holds_save(folder):
+            commit(folder, folder)
+        elif UNFINISHED in names:
+            delete_unfinished(folder)
+        elif not names:
+            files.delete_if_empty(folder)
+    for mark in files.matching(run_dir, f"{OPEN}checkpoint-*"):
+        if holds_save(folder := run_dir / mark.name.removeprefix(OPEN)):
+            move_aside(folder)
+        mark.unlink()
+
+
+def probe_file_system(run_dir: Location, cpu_group: Group) -> bool:
+    """Try all that a save does, on every rank. Tells rank 0 whether folders can be renamed. Collective."""
+    probe = run_dir / cpu_group.broadcast_object(f"{PARTIAL}checkpoint-probe-{uuid.uuid4().hex}", 0)
+    try:
+        with sharing_errors(cpu_group, saving=run_dir):
             # Making the folders asks the server, where looking for them might ask a cache.
-            write_file(probe / SHARDS / str(cpu_group.rank), [b"probe"])
-        with sharing_errors(cpu_group, saving=output_dir):
-            if not becomes_visible(probe / SHARDS / "0"):
+            files.write_file(probe / SHARDS / str(cpu_group.rank), [b"probe"])
+        with sharing_errors(cpu_group, saving=run_dir):
+            if not files.becomes_visible(probe / SHARDS / "0"):
                 raise Refusal(
-                    f"Rank {cpu_group.rank} doesn't see what rank 0 writes in {output_dir}, and each rank saves "
-                    "its own part of a checkpoint. Put output_dir on a file system that all machines share."
+                    f"Rank {cpu_group.rank} doesn't see what rank 0 writes in {run_dir}, and each rank saves its own "
+                    "part of a checkpoint. Set checkpoint_dir to a URL, or to a folder that all machines share."
                 )
     except (OSError, Refusal):
-        shutil.rmtree(probe, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            files.delete_tree(probe)
         raise
     renamed = probe.with_name(f"{probe.name}-renamed")
-    with sharing_errors(cpu_group, saving=output_dir):
+    can_rename = False
+    with sharing_errors(cpu_group, saving=run_dir):
         if cpu_group.rank == 0:
-            with contextlib.suppress(OSError):
-                probe = probe.rename(renamed)
+            can_rename = files.try_rename(probe, renamed)
             try:
-                shutil.rmtree(probe)
+                files.delete_tree(renamed if can_rename else probe)
             except OSError as error:
                 raise Refusal(
-                    f"Files in {output_dir} cannot be deleted ({error}), and saving needs that. Choose another "
-                    "output_dir, or allow it, as Mountpoint's --allow-delete does."
+                    f"Files in {run_dir} cannot be deleted ({error}), and saving needs that. Choose another "
+                    "checkpoint_dir, or allow it, as s3:DeleteObject and Mountpoint's --allow-delete do."
                 ) from None
-    return probe == renamed
+    return can_rename
+
+
+def _merge(staging: Location, folder: Location) -> None:
+    """File by file, in place of an earlier save's and beside the user's. The manifest goes last."""
+    new = (read_manifest(staging) or {})["files"]
+    if files.names_in(folder) & _SIGNS_OF_A_SAVE:
+        saved, _ = split_by_owner(folder)
+        # A file with a new one's name is replaced below, or is the new one, if this is a second try.
+        files.delete_files(folder, [name for name in saved if name not in new and name != MANIFEST])
+        (folder / MANIFEST).unlink(missing_ok=True)
+    for name in sorted(files.files_in(staging), key=MANIFEST.__eq__):
+        files.move_file(staging / name, folder / name)
+    files.flush([folder / SHARDS, folder])
+    files.delete_tree(staging)
+
+
+def _mark_unfinished(folder: Location, users: list[str]) -> None:
+    files.write_file(folder / UNFINISHED, [json.dumps(users).encode()])
+
+
+def _delete_manifest_first(folder: Location, names: list[str]) -> None:
+    if MANIFEST in names:
+        (folder / MANIFEST).unlink()
+    files.delete_files(folder, set(names) - {MANIFEST})

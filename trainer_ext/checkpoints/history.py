@@ -1,17 +1,18 @@
-"""Lists the checkpoints in an output folder, finds the newest, and deletes old ones.
+"""Lists the checkpoints in a run's folder, finds the newest, and deletes old ones.
 
 Step numbers cannot order them, since a new run starts again from 0. So each manifest has its run's id and its time.
 While a folder also holds checkpoints of earlier runs, an empty marker file names the present run.
 """
 
+import contextlib
 import re
-import shutil
-from pathlib import Path
 from typing import NamedTuple
 
 from trainer_ext.checkpoints import folders
 from trainer_ext.checkpoints.manifest import Manifest, read_manifest
 from trainer_ext.weights.errors import Damaged
+from trainer_ext.weights.files import matching
+from trainer_ext.weights.remote import Location
 
 _PRESENT_RUN = "_run-"
 
@@ -19,17 +20,17 @@ _PRESENT_RUN = "_run-"
 class SavedCheckpoint(NamedTuple):
     saved_at: int  # 0 for version 1 and the upstream Trainer's, which thus go by their steps
     step: int
-    folder: Path
+    folder: Location
     run: str  # "" for those
     manifest: Manifest
     damage: str | None  # where the manifest cannot be read
 
 
-def newest_first(output_dir: Path) -> list[SavedCheckpoint]:
+def newest_first(run_dir: Location) -> list[SavedCheckpoint]:
     found = []
-    for folder in output_dir.glob("*checkpoint-*"):
+    for folder in matching(run_dir, "*checkpoint-*"):
         match = re.fullmatch(rf"(?:{folders.PARTIAL})?checkpoint-(\d+)", folder.name)
-        if match and folder.is_dir() and not folders.is_unfinished(folder):
+        if match and folders.holds_save(folder):
             try:
                 manifest = read_manifest(folder) or {}
                 damage = None
@@ -41,34 +42,45 @@ def newest_first(output_dir: Path) -> list[SavedCheckpoint]:
     return sorted(found, reverse=True)
 
 
-def is_newest(folder: Path) -> bool:
-    return folder.exists() and folder in [each.folder for each in newest_first(folder.parent)[:1]]
-
-
-def present_run(output_dir: Path, saved: list[SavedCheckpoint]) -> str | None:
-    marked = [mark.name.removeprefix(_PRESENT_RUN) for mark in output_dir.glob(f"{_PRESENT_RUN}*")]
+def present_run(run_dir: Location, saved: list[SavedCheckpoint]) -> str | None:
+    marked = [mark.name.removeprefix(_PRESENT_RUN) for mark in matching(run_dir, f"{_PRESENT_RUN}*")]
     runs = [each.run for each in saved if each.run in marked or not marked]
     return next(iter(runs + marked), None)
 
 
-def mark_present_run(output_dir: Path, run: str, saved: list[SavedCheckpoint]) -> None:
-    own = output_dir / f"{_PRESENT_RUN}{run}" if any(each.run != run for each in saved) else None
+def mark_present_run(run_dir: Location, run: str, saved: list[SavedCheckpoint]) -> None:
+    own = run_dir / f"{_PRESENT_RUN}{run}" if any(each.run != run for each in saved) else None
     if own and not own.exists():
         own.write_bytes(b"")
-    for mark in set(output_dir.glob(f"{_PRESENT_RUN}*")) - {own}:
+    for mark in set(matching(run_dir, f"{_PRESENT_RUN}*")) - {own}:
         mark.unlink()
 
 
-def rotate(output_dir: Path, limit: int | None, best: str | None) -> None:
-    """Keeps the newest and the best. Upstream's goes by the folders' times or numbers, and so may delete the newest."""
+def rotate(run_dir: Location, limit: int | None, best: str | None) -> list[str]:
+    """Keeps the newest, and the best, which is given by its name. Returns the names of those that it deleted.
+
+    Upstream's goes by the folders' times or numbers, and so may delete the newest.
+    """
     is_limited = limit is not None and limit > 0
-    if not (is_limited or any(output_dir.glob(f"{_PRESENT_RUN}*"))):
-        return
-    saved = newest_first(output_dir)
+    if not (is_limited or matching(run_dir, f"{_PRESENT_RUN}*")):
+        return []
+    saved = newest_first(run_dir)
     run = saved[0].run
-    kept = [each for each in saved if each is saved[0] or (best and each.folder == Path(best))]
+    kept = [each for each in saved if each is saved[0] or each.folder.name == best]
     others = sorted((each for each in saved if each not in kept), key=lambda each: each.run != run)
-    for each in others[max(limit - len(kept), 0) :] if limit and is_limited else ():
-        shutil.rmtree(each.folder, ignore_errors=True)
-        saved.remove(each)
-    mark_present_run(output_dir, run, saved)
+    return _delete(others[max(limit - len(kept), 0) :] if limit and is_limited else [], saved, run_dir, run)
+
+
+def keep_only(best: Location) -> None:
+    """As a run with `save_total_limit=1` does at its end."""
+    saved = newest_first(best.parent)
+    if kept := next((each for each in saved if each.folder == best), None):
+        _delete([each for each in saved if each is not kept], saved, best.parent, kept.run)
+
+
+def _delete(unwanted: list[SavedCheckpoint], saved: list[SavedCheckpoint], run_dir: Location, run: str) -> list[str]:
+    for each in unwanted:
+        with contextlib.suppress(OSError):  # what stays costs only room, and is no reason to stop training
+            folders.delete(each.folder)
+    mark_present_run(run_dir, run, [each for each in saved if each not in unwanted])
+    return [each.folder.name for each in unwanted]

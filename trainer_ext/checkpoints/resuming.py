@@ -2,11 +2,13 @@
 
 import dataclasses
 import itertools
+import json
 import math
 import os
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from strategies.mesh.collectives import Group
 from strategies.mesh.layout import Layout
@@ -18,10 +20,17 @@ from trainer_ext.checkpoints.position import Position, Resumption, TrainingLoade
 from trainer_ext.checkpoints.trainer_format import upstream_resumption
 from trainer_ext.runtime.logs import logger
 from trainer_ext.weights.errors import Damaged, sharing_errors
+from trainer_ext.weights.remote import Location, locate
 from trainer_ext.weights.storage import SHARDS
 from trainer_ext.weights.values import read_json
 
 _train_calls = itertools.count()
+
+
+class _Damage(NamedTuple):
+    step: int
+    name: str  # of the checkpoint
+    cause: str
 
 
 def launch_marks(cpu_group: Group) -> list[str]:
@@ -37,42 +46,78 @@ def launch_marks(cpu_group: Group) -> list[str]:
 
 
 def choose_checkpoint(
-    given: Any, output_dir: Path, marks: list[str], cpu_group: Group, owns_folder: bool = True
-) -> str | None:
-    """`given` is `resume_from_checkpoint`. All files of the one that is chosen have been checked. Collective."""
+    given: Any,
+    run_dir: Location,
+    marks: list[str],
+    cpu_group: Group,
+    owns_folder: bool = True,
+    half_loaded: Mapping[Location, str] | None = None,
+) -> Location | None:
+    """`given` is `resume_from_checkpoint`. The files of the one that is chosen have been checked. Collective.
+
+    `half_loaded` has the checkpoints that turned out damaged as they were loaded, each with the error.
+    """
     wants_newest = given is True or given == "auto"
     may_be_restart = given is not False and bool(marks) and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
     found: Any = [], [], None
     with sharing_errors(cpu_group):
         if cpu_group.rank == 0 and (wants_newest or may_be_restart):
             if owns_folder:
-                folders.recover(output_dir)
-            found = _candidates(output_dir, None if wants_newest else set(marks))
+                folders.recover(run_dir)
+            found = _candidates(run_dir, None if wants_newest else set(marks))
+        named = locate(given) if given and not wants_newest else None
     candidates, damages, of_earlier_run = cpu_group.broadcast_object(found, 0)
-    for step, folder in candidates:
+
+    def check(folder: Location) -> None:
+        if half_loaded and folder in half_loaded:
+            raise Damaged(half_loaded[folder])
+        open_checkpoint(folder, cpu_group)
+
+    def pass_over(passed: list[_Damage], outcome: str) -> None:
+        with sharing_errors(cpu_group, saving=run_dir):
+            if cpu_group.rank == 0:
+                logger.warning("\n".join([*(each.cause for each in passed), outcome]))
+                for each in passed if owns_folder else ():
+                    folders.move_aside(run_dir / each.name)
+
+    for step, name in candidates:
         try:
-            open_checkpoint(folder, cpu_group)
+            check(run_dir / name)
         except Damaged as damage:
-            damages.append((step, str(damage)))
+            damages.append(_Damage(step, name, str(damage)))
             continue
-        if cpu_group.rank == 0:
-            logger.warning("\n".join([*(text for at, text in damages if at > step), f"Resuming from {folder}."]))
-        return str(folder)
-    causes = [text for _, text in damages]
+        pass_over([each for each in damages if each.step > step], f"Resuming from {run_dir / name}.")
+        return run_dir / name
+    causes = [each.cause for each in damages]
     if of_earlier_run:
         causes.append(
-            f"{of_earlier_run} is of an earlier run than the last one that started there. To go on from it, pass its "
-            "path as resume_from_checkpoint. To start anew, pass False."
+            f"{run_dir / of_earlier_run} is of an earlier run than the last one that started there. To go on from it, "
+            "pass its path as resume_from_checkpoint. To start anew, pass False."
         )
-    if given is True or (wants_newest and causes):
+    if given is True or (wants_newest and causes) or (half_loaded and not named):
         advice = 'To resume only where there is one, pass resume_from_checkpoint="auto".'
-        raise Refusal("\n".join([f"No valid checkpoint found in {output_dir}.", *(causes or [advice])]))
-    if candidates and cpu_group.rank == 0:
-        logger.warning("\n".join([*causes, "The restarted run begins as it first did."]))
-    if not given or wants_newest:
-        return None
-    open_checkpoint(Path(given), cpu_group)
-    return str(Path(given))
+        raise Refusal("\n".join([f"No valid checkpoint found in {run_dir}.", *(causes or [advice])]))
+    if candidates:
+        pass_over(damages, "The restarted run begins as it first did.")
+    if named:
+        check(named)
+    return named
+
+
+def read_step(folder: Location) -> int:
+    return json.loads((folder / TRAINER_STATE).read_bytes()).get("global_step", 0)
+
+
+def position_at(step: int, data: dict[str, Any], loader: TrainingLoader, args: Any, steps_per_epoch: int) -> Manifest:
+    """For a `global_step` that was edited. The upstream Trainer takes the place in the data from it, and so do we."""
+    epoch, num_steps = divmod(step, steps_per_epoch)
+    num_batches = num_steps * args.gradient_accumulation_steps * loader.replicas.size
+    return {
+        "step": step,
+        "position": dataclasses.asdict(Position(epoch, num_steps, num_batches * loader.rows_in_batch)),
+        "data": data | {"step_shift": 0},
+        "unlogged_loss": {"sum": 0.0, "since_step": step},
+    }
 
 
 def describe_data(loader: TrainingLoader, micro_batch_size: int, global_batch_size: int) -> dict[str, Any]:
@@ -86,9 +131,10 @@ def describe_data(loader: TrainingLoader, micro_batch_size: int, global_batch_si
 
 
 def read_resumption(
-    folder: Path, manifest: Manifest | None, data: dict[str, Any], loader: TrainingLoader, args: Any
+    folder: Location, manifest: Manifest | None, data: dict[str, Any], loader: TrainingLoader, args: Any
 ) -> Resumption:
     if manifest is None:
+        assert isinstance(folder, Path)  # one behind a URL has been downloaded
         resumed = upstream_resumption(folder, loader, args.gradient_accumulation_steps * loader.replicas.size)
     else:
         resumed = _own_resumption(folder, manifest, data, loader.rng_tracker.topology)
@@ -100,7 +146,7 @@ def read_resumption(
 
 
 def step_shift(
-    folder: Path,
+    step: int,
     manifest: Manifest | None,
     data: dict[str, Any],
     loader: TrainingLoader,
@@ -115,7 +161,6 @@ def step_shift(
         return saved["step_shift"]
     if args.ignore_data_skip:
         return 0
-    step = read_json(folder / TRAINER_STATE)["global_step"]
     shift = 0
     if loader.has_length:
         num_left = math.ceil(loader.num_batches_after(position) / args.gradient_accumulation_steps)
@@ -129,7 +174,7 @@ def step_shift(
     return shift
 
 
-def _own_resumption(folder: Path, manifest: Manifest, data: dict[str, Any], topology: Topology) -> Resumption:
+def _own_resumption(folder: Location, manifest: Manifest, data: dict[str, Any], topology: Topology) -> Resumption:
     saved = manifest["data"]
     layout = Layout(**manifest["layout"])
     is_same_replicas = layout.num_replicas == topology.batch.size
@@ -146,7 +191,9 @@ def _own_resumption(folder: Path, manifest: Manifest, data: dict[str, Any], topo
     return Resumption(Position(**manifest["position"]), rng_states, replays)
 
 
-def _check_place_is_reachable(folder: Path, saved: dict[str, Any], data: dict[str, Any], position: Position) -> None:
+def _check_place_is_reachable(
+    folder: Location, saved: dict[str, Any], data: dict[str, Any], position: Position
+) -> None:
     is_resized = saved["micro_batch_size"] != data["micro_batch_size"]
     has_workers = max(saved["num_stream_workers"], data["num_stream_workers"]) > 1
     if not position.num_rows or position.is_spent:
@@ -163,13 +210,13 @@ def _check_place_is_reachable(folder: Path, saved: dict[str, Any], data: dict[st
     )
 
 
-def _candidates(output_dir: Path, marks: set[str] | None) -> tuple[list, list, Path | None]:
+def _candidates(run_dir: Location, marks: set[str] | None) -> tuple[list[tuple[int, str]], list[_Damage], str | None]:
     """The present run's checkpoints and the damaged manifests, each with its step, and an earlier run's newest.
 
     With `marks`, only those of that launch count.
     """
-    saved = history.newest_first(output_dir)
-    run = history.present_run(output_dir, saved)
+    saved = history.newest_first(run_dir)
+    run = history.present_run(run_dir, saved)
     readable = [each for each in saved if not each.damage]
     if marks is None:
         own = [each for each in readable if each.run == run]
@@ -178,6 +225,7 @@ def _candidates(output_dir: Path, marks: set[str] | None) -> tuple[list, list, P
             each for each in readable if marks & set(each.manifest.get("launch", ())) and "position" in each.manifest
         ]
     # Higher steps that were saved earlier were given up, when the run went on from a lower one.
-    candidates = [(each.step, each.folder) for each in own if each.step <= own[0].step]
-    damages = [(each.step, each.damage) for each in saved if each.damage]
-    return candidates, damages, next((each.folder for each in readable if marks is None and each.run != run), None)
+    candidates = [(each.step, each.folder.name) for each in own if each.step <= own[0].step]
+    damages = [_Damage(each.step, each.folder.name, each.damage) for each in saved if each.damage]
+    earlier = (each.folder.name for each in readable if marks is None and each.run != run)
+    return candidates, damages, next(earlier, None)

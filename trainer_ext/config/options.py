@@ -75,6 +75,9 @@ class ParallelOptions:
     async_save: bool = _option(
         False, "Write checkpoints beside the next steps, from a copy of this rank's share in host memory."
     )
+    checkpoint_dir: str | None = _option(
+        None, "A folder or an fsspec URL, such as s3://bucket/run, for the checkpoints. The default is output_dir."
+    )
     absent_rank_timeout: float = _option(
         30.0, "Seconds that rank 0 waits for the others to call a method that needs them all, such as save_model."
     )

@@ -10,6 +10,8 @@ import torch
 from strategies.mesh.layout import Layout
 from trainer_ext.config.numbers import impossible_numbers
 from trainer_ext.config.options import ParallelOptions
+from trainer_ext.runtime.credentials import without_credentials
+from trainer_ext.weights.remote import is_url
 
 ALWAYS = "always"
 PROCESSES = "several processes"
@@ -97,7 +99,7 @@ RULES = [
         "save_on_each_node",
         PROCESSES,
         bool,
-        "Each rank saves its own part, and may need any other to resume. Put output_dir on a shared file system.",
+        "Each rank saves its own part, and may need any other to resume. Give a URL as checkpoint_dir.",
     ),
     Rule(
         "fp16_full_eval",
@@ -143,6 +145,11 @@ def refused_fields(args: Any, world_size: int) -> list[str]:
         for rule in RULES
         if applies[rule.scope] and rule.is_refused(getattr(args, rule.field))
     ]
+    if is_url(args.output_dir):
+        problems.append(
+            f"output_dir={without_credentials(args.output_dir)!r} is a URL, and logs need a folder. Give the URL as "
+            "checkpoint_dir, and to save_model."
+        )
     if options.offloaded and args.torch_compile_mode in ("reduce-overhead", "max-autotune"):
         problems.append(
             f"torch_compile_mode={args.torch_compile_mode!r} is refused with offload, since a CUDA graph keeps its "

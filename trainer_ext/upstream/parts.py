@@ -88,6 +88,9 @@ _SAVE_CHECKPOINT = [
     _override(f"{_TRAINER}._save_checkpoint", "model trial"),
     _call(f"{_TRAINER}._save", "output_dir state_dict"),
     _call(f"{_TRAINER}.save_model", "output_dir _internal_call"),
+    _call(f"{_TRAINER}._save_optimizer_and_scheduler", "output_dir"),
+    _call(f"{_TRAINER}._save_scaler", "output_dir"),
+    _call(f"{_TRAINER}._save_rng_state", "output_dir"),
 ]
 _CONVERT_NAMES = [
     _call("transformers.conversion_mapping:get_model_conversion_mapping", "model"),
@@ -148,11 +151,15 @@ PARTS: dict[Feature, list[Part]] = {
         ),
         *_attributes("accelerate.accelerator:Accelerator", "_is_accelerate_prepared _original_forward"),
     ],
-    Feature.SAVING: [*_SAVE_CHECKPOINT, *_attributes(_TRAINER, "_tr_loss")],
+    Feature.SAVING: [
+        *_SAVE_CHECKPOINT,
+        *_attributes(_TRAINER, "_tr_loss"),
+        *_imports("transformers.trainer", "sort_checkpoints"),
+    ],
     Feature.RESUMING: [
         _LOAD_WEIGHTS,
         _override(f"{_TRAINER}._load_optimizer_and_scheduler", "checkpoint"),
-        *_attributes(_TRAINER, "_tr_loss _total_loss_scalar"),
+        *_attributes(_TRAINER, "_tr_loss _total_loss_scalar _load_scaler _load_rng_state"),
     ],
     Feature.RESUMING_STOCK: [
         *_CONVERT_WEIGHTS,

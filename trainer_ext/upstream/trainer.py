@@ -1,4 +1,4 @@
-"""All overrides of `Trainer`'s private methods. Each hands its work to a hook, which our subclasses implement."""
+"""The overrides of `Trainer`'s private loop. Each hands its work to a hook, which our subclasses implement."""
 
 import dataclasses
 import functools
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from strategies.modules.patches import Patches
+from trainer_ext.upstream.saving import SavingAdapter
 from trainer_ext.upstream.versions import version_of
 
 _VERSION = tuple(map(int, version_of("transformers").split(".")[:2]))
@@ -38,7 +39,7 @@ class UnloggedLoss(NamedTuple):
     since_step: int
 
 
-class TrainerAdapter(Trainer):
+class TrainerAdapter(SavingAdapter):
     # The hooks. Where one takes a function, that is upstream's own method.
     _count_items: Callable[[Callable[[], Any]], Any]
     _start_of_training: Callable[[], tuple[int, int]]  # the epoch, and its micro-batches that are done
@@ -46,10 +47,7 @@ class TrainerAdapter(Trainer):
     _is_step_ending: Callable[[], bool]
     _between_steps: Callable[[Callable[[], None], Any], None]  # also takes the gradient's norm
     _before_training_ends: Callable[[], None]
-    _write_checkpoint: Callable[[Any], None]  # takes the trial of a hyperparameter search
-    _read_weights: Callable[[str, Callable[[], None]], None]
-    _read_optimizer: Callable[[str], None]
-    _write_full_model: Callable[[str | None, Callable[[], None], bool], None]  # and whether a user asked for it
+    _after_best_model: Callable[[], None]  # where upstream deletes checkpoints for the last time
 
     # Overrides.
 
@@ -101,42 +99,17 @@ class TrainerAdapter(Trainer):
         self._between_steps(run_upstream, grad_norm)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        def none_to_delete(*_: Any, **__: Any) -> list[str]:
+            self._after_best_model()
+            return []
+
         self._before_training_ends()
-        return super()._finalize_training(*args, **kwargs)
+        with Patches() as patches:
+            why = "upstream takes any folder named checkpoint-N for one of its own"
+            patches.set(transformers.trainer, "sort_checkpoints", none_to_delete, why)
+            return super()._finalize_training(*args, **kwargs)
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        self._write_checkpoint(trial)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        load_upstream = functools.partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
-        self._read_weights(resume_from_checkpoint, load_upstream)
-
-    def _load_best_model(self) -> None:
-        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        assert checkpoint is not None
-        self._read_optimizer(checkpoint)
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Write a folder that plain `from_pretrained` loads. Where the model is split, call it on all ranks."""
-        save_upstream = functools.partial(super().save_model, output_dir, _internal_call)
-        self._write_full_model(output_dir, save_upstream, not _internal_call)
-
-    # Private methods and attributes that our subclasses need. Each is looked up anew, since a user may override it.
-
-    def _run_dir(self, trial: Any) -> str:
-        return self._get_output_dir(trial)
-
-    def _save_model_for_checkpoint(self, folder: str) -> None:
-        self.save_model(folder, _internal_call=True)
-
-    def _write_model_files(self, folder: str, state_dict: Any) -> None:
-        """`save_pretrained` of the model and the tokenizer, and the arguments."""
-        self._save(folder, state_dict)
-
-    def _push_checkpoint(self, folder: str) -> None:
-        self._push_from_checkpoint(folder)
+    # Private attributes that our subclasses need.
 
     @property
     def _micro_batch_size(self) -> int:

@@ -3,7 +3,6 @@
 import itertools
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from strategies.mesh.collectives import Group
 from trainer_ext.weights.errors import sharing_errors
 from trainer_ext.weights.index import Boxes, Index, box_at
+from trainer_ext.weights.remote import Location
 
 
 def gathered(
@@ -53,7 +53,7 @@ def gathered(
         full_tensors.clear()
 
 
-def ranks_that_see(folder: Path, cpu_group: Group) -> list[int]:
+def ranks_that_see(folder: Location, cpu_group: Group) -> list[int]:
     """Those that share rank 0's `folder`. Collective."""
     probe = folder / cpu_group.broadcast_object(f"_probe-{uuid.uuid4().hex}", 0)
     with sharing_errors(cpu_group, saving=folder):

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from strategies.tensors.checksum import raw_bytes
 from trainer_ext.weights.errors import Damaged
-from trainer_ext.weights.files import FileRecord, write_file
+from trainer_ext.weights.files import FileRecord, Progress, write_file
+from trainer_ext.weights.remote import Location
 
 DTYPES = {
     "F64": torch.float64,
@@ -47,8 +48,13 @@ def in_file_order(meta_state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return dict(sorted(meta_state_dict.items(), key=lambda item: -item[1].element_size()))
 
 
-def write_tensors(path: Path, meta_state_dict: Mapping[str, Tensor], get: Callable[[str], Tensor]) -> FileRecord:
-    """Asks `get` for each tensor as its turn comes, `in_file_order`."""
+def write_tensors(
+    path: Location,
+    meta_state_dict: Mapping[str, Tensor],
+    get: Callable[[str], Tensor],
+    progress: Progress | None = None,
+) -> FileRecord:
+    """Asks `get` for each tensor as its turn comes, `in_file_order`. `progress` is noted within tensors too."""
     likes = in_file_order(meta_state_dict)
     end = 0
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -66,7 +72,16 @@ def write_tensors(path: Path, meta_state_dict: Mapping[str, Tensor], get: Callab
             raise ValueError(f"{key} is {tensor.dtype} {list(tensor.shape)}, and the file has room for {entries[key]}.")
         return raw_bytes(tensor) if like.numel() else b""
 
-    return write_file(path, itertools.chain([len(header).to_bytes(8, "little") + header], map(block, likes)))
+    blocks: Iterator[bytes | memoryview] = map(block, likes)
+    if progress is not None:
+        blocks = itertools.chain.from_iterable(map(_in_eighths, blocks))
+    return write_file(path, itertools.chain([len(header).to_bytes(8, "little") + header], blocks), progress)
+
+
+def _in_eighths(block: bytes | memoryview) -> Iterator[bytes | memoryview]:
+    """Or finer, for a large tensor. A reader of a part then fetches little beside it."""
+    size = min(max(len(block) // 8, 256), 2**20)
+    return (block[start : start + size] for start in range(0, len(block), size))
 
 
 def read_meta_state_dict(path: Path) -> dict[str, Tensor]:

@@ -8,7 +8,6 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,14 +16,15 @@ import torch
 from strategies.refusal import Refusal
 from strategies.tensors.checksum import raw_bytes
 from trainer_ext.weights.files import FileRecord, write_file
+from trainer_ext.weights.remote import Location
 from trainer_ext.weights.tensor_files import DTYPE_NAMES, DTYPES
 
 
-def write_json(path: Path, value: Any) -> FileRecord:
+def write_json(path: Location, value: Any) -> FileRecord:
     return write_file(path, [json.dumps(encode(value), allow_nan=False).encode() + b"\n"])
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Location) -> Any:
     return json.loads(path.read_text(), object_hook=_decode)
 
 

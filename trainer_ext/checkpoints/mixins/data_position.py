@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from trainer_ext.checkpoints import resuming
@@ -14,11 +13,12 @@ from trainer_ext.checkpoints.position import Position, TrainingLoader
 from trainer_ext.training.callbacks import CallbackSync
 from trainer_ext.upstream.trainer import Epoch, UnloggedLoss
 from trainer_ext.weights.errors import sharing_errors
+from trainer_ext.weights.remote import Location
 
 
 class DataPosition(DivergenceGuard):
     _callback_sync: CallbackSync
-    _resumed_folder: Path | None = None
+    _resumed_folder: Location | None = None
     _resumed_manifest: Manifest | None = None  # None also for a checkpoint of the upstream Trainer's
     _training_loader: TrainingLoader | None = None
     _step_shift = 0  # steps by which earlier global batch sizes put the run ahead of the present one
@@ -36,9 +36,12 @@ class DataPosition(DivergenceGuard):
         self._is_epoch_resumed = folder is not None
         if folder is not None:
             with sharing_errors(self._cpu_group):
+                step = resuming.read_step(folder)
+                if manifest is not None and manifest.get("step", step) != step:
+                    manifest |= resuming.position_at(step, self._batching, loader, args, steps_per_epoch)
                 resumed = resuming.read_resumption(folder, manifest, self._batching, loader, args)
             loader = TrainingLoader(dataloader, loader.get_step, resumed)
-            self._step_shift = resuming.step_shift(folder, manifest, self._batching, loader, args, steps_per_epoch)
+            self._step_shift = resuming.step_shift(step, manifest, self._batching, loader, args, steps_per_epoch)
             if args.max_steps < 0:
                 max_steps += self._step_shift
             elif loader.has_length:  # the loop ends at max_steps, however many epochs that takes

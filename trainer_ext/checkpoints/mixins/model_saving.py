@@ -1,16 +1,20 @@
-"""The trainer's `save_model`, on any layout."""
+"""The trainer's `save_model`, on any layout, to a folder or a URL."""
 
+import contextlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from strategies.mesh.collectives import Group
+from strategies.modules.patches import Patches
 from strategies.parameters.placements import Placements
-from trainer_ext.checkpoints.export import replacing_model_in, write_weights_together
+from trainer_ext.checkpoints import local_files
+from trainer_ext.checkpoints.export import is_weights, replacing_model_in, write_weights_together
 from trainer_ext.model.guards.refusals import Gathered
+from trainer_ext.runtime.credentials import pickled_without_credentials
 from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.upstream.checks import require
 from trainer_ext.upstream.parts import Feature
@@ -19,30 +23,74 @@ from trainer_ext.weights.errors import sharing_errors
 from trainer_ext.weights.files import FileRecords, copy_file, files_in
 from trainer_ext.weights.gathering import gathered
 from trainer_ext.weights.pretrained import WEIGHTS
+from trainer_ext.weights.remote import Location, is_url, locate
 from trainer_ext.weights.state import has_adapters, primary_boxes, saved_names
+
+
+class _Destination(NamedTuple):
+    """Of a save that we have begun, and in which users' overrides take part."""
+
+    local: Path  # the folder that they are given
+    for_weights: Location | None  # None leaves the full weights out
+    written: FileRecords  # this rank's files of those
 
 
 class ModelSaving(TrainerAdapter):
     accelerator: ReplicaAccelerator
-    _staging: Path | None = None  # the folder of the checkpoint that is being written
-    _staged: FileRecords  # what this rank has written there
+    _patches: Patches
+    _destination: _Destination | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._wrap_saving(self._patches)
 
     @property
     def _cpu_group(self) -> Group:
         return self.accelerator.topology.cpu_world
 
+    def _around_pickling(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with pickled_without_credentials(self.args):
+            return save(*args, **kwargs)
+
+    def _around_save_model(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = args[0] if args else kwargs.get("output_dir")
+        if not is_url(given):
+            return save(*args, **kwargs)
+        kwargs.pop("output_dir", None)
+        is_split = self.accelerator.topology.layout.splits_model
+        writers = self._cpu_group if is_split else Group()  # else, as upstream, rank 0 may call it alone
+        with sharing_errors(writers):
+            target = locate(str(given))
+        with local_files.folder_for(target) as local:
+            if local == target or not (is_split or self.args.should_save):
+                return save(str(local), *args[1:], **kwargs)
+            with replacing_model_in(target, writers) as (staging, written):
+                with self._saving_to(local, staging, written) if is_split else contextlib.nullcontext():
+                    result = save(str(local), *args[1:], **kwargs)
+                uploaded = local_files.upload(local, files_in(local), staging, writers)
+                written |= {name: record for name, record in uploaded.items() if is_weights(name)}
+        return result
+
+    @contextlib.contextmanager
+    def _saving_to(self, local: Path, for_weights: Location | None, written: FileRecords) -> Iterator[None]:
+        outer = self._destination
+        self._destination = _Destination(local, for_weights, written)
+        try:
+            yield
+        finally:
+            self._destination = outer
+
     def _write_full_model(self, output_dir: str | None, save_upstream: Callable[[], None], is_users_call: bool) -> None:
         folder = Path(output_dir or str(self.args.output_dir))
         topology = self.accelerator.topology
-        if folder == self._staging:  # a checkpoint has its weights in shards, and in full only for the Hub
-            is_pushed = self.args.push_to_hub and self.args.hub_strategy != "end"
-            self._staged = self._write_model(folder, with_weights=is_pushed and topology.layout.splits_model)
-            return
-        if not topology.layout.splits_model:
+        destination = self._destination
+        if destination and folder == destination.local:
+            destination.written.update(self._write_model(folder, destination.for_weights))
+        elif topology.layout.splits_model:
+            with replacing_model_in(folder, topology.cpu_world) as (staging, written):
+                written |= self._write_model(staging, staging)
+        else:
             return save_upstream()
-        require(Feature.EXPORT)
-        with replacing_model_in(folder, topology.cpu_world) as (staging, written):
-            written |= self._write_model(staging, with_weights=True)
         if self.args.push_to_hub and is_users_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -52,11 +100,13 @@ class ModelSaving(TrainerAdapter):
         parallel.release()
         return parallel.placements
 
-    def _write_model(self, folder: Path, with_weights: bool) -> FileRecords:
+    def _write_model(self, folder: Location, for_weights: Location | None) -> FileRecords:
         """The config, the tokenizer and any adapters, and perhaps the weights. Returns this rank's files of those."""
         model = self.model
         cpu_group = self._cpu_group
         assert model is not None
+        if for_weights is not None:
+            require(Feature.EXPORT)
         placements = self._placements_at_rest()
         state_dict = self._full_adapters(placements) if has_adapters(model) else Gathered()
         with sharing_errors(cpu_group, saving=folder):
@@ -66,7 +116,9 @@ class ModelSaving(TrainerAdapter):
                     self._write_model_files(local, state_dict)
                     for name in set(files_in(Path(local))) - {WEIGHTS}:  # a plain module's, without tensors
                         copy_file(Path(local, name), folder / name)
-        return write_weights_together(folder, model, placements) if with_weights and not has_adapters(model) else {}
+        if for_weights is None or has_adapters(model):
+            return {}
+        return write_weights_together(for_weights, model, placements)
 
     def _full_adapters(self, placements: Placements) -> dict[str, Tensor] | None:
         """On rank 0. None where the model has them in full."""

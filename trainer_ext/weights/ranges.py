@@ -1,0 +1,109 @@
+"""Reads boxes of a safetensors file behind a URL. It fetches only the rows that they lie in, and checks those.
+
+Checking whole files first would download a checkpoint twice. So the writer notes the file's running checksum at
+many offsets, and any range between two of them can be checked by itself.
+"""
+
+import bisect
+import json
+import math
+import warnings
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer_ext.weights.errors import Damaged
+from trainer_ext.weights.files import Progress
+from trainer_ext.weights.remote import RemotePath
+from trainer_ext.weights.tensor_files import DTYPES, Box
+
+_REQUEST_BYTES = 16 * 2**20  # S3's guide advises ranges of 8 to 16 MB, side by side
+_REQUESTS_AT_ONCE = 16
+
+
+class _Rows(NamedTuple):
+    """Whole rows of a stored tensor, from which `out` takes `columns`."""
+
+    start: int
+    end: int
+    dtype: torch.dtype
+    shape: list[int]
+    columns: Box
+    out: Tensor
+
+
+class _Request(NamedTuple):
+    start: int
+    end: int
+    rows: list[_Rows]
+
+
+class RangeReader:
+    def __init__(self, file: RemotePath, progress: Progress) -> None:
+        """`progress` is empty for a file that has been checked in full."""
+        self.file = file
+        self._checksums = {0: 0} | dict(progress) if progress else {}
+        self._offsets = list(self._checksums)
+        if progress:
+            self._data_start = progress[0][0]
+        else:
+            self._data_start = 8 + int.from_bytes(self._fetch([(0, 8)])[0], "little")
+        self._header = json.loads(self._fetch([(0, self._data_start)])[0][8:])
+
+    def read(self, boxes: Iterable[tuple[str, Box, Tensor]]) -> None:
+        """Takes each tensor's key, the box of it that is wanted, and where to put that."""
+        wanted = sorted((rows for box in boxes for rows in self._rows_of(*box)), key=lambda rows: rows.start)
+        requests = deque(self._requests(wanted))
+        while requests:
+            batch = [requests.popleft() for _ in range(min(len(requests), _REQUESTS_AT_ONCE))]
+            for request, data in zip(batch, self._fetch([(each.start, each.end) for each in batch]), strict=True):
+                with warnings.catch_warnings(action="ignore"):  # that bytes are read-only
+                    fetched = torch.frombuffer(data, dtype=torch.uint8)
+                for rows in request.rows:
+                    stored = fetched[rows.start - request.start : rows.end - request.start]
+                    if stored.storage_offset() % rows.dtype.itemsize:
+                        stored = stored.clone()  # a view must be aligned
+                    rows.out.copy_(stored.view(rows.dtype).view(rows.shape)[:, *rows.columns])
+
+    def _rows_of(self, key: str, box: Box, out: Tensor) -> Iterator[_Rows]:
+        entry = self._header[key]
+        dtype = DTYPES[entry["dtype"]]
+        if not box:  # a scalar
+            box, out = (slice(0, 1),), out[None]
+        row_shape = entry["shape"][1:]
+        row_bytes = math.prod(row_shape) * dtype.itemsize
+        start = self._data_start + entry["data_offsets"][0] + box[0].start * row_bytes
+        for part in out.split(max(_REQUEST_BYTES // row_bytes, 1)):
+            end = start + len(part) * row_bytes
+            yield _Rows(start, end, dtype, [len(part), *row_shape], box[1:], part)
+            start = end
+
+    def _requests(self, wanted: list[_Rows]) -> list[_Request]:
+        """Each runs between two known checksums. Neighbours share one."""
+        requests: list[_Request] = []
+        for rows in wanted:
+            start, end = rows.start, rows.end
+            if self._offsets:
+                start = self._offsets[bisect.bisect_right(self._offsets, start) - 1]
+                end = self._offsets[bisect.bisect_left(self._offsets, end)]
+            last = requests[-1] if requests else None
+            if last and start <= last.end and end - last.start <= _REQUEST_BYTES:
+                last.rows.append(rows)
+                requests[-1] = last._replace(end=max(end, last.end))
+            else:
+                requests.append(_Request(start, end, [rows]))
+        return requests
+
+    def _fetch(self, ranges: list[tuple[int, int]]) -> list[bytes]:
+        blocks = self.file.read_ranges(ranges)
+        for (start, end), block in zip(ranges, blocks, strict=True):
+            is_changed = self._checksums and zlib.crc32(block, self._checksums[start]) != self._checksums[end]
+            if is_changed or len(block) != end - start:
+                raise Damaged(
+                    f"{self.file} has changed since it was saved. Restore that file, or use an earlier checkpoint."
+                )
+        return blocks
