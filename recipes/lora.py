@@ -30,6 +30,9 @@ class LoraSettings(Settings):
     lora_target_modules: list[str] = field(
         default_factory=list, metadata={"help": "the layers to adapt; by default, all linear ones"}
     )
+    lora_target_parameters: list[str] = field(
+        default_factory=list, metadata={"help": "stacked weights to adapt too, such as experts.gate_up_proj"}
+    )
     quantization: str | None = setting(
         None, "of the frozen weights; needs bitsandbytes", choices=["nf4", "fp4", "int8"]
     )
@@ -52,6 +55,7 @@ class LoraSettings(Settings):
             lora_alpha=self.lora_alpha,
             lora_dropout=self.lora_dropout,
             target_modules=self.lora_target_modules or "all-linear",
+            target_parameters=self.lora_target_parameters or None,
         )
 
 

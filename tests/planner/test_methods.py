@@ -56,11 +56,10 @@ def test_auto_parallel_counts_a_trainers_reference_and_its_completions(tmp_path)
             save_models(models)
             DPOTrainer(f"{models}/policy", None, DPOConfig(**settings), train_dataset=rows_for("DPO", 8))
             args = GRPOConfig(**settings, num_generations=2, beta=0.1, max_completion_length=100)
-            GRPOTrainer(f"{models}/policy", reward, args, rows_for("GRPO", 8))
-        return reports
+            trainer = GRPOTrainer(f"{models}/policy", reward, args, rows_for("GRPO", 8))
+        return reports, max(map(len, trainer.processing_class(list(trainer.train_dataset["prompt"]))["input_ids"]))
 
-    (dpo, grpo), _ = run_ranks(2, reasons)
+    ((dpo, grpo), longest), _ = run_ranks(2, reasons)
     assert "frozen models with 1 times the trained one's weights, 2 rows for each example" in dpo
     assert "frozen models with 1 times" in grpo
-    longest = max(len(prompt.split()) for prompt in rows_for("GRPO", 8)["prompt"])
     assert f"{longest + 100} tokens a row" in grpo

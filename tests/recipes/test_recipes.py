@@ -197,6 +197,15 @@ def test_lora_on_chat_saves_an_adapter_that_peft_loads(models, tmp_path):
     assert all(map(torch.any, adapters))
 
 
+@pytest.mark.wide
+def test_qlora_reaches_the_experts_that_it_is_told_of(models, tmp_path):
+    flags = [*short_run(models["mixture"], tmp_path), "--quantization=nf4", "--expert_parallel_degree=2"]
+    flags += ["--lora_target_modules", "v_proj", "--lora_target_parameters", "experts.down_proj"]
+    train(2, tmp_path, "llama-lora", *flags)
+    adapters = peft.load_peft_weights(str(tmp_path / "out"))
+    assert [bool(weight.any()) for name, weight in adapters.items() if "experts.lora_B" in name] == [True] * 2
+
+
 def test_a_frozen_base_keeps_its_dtype_and_the_adapter_is_merged_into_it(tmp_path):
     tiny_model("qwen3").bfloat16().save_pretrained(tmp_path / "base")
     byte_tokenizer(chat_template=None).save_pretrained(tmp_path / "base")
