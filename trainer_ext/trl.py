@@ -28,7 +28,7 @@ def __getattr__(name: str) -> Any:
     if isinstance(value, type) and issubclass(value, Trainer):
         value = type(name, (AutoParallelTrainer, value), {"__module__": __name__, "__doc__": value.__doc__})
     elif isinstance(value, type) and issubclass(value, TrainingArguments):
-        value = with_layout(value)
+        value = with_layout(value)  # type: ignore[arg-type]
     globals()[name] = value
     return value
 

@@ -111,7 +111,7 @@ def divergence_and_entropy(student: SplitLogits, teacher: SplitLogits, beta: flo
     """The generalized Jensen-Shannon divergence, and the student's entropy. The teacher gets no gradient."""
     with torch.no_grad():
         teacher_normalizers = teacher.normalizers()
-        matrix = teacher.weight.to(teacher.hidden.dtype)
+        matrix = teacher.weight.detach().to(teacher.hidden.dtype)
 
     def divergence(log_probs: Tensor, rows: slice) -> Tensor:
         with torch.no_grad():
@@ -150,7 +150,7 @@ class _Reduce(torch.autograd.Function):
         ctx.transform = transform
         ctx.reductions = reductions
         ctx.save_for_backward(hidden, weight, bias, shift)
-        matrix = weight.to(hidden.dtype)
+        matrix = weight.detach().to(hidden.dtype)
         results = []
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _chunks(hidden, weight):
@@ -165,7 +165,7 @@ class _Reduce(torch.autograd.Function):
         hidden, weight, bias, shift = ctx.saved_tensors
         needs_hidden, needs_weight, needs_bias, needs_shift = ctx.needs_input_grad[2:]
         used = [(reduction, grad) for reduction, grad in zip(ctx.reductions, grads, strict=True) if grad is not None]
-        matrix = weight.to(hidden.dtype)
+        matrix = weight.detach().to(hidden.dtype)
         grad_hidden = torch.empty_like(hidden) if needs_hidden else None
         grad_shift = torch.empty_like(shift) if needs_shift else None
         grad_weight = grad_bias = None

@@ -1,6 +1,5 @@
 """The trained model in one piece: as a stream of tensors under their saved names, or as an ordinary model."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -75,7 +74,8 @@ class WholeModel:
         sources = ModelFiles.plan(core, merging.meta_state_dict, MAX_SHARD_SIZE).sources
         by_inputs = defaultdict[tuple[str, ...], list[str]](list)
         for group in dict.fromkeys(map(tuple, sources.values())):
-            by_inputs[tuple(dict.fromkeys(itertools.chain(*map(merging.inputs.get, group))))] += group
+            inputs = dict.fromkeys(each for name in group for each in merging.inputs[name])
+            by_inputs[tuple(inputs)] += group
         for names, tensors in zip(by_inputs.values(), self._read(list(by_inputs)), strict=True):
             merged = merging.merge(names, tensors)
             yield loading.as_saved(core, merged) if isinstance(core, PreTrainedModel) else merged

@@ -14,7 +14,7 @@ _FILLS = {"tool_mask": 1, "sampling_mask": -1}  # what TRL pads with, where that
 def join_batches(batches: Sequence[Batch], pad_token_id: int) -> Batch:
     """Prompts are padded on the left, and all else on the right."""
     fills = _FILLS | dict.fromkeys(("prompt_ids", "completion_ids"), pad_token_id)
-    joined = {}
+    joined: Batch = {}
     for name in dict.fromkeys(name for batch in batches for name in batch):
         holders = [batch for batch in batches if name in batch]
         first = holders[0][name]

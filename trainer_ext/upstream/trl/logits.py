@@ -60,13 +60,13 @@ class TokenLogits(LazyLogits):
             spec.weight, spec.bias = spec.weight.detach(), None if spec.bias is None else spec.bias.detach()
         return self.of(spec, (*hidden.shape[:-1], self.shape[-1]), self.dtype)
 
-    def split(self) -> SplitLogits:
+    def own_columns(self) -> SplitLogits:
         spec = self.spec
         ids = spec.head.ranges[spec.head.state.group.rank]
         return SplitLogits.of(spec.head.products, ids, spec.hidden.flatten(0, -2), spec.weight, spec.bias, spec.summary)
 
     def scores(self, targets: Tensor, *wanted: str) -> TokenScores:
-        return token_scores(self.split(), self.shape[-1], targets.flatten(), wanted)
+        return token_scores(self.own_columns(), self.shape[-1], targets.flatten(), wanted)
 
 
 def with_token_logits(head: Head, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +99,7 @@ def generalized_jsd_loss(original: Callable[..., Tensor], **given: Any) -> Tenso
     if not (is_usual and _is_unread(student) and _is_unread(teacher)):
         return original(**given)
     is_labelled = given["labels"].flatten() != _IGNORED
-    divergences, _ = divergence_and_entropy(student.split(), teacher.split(), given["beta"])
+    divergences, _ = divergence_and_entropy(student.own_columns(), teacher.own_columns(), given["beta"])
     count = given["num_items_in_batch"]
     return divergences.where(is_labelled, 0).sum() / (is_labelled.sum().clamp(min=1) if count is None else count)
 
