@@ -63,6 +63,17 @@ class Strategy(ABC):
     def finish(self, split: SplitModel) -> None:  # noqa: B027
         """Once sharding has set its hooks."""
 
+    def regions(self) -> dict[nn.Module, set[nn.Module]]:
+        """The modules that it can run whole, such as layers. For each, those in it that would see a part otherwise."""
+        return {}
+
+    def running_whole(self, region: nn.Module) -> AbstractContextManager[Any]:
+        """Entered for as long as `region`, of any strategy, is in `LayerState.whole`."""
+        return nullcontext()
+
+    def watch(self, modules: list[nn.Module]) -> None:  # noqa: B027
+        """These have code of the user's now."""
+
     def describe(self) -> str | None:
         """A few words for the start-up table."""
         return None

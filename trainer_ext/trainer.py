@@ -179,6 +179,7 @@ class AutoParallelTrainer(Resuming):
         self._current_steps()
         accelerator = self.accelerator
         parallel = self._get_parallel()
+        parallel.fast_paths.agree()
         if self.args.ddp_broadcast_buffers is not False:
             parallel.share_buffers()
         self.gather_function = functools.partial(
@@ -382,8 +383,8 @@ class AutoParallelTrainer(Resuming):
         if event == "on_train_begin":
             self.accelerator.rng_tracker.start()
             steps.parallel.fast_paths.begin_training()
-            if steps.overrides.has_own_loss:
-                steps.calls.warn_of_hooks()
+            steps.parallel.fast_paths.agree()
+            steps.state.may_differ = True  # the callbacks are yet to hear of it
             if self.is_world_process_zero():
                 report(describe(steps.parallel, self.args, steps.overrides.has_own_loss))
                 for warning in self._trl.warnings(steps.topology.layout):

@@ -21,6 +21,7 @@ class Exchange:
 
     def __init__(self, group: Group, state: LayerState) -> None:
         self.group = group
+        self.state = state
         self.tokens = state.tokens
         self._products = Products(state, [], group)  # for its handle, by which an operator finds the group
 

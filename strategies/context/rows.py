@@ -1,7 +1,8 @@
 """Gives each context rank a slice of every row as it enters the layers, and gathers rows for what needs them whole.
 
 Every rank runs backward from the same loss, and each collective's backward is its true adjoint. So the mean of the
-ranks' gradients is one process's whether rows are cut or not, and leaving them whole is always exact.
+ranks' gradients is one process's whether rows are cut or not, and leaving them whole is always exact. They are
+left whole for the layers in `LayerState.whole`.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from strategies.context.masks import built
 from strategies.layers.rank_dropout import OwnDropout
 from strategies.modules.layer_hooks import Party, after_layer, before_layer
 from strategies.modules.patches import Patches
-from strategies.modules.stack import hidden_input, hidden_output, with_hidden_input, with_hidden_output
+from strategies.modules.stack import ModelStructure, hidden_input, hidden_output, with_hidden_input, with_hidden_output
 from strategies.tensors.lazy_rows import LazyRows, TokenShard
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -59,7 +60,7 @@ class RowCutter:
 
     def __init__(
         self,
-        layers: list[nn.Module],
+        structure: ModelStructure,
         dim: int,
         exchange: Exchange,
         access: Access,
@@ -67,10 +68,14 @@ class RowCutter:
         tile_elements: int | None,
         patches: Patches,
     ) -> None:
-        self.layers = layers
+        self.layers = layers = structure.layers
+        self.owner = structure.owner_of(structure.stacks[0])
+        self._before = dict(zip(layers, [None, *layers], strict=False))
+        self._after = dict(zip(layers, [*layers[1:], self.owner], strict=True))
         self.dim = dim
         self.exchange = exchange
         self.tokens = exchange.tokens
+        self.whole = exchange.state.whole
         self.access = access
         self.dropout = dropout
         self.tile_elements = tile_elements
@@ -80,7 +85,7 @@ class RowCutter:
         self._was_cut = False  # and the running layer has no cache, and rows that are long enough
         self._deferring = contextlib.ExitStack()  # open from the model's start to its first layer, while it makes masks
         # The running layer's arguments, as (this rank's slice, the whole), by the slice's id.
-        self._whole: dict[int, tuple[Tensor, Tensor]] = {}
+        self._uncut: dict[int, tuple[Tensor, Tensor]] = {}
         self.tokens.are_split = True
         for host in access.hosts:
             why = "decides whether to split the rows, and defers large masks"
@@ -148,9 +153,10 @@ class RowCutter:
         num_rows, length = shape[self.dim - 1 : self.dim + 1]
         if self._is_wanted and has_cache and torch.is_grad_enabled():
             _warn_of_whole_rows("use_cache")
-        self._was_cut = self._is_wanted and not has_cache and length >= 2 * self.exchange.group.size
+        may_cut = self._is_wanted and not has_cache and layer not in self.whole
+        self._was_cut = may_cut and length >= 2 * self.exchange.group.size
         tokens.cut_length = length if self._was_cut else 0
-        self._whole = {}
+        self._uncut = {}
         if not self._was_cut:
             return map_arguments(built, args, kwargs)
         shape[self.dim] = len(self.exchange.own(length))
@@ -160,30 +166,36 @@ class RowCutter:
 
         def cut(value: Any) -> Any:
             own = self.exchange.cut(value) if is_per_token(value, num_rows, length) else value
-            self._whole[id(own)] = own, value
+            self._uncut[id(own)] = own, value
             return own
 
         others = map_arguments(cut, *with_hidden_input(args, kwargs, None))  # type: ignore[arg-type]
-        return with_hidden_input(*others, _KeepOwnTokens.apply(self.exchange, hidden, self.dim) if is_first else hidden)
+        if is_first or self._before[layer] in self.whole:
+            hidden = _KeepOwnTokens.apply(self.exchange, hidden, self.dim)
+        return with_hidden_input(*others, hidden)
 
-    def _after_layer(self, _: nn.Module, __: Any, output: Any) -> None:
+    def _after_layer(self, layer: nn.Module, _: Any, output: Any) -> Any:
+        length = self.tokens.cut_length
         if self._was_cut:
             self.dropout.leave()
         # Checkpointing recomputes the layer, without its hooks, when other micro-batches may have passed through since.
         if hidden_output(output).requires_grad:
             hidden_output(output).register_hook(
-                functools.partial(self._restore, self.tokens.cut_length, self.tokens.shape, self._whole)
+                functools.partial(self._restore, self.tokens.cut_length, self.tokens.shape, self._uncut)
             )
         self.tokens.cut_length = 0
-        self._whole = {}
+        self._uncut = {}
+        if not self._was_cut or self._after[layer] not in self.whole:
+            return None
+        return with_hidden_output(output, self.exchange.gather(hidden_output(output), length, self.dim))
 
-    def _restore(self, length: int, shape: tuple[int, ...], whole: dict[int, Any], _: Tensor) -> None:
+    def _restore(self, length: int, shape: tuple[int, ...], uncut: dict[int, Any], _: Tensor) -> None:
         self.tokens.cut_length = length
         self.tokens.shape = shape
-        self._whole = whole
+        self._uncut = uncut
 
     def _join_lazily(self, _: nn.Module, __: Any, output: Any) -> Any:
-        if not self._was_cut:
+        if not self._was_cut or self.owner in self.whole:
             return None
         exchange = self.exchange
         own = hidden_output(output)
@@ -204,8 +216,8 @@ class RowCutter:
         def join(value: Any) -> Any:
             if value is hidden:
                 return whole
-            if id(value) in self._whole:
-                return built(self._whole[id(value)][1])
+            if id(value) in self._uncut:
+                return built(self._uncut[id(value)][1])
             is_own = is_per_token(value, *hidden.shape[dim - 1 : dim + 1])
             return self.exchange.gather(value, length) if is_own else value
 

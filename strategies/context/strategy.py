@@ -97,11 +97,16 @@ class ContextParallel(Strategy):
                 # Ranks that share experts must call them equally often, and their numbers of tiles may differ.
                 is_shared = topology.layout.expert > 1 and find_experts(block)
                 if names[block] in self.mixing.blocks and "forward" not in vars(block) and not is_shared:
-                    split.patches.set(block, "forward", TiledForward(block, layer), "long rows run in tiles")
+                    tiled = TiledForward(block, layer, split.state.whole)
+                    split.patches.set(block, "forward", tiled, "long rows run in tiles")
 
     def finish(self, split: SplitModel) -> None:
         restore_order(split.structure.layers)
         self._cutter.split_tail([split.structure.core.get_submodule(name) for name in self.mixing.tail])
+
+    def regions(self) -> dict[nn.Module, set[nn.Module]]:
+        regions = {layer: set(layer.modules()) for layer in self.structure.layers}
+        return regions | {self._cutter.owner: self.structure.after_layers}
 
     def describe(self) -> str | None:
         gathered = self.mixing.mixers - self.by_heads
@@ -138,7 +143,7 @@ class ContextParallel(Strategy):
         exchange = Exchange(group, state)
         dropout = OwnDropout(group, device, dropouts)
         mask_tile = tile_elements if mixing.attentions else None
-        cutter = RowCutter(structure.layers, mixing.dim, exchange, access, dropout, mask_tile, patches)
+        cutter = RowCutter(structure, mixing.dim, exchange, access, dropout, mask_tile, patches)
         for name in mixing.attentions:
             access.route_attention(module(name), Ulysses(exchange), patches)
         for name in mixing.mixers:

@@ -11,6 +11,7 @@ So the experts compute in their own way and dtype, and the router gets its gradi
 import contextlib
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -38,7 +39,10 @@ class ExpertsUnit(nn.Module):
         self.run = experts.forward
         self.gradients = gradients
 
-    def forward(self, rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor, instead: Callable[..., Tensor] | None = None) -> Tensor:
+        if instead is not None:
+            return instead(*inputs)
+        rows, ids, weights = inputs
         stacks = (each for each in self.parameters() if type(each) is nn.Parameter and each.ndim == 3)
         trained = [each for each in stacks if each.requires_grad and torch.is_grad_enabled()]
         with GroupedProducts(trained, self.gradients) if trained else contextlib.nullcontext():
@@ -58,15 +62,25 @@ class Dispatch(SplitLayer):
     ) -> None:
         super().__init__(experts.called, state)
         self.unit = ExpertsUnit(experts.called, state.gradients)
+        self.own_forward = experts.called.forward
+        self.with_all_experts: Callable[[], AbstractContextManager[Any]]  # set once they are cut
         self.tensor = tensor
         self.plan_all_to_all = plan_all_to_all
         self._names = list(inspect.signature(type(experts.module).forward).parameters)[1:]
 
     @torch.compiler.disable
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        return self.run(*args, *(kwargs[name] for name in self._names[len(args) :]))
+        inputs = (*args, *(kwargs[name] for name in self._names[len(args) :]))
+        if self.module in self.state.whole:
+            return self.unit(*inputs, instead=self._run_whole)
+        return self.route(*inputs)
 
-    def run(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    def _run_whole(self, *inputs: Tensor) -> Tensor:
+        """The weights travel in place of the tokens, so a user's code sees this replica's tokens and no others."""
+        with self.with_all_experts():
+            return self.own_forward(*inputs)
+
+    def route(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         tokens, index, weights = (each.flatten(0, -2) for each in (hidden, index, weights))
         if self.tensor.size == 1:
             output = self._mix(tokens, index, weights)

@@ -3,9 +3,12 @@
 It adds no ranks. The experts' weights see a stage's ranks in another arrangement, which `Layout.of_experts` gives.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import torch
+from torch import nn
 
 from strategies.expert.all_to_all_plan import AllToAllPlanner
 from strategies.expert.dispatch import Dispatch
@@ -13,10 +16,13 @@ from strategies.expert.shares import LayerExperts, experts_of, share_experts
 from strategies.expert.trial import prove_split
 from strategies.expert.unrouted import UnroutedDispatch
 from strategies.layers.fused_modules import kind_of
+from strategies.mesh.collectives import Group
 from strategies.mesh.layout import Layout
 from strategies.modules.experts import find_experts
+from strategies.modules.patches import Suspendable
 from strategies.modules.stack import ModelStructure
-from strategies.parameters.placements import is_plain_parameter
+from strategies.parameters.placements import Placements, is_plain_parameter
+from strategies.parameters.whole_weights import whole_weights
 from strategies.strategy import SplitModel, Strategy
 from strategies.trials.harness import Failure, run_trial
 
@@ -60,8 +66,13 @@ class ExpertParallel(Strategy):
             for placement in placements.within(experts.called):
                 if placement.is_parameter and placement.unit is None:  # all experts use it, on the rows that arrive
                     placement.partial_over.add("tensor")
-            experts.recount(len(own), split.patches)
+            with split.patches.noted() as counts:
+                experts.recount(len(own), split.patches)
+            dispatch.with_all_experts = functools.partial(_all_experts, experts, counts, placements, group)
             split.patches.set(experts.called, "forward", dispatch, "tokens travel to the ranks that hold their experts")
+
+    def regions(self) -> dict[nn.Module, set[nn.Module]]:
+        return {each.called: set(each.called.modules()) for each in self.layers}
 
     def describe(self) -> str:
         sizes = sorted({len(share) for shares in self.shares for share in shares})
@@ -91,3 +102,17 @@ class ExpertParallel(Strategy):
                 return None
             cause = outcome.reason
         return f"Expert parallelism cannot split {kind}: {cause}. Leave expert_parallel_degree out."
+
+
+@contextlib.contextmanager
+def _all_experts(experts: LayerExperts, counts: Suspendable, placements: Placements, group: Group) -> Iterator[None]:
+    held = placements.within(experts.called)
+    stacks = [each for each in held if each.unit is not None]
+    shared = [each for each in held if "tensor" in each.partial_over]
+    tensor = placements.topology.tensor  # its ranks hold the same tokens
+    with (
+        counts.without_attributes(),
+        whole_weights(stacks, ExpertParallel.axis, group, sums_gradients=True, num_repeats=tensor.size),
+        whole_weights(shared, "tensor", tensor),
+    ):
+        yield

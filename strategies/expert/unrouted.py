@@ -25,13 +25,11 @@ class UnroutedDispatch(Dispatch):
         self._num_experts = experts.module.num_experts
         self.unit.run = functools.partial(_run_in_blocks, experts.module, self.unit.run)
 
-    @torch.compiler.disable
-    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        (blocks,) = (*args, *kwargs.values())
+    def route(self, blocks: Tensor, *_: Tensor) -> Tensor:  # type: ignore[override]
         rows = blocks.flatten(0, -2)
         chosen = rows.any(1).nonzero()[:, 0]
         index = (chosen // (len(rows) // self._num_experts))[:, None]
-        output = self.run(rows.index_select(0, chosen), index, torch.ones_like(index, dtype=rows.dtype))
+        output = super().route(rows.index_select(0, chosen), index, torch.ones_like(index, dtype=rows.dtype))
         return output.new_zeros(len(rows), output.shape[1]).index_copy(0, chosen, output)
 
 

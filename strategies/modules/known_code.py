@@ -5,8 +5,12 @@ That is sound for a library's code, which stays as it is during a run. A user's 
 from some step on, so it must get what one process would give it.
 """
 
+import contextlib
+import dis
 import enum
 import functools
+import inspect
+import itertools
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -48,6 +52,7 @@ class Kind(enum.Enum):
     CLASS = enum.auto()  # a method, or a function that one calls. A copy of the module runs the same code
     ATTRIBUTE = enum.auto()  # a function on the instance, such as a patched `forward`
     HOOK = enum.auto()
+    BLIND_HOOK = enum.auto()  # it neither reads nor replaces its tensors
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class UnknownCode:
 
     @property
     def is_hook(self) -> bool:
-        return self.kind is Kind.HOOK
+        return self.kind in (Kind.HOOK, Kind.BLIND_HOOK)
 
 
 def unknown_code(module: nn.Module) -> UnknownCode | None:
@@ -77,6 +82,11 @@ def unknown_modules(model: nn.Module) -> dict[nn.Module, UnknownCode]:
 
 def is_known_function(function: Any) -> bool:
     return _Judge().of_function(function) is None
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    tables = [*(vars(module)[name] for name in _HOOKS), *_GLOBAL_HOOKS]
+    return [hook for table in tables for hook in table.values()]
 
 
 class CodeWatch:
@@ -143,9 +153,11 @@ class _Judge:
                 return UnknownCode(Kind.CLASS, type(variant).__name__)
         if name := self._of_any(filter(callable, attributes.values())):
             return UnknownCode(Kind.ATTRIBUTE, name)
-        tables = [*(attributes[name] for name in _HOOKS), *_GLOBAL_HOOKS]
-        if name := self._of_any(hook for table in tables for hook in table.values()):
+        hooks = [hook for hook in hooks_of(module) if self.of_function(hook)]
+        if name := self._of_any(itertools.filterfalse(_is_blind, hooks)):
             return UnknownCode(Kind.HOOK, name)
+        if name := self._of_any(hooks):
+            return UnknownCode(Kind.BLIND_HOOK, name)
         return None
 
     def of_function(self, function: Any) -> str | None:
@@ -173,9 +185,9 @@ class _Judge:
             yield function.func
             yield from filter(_is_function, (*function.args, *function.keywords.values()))
         elif isinstance(function, FunctionType):
-            yield from filter(_is_function, _closure_of(function))
+            yield from filter(_is_function, closure_of(function).values())
             if function.__globals__.get("__name__", "").startswith(_FILES_TO_FOLLOW):
-                yield from self._named_in(function.__globals__, _names_in(function.__code__), depth=2)
+                yield from self._named_in(function.__globals__, names_in(function.__code__), depth=2)
         elif (wrapped := getattr(function, "__dict__", {}).get("__wrapped__")) is not None:
             yield wrapped
 
@@ -202,6 +214,27 @@ def _is_from_library(function: Any) -> bool:
     return package in _LIBRARIES or (package in sys.stdlib_module_names and package not in ("__main__", "unittest"))
 
 
+def _is_blind(hook: Any) -> bool:
+    """Whether its code names no parameter after the module, and only ever returns None."""
+    is_method = isinstance(hook, MethodType)
+    function = hook.__func__ if is_method else hook
+    if not isinstance(function, FunctionType):
+        return False
+    code = function.__code__
+    given = inspect.getargs(code)
+    tensors = {*given.args[1 + is_method :], given.varargs, given.varkw} - {None}
+    if not tensors.isdisjoint(code.co_cellvars) or "locals" in code.co_names:
+        return False
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        names = step.argval if isinstance(step.argval, tuple) else [step.argval]
+        if "FAST" in step.opname and not tensors.isdisjoint(names):
+            return False
+        returned = before if step.opname == "RETURN_VALUE" and not step.is_jump_target else step
+        if step.opname.startswith("RETURN") and not (returned.opname.endswith("CONST") and returned.argval is None):
+            return False
+    return True
+
+
 def _is_plug_in(value: Any) -> bool:
     """A user's subclass of one of our layers is written for a split."""
     return any(cls.__module__.startswith("strategies.layers.") for cls in type(value).__mro__)
@@ -211,16 +244,16 @@ def _is_function(value: Any) -> bool:
     return callable(value) and not isinstance(value, type | nn.Module)
 
 
-def _closure_of(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # a variable that was never set
-            continue
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # a variable that was never set
+            values[name] = cell.cell_contents
+    return values
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+def names_in(code: CodeType) -> set[str]:
+    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return set(code.co_names).union(*inner)
 
 

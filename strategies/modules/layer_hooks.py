@@ -17,6 +17,7 @@ class Party(enum.Enum):
     FSDP2 = enum.auto()
     CONTEXT = enum.auto()
     SEQUENCE = enum.auto()
+    WHOLE_WEIGHTS = enum.auto()
     WITHIN_LAYER = enum.auto()
     USER = enum.auto()  # and any library that we don't list
     OFFLOAD = enum.auto()
@@ -28,6 +29,7 @@ BEFORE_LAYER = (
     Party.SHARDING_ORDER,  # catches up with the collectives of layers that this rank skipped
     Party.FSDP2,  # gathers the weights
     Party.CONTEXT,  # keeps this rank's run of each row
+    Party.WHOLE_WEIGHTS,  # undoes the tensor split of a layer that has a user's code
     Party.USER,
     Party.SEQUENCE,  # keeps this rank's share of that run
     Party.WITHIN_LAYER,  # tensor and context parallelism's work on the layer's own arguments and dropout
@@ -37,6 +39,7 @@ AFTER_LAYER = (
     Party.WEIGHT_GUARD,
     Party.USER,
     Party.WITHIN_LAYER,
+    Party.WHOLE_WEIGHTS,
     Party.FSDP2,  # must see the real output, to hook its backward. Those below may return a lazy stand-in
     Party.SEQUENCE,
     Party.CONTEXT,
@@ -63,8 +66,9 @@ def after_layer(layer: nn.Module, party: Party, hook: Callable[..., Any], **sett
 
 
 def restore_order(layers: list[nn.Module]) -> None:
-    """For once FSDP2 has wrapped them. It appends its own hook, which would then come after ours."""
+    """For once FSDP2 or a user has added hooks, which go to either end of the list."""
     for layer in layers:
+        _sort(layer, layer._forward_pre_hooks, BEFORE_LAYER, {})
         _sort(layer, layer._forward_hooks, AFTER_LAYER, {})
 
 

@@ -21,6 +21,37 @@ class _Patch:
     rewrap: Callable[[Any], None] | None = None
 
 
+@dataclass
+class Suspendable:
+    attributes: list[_Patch]
+    hooks: list[Any]  # the handles
+
+    @contextlib.contextmanager
+    def without_attributes(self) -> Iterator[None]:
+        """Inside, they are as they were before. Later patches over them are off too."""
+        present = [vars(patch.target).get(patch.name, _UNSET) for patch in self.attributes]
+        for patch in reversed(self.attributes):
+            _assign(patch, patch.before)
+        try:
+            yield
+        finally:
+            for patch, value in zip(self.attributes, present, strict=True):
+                _assign(patch, value)
+
+    @contextlib.contextmanager
+    def without_hooks(self, is_chosen: Callable[[dict[int, Any]], bool]) -> Iterator[None]:
+        """Those in the tables for which `is_chosen` holds do nothing inside. They keep their places."""
+        places = [(hook.hooks_dict_ref(), hook.id) for hook in self.hooks]
+        idle = [(table, key, table[key]) for table, key in places if is_chosen(table)]
+        for table, key, _ in idle:
+            table[key] = _do_nothing
+        try:
+            yield
+        finally:
+            for table, key, hook in idle:
+                table[key] = hook
+
+
 class Patches:
     """Attributes and hooks that we have set. As a context manager, it undoes them on the way out."""
 
@@ -29,6 +60,16 @@ class Patches:
         self._lifted: list[_Patch] | None = None
         self._classes: list[_Patch] = []
         self._hooks: list[tuple[RemovableHandle, str]] = []
+
+    @contextlib.contextmanager
+    def noted(self) -> Iterator["Suspendable"]:
+        """The attributes and hooks that are set inside can be suspended later."""
+        num_attributes = len(self._attributes)
+        num_hooks = len(self._hooks)
+        suspendable = Suspendable([], [])
+        yield suspendable
+        suspendable.attributes += self._attributes[num_attributes:]
+        suspendable.hooks += [hook for hook, _ in self._hooks[num_hooks:]]
 
     def set(self, target: Any, name: str, value: Any, why: str, rewrap: Callable[[Any], None] | None = None) -> None:
         """On the instance, past any `__setattr__`: a module would register the value, and a config would save it.
@@ -119,6 +160,17 @@ class Patches:
 
     def __exit__(self, *_: object) -> None:
         self.undo()
+
+
+def _assign(patch: _Patch, value: Any) -> None:
+    if value is _UNSET:
+        vars(patch.target).pop(patch.name, None)
+    else:
+        vars(patch.target)[patch.name] = value
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
 
 
 def _origin(value: Any) -> str:

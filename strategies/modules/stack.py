@@ -1,5 +1,6 @@
 """Finds the stack of repeated layers that pipelines cut, sequence parallelism enters and sharding gathers."""
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -42,6 +43,19 @@ class ModelStructure:
 
     def owner_of(self, stack: nn.ModuleList) -> nn.Module:
         return next(module for module in self.model.modules() if any(child is stack for child in module.children()))
+
+    @property
+    def after_layers(self) -> set[nn.Module]:
+        """The modules that may get what the last layer returns."""
+        embedding = self.embedding_and_head[0]
+        others = [*self.layers, *([embedding] if embedding is not None else [])]
+        return set(self.model.modules()).difference(*(each.modules() for each in others))
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether the layers and the loop over them are all from elsewhere, as remote code is."""
+        owners = [self.owner_of(stack) for stack in self.stacks]
+        return bool(owners) and not any(is_known_function(type(each)) for each in (*owners, *self.layers))
 
     @property
     def embedding_and_head(self) -> tuple[nn.Module | None, nn.Module | None]:
@@ -96,6 +110,11 @@ def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
         if any(tables) and not all(is_known_function(hook) for table in tables for hook in table.values()):
             return True
     return False
+
+
+def may_take_mask(module: nn.Module) -> bool:
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    return any("mask" in each.name or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters)
 
 
 def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -38,9 +38,9 @@ class LayerState:
     casts: Casts = field(default_factory=Casts)
     group: Group = field(default_factory=Group)
     overlaps: bool = True
-    splits_tokens: bool = False  # in some layer; for plug-ins to read
     splits_forward: bool = False
     has_user_code: bool = False  # in the model, where it may change an input or a weight between two layers
+    whole: set[nn.Module] = field(default_factory=set)  # these run unsplit for now, for the user's code in them
     uses_operators: bool = False  # also where nothing is compiled, for selective recomputation to see
     last_column: Any = None  # the autograd node of a column product on split tokens, until its row product runs
 

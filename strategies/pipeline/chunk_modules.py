@@ -50,6 +50,9 @@ class ChunkModules:
     readers: Mapping[Origin, frozenset[int]]  # the chunks that read each activation, as the probe found
     device: torch.device
     own: set[nn.Module] = field(init=False)  # the units that it can run
+    watched: list[nn.Module] = field(default_factory=list)  # the model's modules that have a user's code
+    names: dict[nn.Module, str] = field(default_factory=dict)  # of all its modules, while some are watched
+    has_later_chunk_here: bool = False  # on the same stage
 
     def __post_init__(self) -> None:
         self.is_last = self.chunk == self.last_chunk

@@ -22,6 +22,7 @@ from strategies.pipeline.effects import Collected, Shared, apply_writes, shared_
 from strategies.pipeline.interception import intercept_calls
 from strategies.pipeline.record import Effects, LossPattern, MicroBatchRecord, ModelCall, Origin, TensorInfo
 from strategies.pipeline.remote_tensor import RemoteReads, RemoteTensor, ResultUse, remote_tensors_in
+from strategies.pipeline.user_state import UserState, repeat_write
 from strategies.refusal import PipelineRefusal
 
 Key = tuple[int, Origin]  # of a tensor: the number of its call, and its origin there
@@ -74,6 +75,7 @@ class ChunkPass(RemoteReads):
         self._returned: set[Hashable] = set()  # the origins of placeholders that the user's code was given
         self._stack_input: Tensor | None = None
         self._is_in_cut_layer = False
+        self._at_start: list[UserState] = []  # as the first call of a model began
 
     def run(self, function: Callable[[], Any]) -> Any:
         """What `function` returns, on the last chunk. The other chunks return None."""
@@ -103,6 +105,10 @@ class ChunkPass(RemoteReads):
             self.record.is_abandoned = True
         finally:
             RemoteReads.current = outer
+            # The loss has not run to its end, where it may clear what the user's hooks have kept.
+            for state in self._at_start if result is None else ():
+                is_last = self.chunk == self.last_chunk
+                state.take_back(appends=is_last or self.chunk_modules[0].has_later_chunk_here)
         for origin in self.missed:
             self.record.needs_rerun = True
             if isinstance(origin, Origin):
@@ -135,6 +141,8 @@ class ChunkPass(RemoteReads):
         number = self.num_calls
         self.num_calls += 1
         calls = self.record.calls
+        if number == 0:
+            self._at_start = [UserState(each.watched, each.names) for each in self.chunk_modules if each.watched]
         (args, kwargs), fingerprint = self.listener.begin_call(number, args, kwargs)
         if self.chunk == 0:
             calls.append(ModelCall(model, fingerprint))
@@ -203,6 +211,8 @@ class ChunkPass(RemoteReads):
     ) -> Any:
         assert self._call is not None
         before = snapshot(shared)
+        watched = [each for each in unit.modules() if each in modules.watched] if modules.watched else []
+        user_state = UserState(watched, modules.names) if watched and not modules.is_last else None
         args, kwargs = self.require(arguments)
         self.use = ResultUse.NEEDED
         try:
@@ -215,7 +225,7 @@ class ChunkPass(RemoteReads):
         if modules.is_last:
             return output
         output_lengths = modules.pipeline_modules.output_lengths
-        effects = Effects(output, writes_since(before, shared))
+        effects = Effects(output, writes_since(before, shared), user_state.writes() if user_state else {})
         self._call.effects[step] = self._record_effects(modules, step, effects, is_final, unit in output_lengths)
         if not is_final:
             return output
@@ -232,6 +242,7 @@ class ChunkPass(RemoteReads):
         infos: dict[int, TensorInfo] = {}  # by the tensor's id
         collected = [each for place, each in effects.writes.items() if isinstance(place, Collected)]
         for_caller = set(map(id, compat.tree_leaves(collected)))
+        for_user = set(map(id, compat.tree_leaves(effects.kept)))
         for_next_chunk = hidden_output(effects.output) if is_final else None
         sends_all = self.sends_eagerly and (effects.writes or not is_layer)
 
@@ -247,7 +258,8 @@ class ChunkPass(RemoteReads):
                 readers.add(self.last_chunk)
             if tensor is for_next_chunk:
                 readers.add(self.chunk + 1)
-            if sends_all or not tensor.is_floating_point():  # indices and masks cannot be placeholders
+            # Indices and masks cannot be placeholders.
+            if sends_all or id(tensor) in for_user or not tensor.is_floating_point():
                 readers.update(later_chunks)
             info = TensorInfo(origin, tuple(tensor.shape), tensor.dtype, frozenset(readers).intersection(later_chunks))
             # A copy is sent, since the model's code may go on to change it in place, and the reader will do so again.
@@ -256,13 +268,13 @@ class ChunkPass(RemoteReads):
             infos[id(tensor)] = info
             return info
 
-        return Effects(*compat.tree_map_only(Tensor, describe, (effects.output, effects.writes)))
+        return Effects(*compat.tree_map_only(Tensor, describe, effects.parts))
 
     def _relay(self) -> None:
         """Passes on the received tensors that later chunks read too."""
         for (number, origin), tensor in self._received.items():
             effects = self.record.calls[number].effects[origin.module, origin.invocation]
-            leaves = compat.tree_leaves((effects.output, effects.writes))
+            leaves = compat.tree_leaves(effects.parts)
             info = next(leaf for leaf in leaves if isinstance(leaf, TensorInfo) and leaf.origin == origin)
             self._pass_on(number, info, tensor, copies=self.chunk in info.readers)
 
@@ -283,8 +295,10 @@ class ChunkPass(RemoteReads):
                 return self._received[self.num_calls - 1, info.origin]
             return RemoteTensor.of(info.origin, info.shape, info.dtype, modules.device)
 
-        output, writes = compat.tree_map_only(TensorInfo, restore, (effects.output, effects.writes))
+        output, writes, kept = compat.tree_map_only(TensorInfo, restore, effects.parts)
         apply_writes(shared, writes)
+        for place, entries in kept.items():
+            repeat_write(place, entries, modules.names)
         return output
 
     def _finish_chunk(self) -> None:

@@ -34,6 +34,11 @@ class Effects:
 
     output: Any
     writes: dict[Any, dict[Any, Any]]  # for each list or mapping that it shares with others, the entries that it set
+    kept: dict[Any, dict[Any, Any]]  # likewise for the places in which a user's hook or `forward` keeps values
+
+    @property
+    def parts(self) -> tuple[Any, Any, Any]:
+        return self.output, self.writes, self.kept
 
 
 @dataclass

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
+from torch import nn
 
 from strategies.costs import weights_cost
 from strategies.mesh.topology import Topology
@@ -21,6 +22,7 @@ from strategies.pipeline.probe import ProbeResult, find_pipeline_modules, probe_
 from strategies.pipeline.schedule.jobs import Program, ScheduleError, chunk_ranks
 from strategies.pipeline.schedule.program import build_program
 from strategies.pipeline.schedule.verifier import verify_alike
+from strategies.pipeline.user_state import leaving_no_trace
 from strategies.refusal import Refusal
 from strategies.strategy import Chunk, SplitModel, Strategy
 from strategies.trials.harness import run_trial
@@ -72,7 +74,7 @@ class PipelineParallel(Strategy):
 
     def _probe(self, structure: ModelStructure, trial: Trial, collected: CollectedOutputs) -> None:
         _refuse_what_cannot_be_cut(structure)
-        with trial() as forward:
+        with trial() as forward, leaving_no_trace(self.model):
             self.probed, outputs = probe_model(structure, forward, collected)
             self._refuse_counts(len(self.probed.pipeline_modules.layers))
             self.edges = self._choose_edges()
@@ -111,6 +113,14 @@ class PipelineParallel(Strategy):
         split.state.gradients.may_defer = any(
             job.kind == "backward_weight" for job in itertools.chain(*self._usual_program)
         )
+
+    def watch(self, modules: list[nn.Module]) -> None:
+        names = {module: name for name, module in self.model.named_modules()} if modules else {}
+        for each in self.chunk_modules:
+            each.watched = modules
+            each.names = names
+            later = range(each.chunk + 1, self.num_chunks)
+            each.has_later_chunk_here = any(self.stage_of[chunk] == self.stage_of[each.chunk] for chunk in later)
 
     def describe(self) -> str:
         cut_layers = ", ".join(str(int(edge)) for edge in self.edges if edge % 1)

@@ -50,7 +50,7 @@ class PlanChooser:
 
     def _choose(self, degree: int, splits_tokens: bool, splits_experts: bool) -> TensorPlan:
         base = self.structure.base
-        if styles := self.given or registered_styles(base):
+        if styles := self.given or registered_styles(base, is_unknown=self.structure.is_unknown):
             matched = match_styles(base, styles)
             read = functools.partial(read_plan, self.structure, matched, degree, splits_tokens)
             if not self.given:  # a registered plan spares the trial, if its styles can be read by themselves

@@ -29,7 +29,7 @@ class SequenceParallelStack:
     """Splits the hidden state's tokens before a run of layers that can work on some of them, and gathers after it.
 
     A model that is given inputs which no trial had, as Qwen3-VL is with an image, may add them between any two layers.
-    In such a call, the tokens are gathered after every layer.
+    In such a call, the tokens are gathered after every layer. They are also gathered for a layer in `state.whole`.
 
     With `may_wait`, the last layer's output stays split until the final norm has run on it.
     """
@@ -61,6 +61,8 @@ class SequenceParallelStack:
         check = functools.partial(self._check_arguments, tried_inputs)
         patches.keep(owner.register_forward_pre_hook(check, with_kwargs=True), "looks for inputs that no trial had")
         is_split = False  # whether the layer before hands on this rank's tokens alone
+        self._before = dict(zip(stack, [None, *stack], strict=False))
+        self._after = dict(zip(stack, [*list(stack)[1:], owner], strict=True))
         for layer, tokens, following in zip(stack, token_plans, [*token_plans[1:], None], strict=True):
             if tokens is None:
                 continue
@@ -70,7 +72,7 @@ class SequenceParallelStack:
             is_split = following is not None and not tokens.is_read
             join: Callable[..., Any] = functools.partial(self._join, tokens.dim)
             if is_split:
-                join = functools.partial(self._join_for_untried_inputs, tokens.dim)
+                join = functools.partial(self._join_if_needed, tokens.dim)
             elif layer is stack[-1] and self._waits_for_norm:
                 join = self._join_lazily
             patches.keep(after_layer(layer, Party.SEQUENCE, join), "gathers the tokens where all are needed")
@@ -88,13 +90,15 @@ class SequenceParallelStack:
     def _check_arguments(self, tried_inputs: set[str], _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
         self._has_tried_inputs_only = float_arguments(kwargs) <= tried_inputs
 
-    def _enter(self, dim: int, is_split: bool, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _enter(self, dim: int, is_split: bool, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if layer in self.state.whole:
+            return None
         tokens = self.state.tokens
         hidden = hidden_input(args, kwargs)
         if self.dropout.dropouts.are_on:
             self.dropout.enter()
         self._bookmark = self.dropout.bookmark()
-        if not (is_split and self._has_tried_inputs_only):
+        if not (is_split and self._has_tried_inputs_only) or self._before[layer] in self.state.whole:
             tokens.shape = hidden.shape[dim : dim + 2]
             return with_hidden_input(args, kwargs, self._tokens.split(hidden, dim))
         if len(tokens.shape) > 2:  # as a pipeline or a context rank has it, with the model's streams
@@ -113,17 +117,20 @@ class SequenceParallelStack:
         self.state.tokens.shape = token_shape
         bookmark()
 
-    def _join_for_untried_inputs(self, dim: int, layer: nn.Module, args: Any, output: Any) -> Any:
-        return None if self._has_tried_inputs_only else self._join(dim, layer, args, output)
+    def _join_if_needed(self, dim: int, layer: nn.Module, args: Any, output: Any) -> Any:
+        stays_split = self._has_tried_inputs_only and self._after[layer] not in self.state.whole
+        return None if stays_split else self._join(dim, layer, args, output)
 
-    def _join(self, dim: int, _: nn.Module, __: Any, output: Any) -> Any:
+    def _join(self, dim: int, layer: nn.Module, _: Any, output: Any) -> Any:
+        if layer in self.state.whole:
+            return None
         full = self._tokens.join(hidden_output(output), self.state.tokens.shape, dim)
         return with_hidden_output(output, full)
 
     def _join_lazily(self, layer: nn.Module, args: Any, output: Any) -> Any:
         own = hidden_output(output)
         shape = tuple(self.state.tokens.shape)
-        if own.ndim != 3:
+        if own.ndim != 3 or not self.state.whole.isdisjoint([layer, self.owner]):
             return self._join(0, layer, args, output)
         shard = TokenShard(shape, lambda local: self._tokens.join(local, shape))
         return with_hidden_output(output, LazyRows.of(own, shard))

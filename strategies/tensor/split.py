@@ -32,6 +32,7 @@ class LayerSplitter:
         self.dropout = dropout
         self.patches = patches
         self.group = state.group
+        self.whole_buffers: dict[Slot, Tensor] = {}  # of those that were cut and are not saved
 
     def split(self, layer: nn.Module, plan: LayerPlan) -> None:
         for block in plan.blocks:
@@ -104,9 +105,8 @@ class LayerSplitter:
     def _cut(self, cut: WeightSplit) -> None:
         spans = cut.shares and cut.shares[self.group.rank]
         if spans and cut.slot.name in cut.slot.module._non_persistent_buffers_set:  # and so it has no placement
-            cut.slot.set(
-                torch.cat([cut.slot.get().narrow(cut.dim, span.start, span.length) for span in spans], cut.dim)
-            )
+            whole = self.whole_buffers[cut.slot] = cut.slot.get()
+            cut.slot.set(torch.cat([whole.narrow(cut.dim, span.start, span.length) for span in spans], cut.dim))
             return
         if spans:
             self.placements[cut.slot].split(AXIS, cut.dim, spans)

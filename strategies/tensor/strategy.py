@@ -6,6 +6,10 @@ and an all-gather before the next one.
 
 import dataclasses
 import zlib
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
 
 from strategies.layers.rank_dropout import OwnDropout
 from strategies.mesh.layout import Layout
@@ -17,6 +21,7 @@ from strategies.tensor.plan import TensorPlan
 from strategies.tensor.sequence import SequenceParallelStack
 from strategies.tensor.split import AXIS, LayerSplitter
 from strategies.tensor.vocabulary import split_vocabulary
+from strategies.tensor.whole_layer import WholeLayer, modules_with_parts
 
 
 class TensorParallel(Strategy):
@@ -33,6 +38,7 @@ class TensorParallel(Strategy):
         self.layout = layout
         self.plan: TensorPlan = {}
         self._stacks: list[SequenceParallelStack] = []
+        self._whole_layers: dict[nn.Module, WholeLayer] = {}
         self._whole_share = 0.0
         self.partial_outputs = {"output_attentions": "sharding"}
         if splits_tokens:
@@ -59,7 +65,9 @@ class TensorParallel(Strategy):
         dropout = OwnDropout(topology.tensor, topology.device, split.dropouts)
         splitter = LayerSplitter(state, placements, dropout, split.patches)
         for layer, plan in self.plan.items():
-            splitter.split(layer, plan)
+            with split.patches.noted() as patches:
+                splitter.split(layer, plan)
+            self._whole_layers[layer] = WholeLayer(layer, patches, placements, splitter.whole_buffers)
         if self.splits_tokens:
             may_wait = self.layout.context == 1  # a context rank's final norm has its own tokens already
             for stack in self.structure.stacks:
@@ -77,6 +85,13 @@ class TensorParallel(Strategy):
             stack.split_final_norm()
         sizes = [(p.shape.numel(), not p.splits) for p in split.placements.parameters]
         self._whole_share = sum(size for size, is_whole in sizes if is_whole) / sum(size for size, _ in sizes)
+
+    def regions(self) -> dict[nn.Module, set[nn.Module]]:
+        regions = {layer: modules_with_parts(layer, plan) for layer, plan in self.plan.items()}
+        return regions | {stack.owner: self.structure.after_layers for stack in self._stacks}
+
+    def running_whole(self, region: nn.Module) -> AbstractContextManager[Any]:
+        return self._whole_layers[region].active() if region in self._whole_layers else nullcontext()
 
     def describe(self) -> str | None:
         notes = []

@@ -11,6 +11,7 @@ from torch import nn
 from strategies import registry
 from strategies.layers.linear import linear_shape
 from strategies.mesh.attention_heads import HeadShare, split_heads
+from strategies.modules.known_code import is_known_function
 from strategies.modules.stack import ModelStructure
 from strategies.parameters.placements import Span, named_slots
 from strategies.refusal import Refusal, refuse
@@ -161,10 +162,13 @@ class _BlockDraft:
         return tuple(map(spans, heads))
 
 
-def registered_styles(base: nn.Module) -> Mapping[str, str] | None:
+def registered_styles(base: nn.Module, is_unknown: bool = False) -> Mapping[str, str] | None:
+    """Our own plans are for transformers' code. They don't hold for a model that `is_unknown` and has its name."""
     config = getattr(base, "config", None)
     registered = registry.find("tensor_plan", getattr(config, "model_type", ""))
-    return registered(config) if registered else None
+    if registered is None or (is_unknown and is_known_function(registered)):
+        return None
+    return registered(config)
 
 
 def own_styles(base: nn.Module) -> Mapping[str, str] | None:

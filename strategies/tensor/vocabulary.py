@@ -11,6 +11,7 @@ from strategies import compat, registry
 from strategies.layers.head import Head
 from strategies.layers.linear import is_plain_embedding, is_plain_linear
 from strategies.mesh.layout import split_evenly
+from strategies.modules.known_code import has_known_forward
 from strategies.modules.patches import Patches
 from strategies.ops.functions import JoinAlong
 from strategies.ops.products import LayerState
@@ -98,4 +99,5 @@ def _shift_padding_index(embedding: Any, ids: range, patches: Patches) -> None:
 
 def _only_scales(embedding: nn.Module) -> bool:
     """Ranks sum their rows after the module's forward, which is right only if that is linear in them."""
-    return isinstance(embedding, nn.Embedding) and type(embedding).__name__.endswith("ScaledWordEmbedding")
+    is_named = isinstance(embedding, nn.Embedding) and type(embedding).__name__.endswith("ScaledWordEmbedding")
+    return is_named and has_known_forward(embedding)

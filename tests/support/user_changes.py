@@ -5,6 +5,7 @@ Each change brings in code that no fast path could have foreseen, such as mixing
 
 import contextlib
 import functools
+import os
 import random
 import sys
 import tempfile
@@ -63,6 +64,7 @@ class User:
         self.undo = undo  # for changes to classes and functions
         self.story = []
         self.loss_terms = []
+        self.around_calls = []  # of the model, by the loss
         self.step = 0
 
     def module(self, model, fits=lambda module: True):
@@ -104,6 +106,10 @@ def is_linear(module):
     return type(module) is nn.Linear or type(module).__name__ == "Conv1D"
 
 
+def is_linear_or_norm(module):
+    return is_linear(module) or "Norm" in type(module).__name__
+
+
 def mixing_output(mix):
     return lambda own: lambda *args, **kwargs: mix(own(*args, **kwargs))
 
@@ -128,7 +134,7 @@ def hook_that_reads_the_mask(model, user):
 
 def backward_hook(model, user):
     mix = user.mix()
-    module = user.module(model, lambda each: is_linear(each) or "Norm" in type(each).__name__)
+    module = user.module(model, is_linear_or_norm)
     if user.random.random() < 0.5:
         module.register_full_backward_hook(lambda module, grad_inputs, grad_outputs: mix(grad_inputs))
     else:
@@ -213,9 +219,42 @@ def replaced_module(model, user):
 
 
 def value_in_an_attribute(model, user):
-    module = user.module(model, lambda each: is_linear(each) or "Norm" in type(each).__name__)
+    module = user.module(model, is_linear_or_norm)
     module.register_forward_hook(lambda module, args, output: setattr(module, "kept", output))
     user.loss_terms.append(lambda: 0.1 * vars(module).pop("kept", torch.zeros(())).square().mean())
+
+
+def values_in_a_list(model, user):
+    kept = []
+    for _ in range(2):
+        module = user.module(model, lambda each: not list(each.children()) or "MLP" in type(each).__name__)
+        module.register_forward_hook(lambda module, args, output: kept.append(output))
+
+    def term():
+        floats = [each for each in kept if isinstance(each, torch.Tensor) and each.is_floating_point()]
+        kept.clear()
+        return 0.1 * sum(each.square().mean(-1).sqrt().mean() for each in floats)
+
+    user.loss_terms.append(term)
+
+
+def hook_within_the_loss(model, user):
+    mix, module = user.mix(), user.module(model)
+    user.around_calls.append(lambda: module.register_forward_hook(lambda module, args, output: mix(output)))
+
+
+def hook_on_an_activation(model, user):
+    def bound_gradient(module, args, output):
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient.clamp(-0.002, 0.002))
+
+    user.module(model, is_linear_or_norm).register_forward_hook(bound_gradient)
+
+
+def logger_on_one_rank(model, user):
+    norms, module = [], user.module(model, is_linear)
+    if os.environ.get("RANK", "0") == "0":
+        module.register_forward_hook(lambda module, args, output: norms.append(output.norm().item()))
 
 
 def weight_changed_in_forward(model, user):
@@ -244,23 +283,23 @@ CHANGES = [
     *(forward_hook, forward_pre_hook, hook_that_reads_the_mask, backward_hook, global_hook, gradient_hook),
     *(subclass, patched_forward, patched_class, patched_function, patched_attention, patched_loss),
     *(replaced_module, value_in_an_attribute, weight_changed_in_forward, pruned, parametrized, frozen),
+    *(values_in_a_list, hook_within_the_loss, hook_on_an_activation, logger_on_one_rank),
 ]
 
 
-def _train(seed, layout, has_replicas, user, folder):
+def _train(layout, family, has_substeps, user, folder):
     draw = user.random
-    family, batch = draw.choice(list(FAMILIES)), draw.choice(list(BATCHES))
+    family, batch = family or draw.choice(list(FAMILIES)), draw.choice(list(BATCHES))
     user.story += [family, batch]
     model = tiny_model(family, num_hidden_layers=2, **FAMILIES[family])
     if draw.random() < 0.25:
         user.story.append(method := draw.choice(PEFT_METHODS))
         model = adapted(model, method)
 
-    # Replicas share a step's micro-batches, so only one process has the same moments between them.
     moments = [None, None, None, "on_train_begin", "on_step_begin", "on_step_end", "on_pre_optimizer_step"]
-    moments += [] if has_replicas else ["on_substep_end"]
+    moments += ["on_substep_end"] if has_substeps else []
     planned = [(draw.choice(CHANGES), draw.choice(moments)) for _ in range(draw.randint(1, 3))]
-    needs_own_loss = any(change is value_in_an_attribute for change, _ in planned)
+    needs_own_loss = any(change in (value_in_an_attribute, values_in_a_list, hook_within_the_loss) for change, _ in planned)
 
     def make_changes(moment):
         for change, _ in [each for each in planned if each[1] == moment]:
@@ -274,7 +313,10 @@ def _train(seed, layout, has_replicas, user, folder):
 
     class OwnLoss:
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            with contextlib.ExitStack() as hooks:
+                for register in user.around_calls:
+                    hooks.enter_context(register())
+                loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
             loss = loss + sum(term() for term in user.loss_terms)
             return (loss, outputs) if return_outputs else loss
 
@@ -295,12 +337,12 @@ def _train(seed, layout, has_replicas, user, folder):
     return {"logs": logs, "weights": dict(trainer.accelerator.get_state_dict(model))}
 
 
-def outcome(seed, layout, has_replicas):
+def outcome(seed, layout, family=None, has_substeps=False):
     """("trained", the results), ("refused", why) or ("crashed", where), and what the case did."""
     with contextlib.ExitStack() as undo, tempfile.TemporaryDirectory() as folder:
         user = User(seed, undo)
         try:
-            return "trained", _train(seed, layout, has_replicas, user, folder), " ".join(user.story)
+            return "trained", _train(layout, family, has_substeps, user, folder), " ".join(user.story)
         except Refusal as refusal:
             return "refused", str(refusal), " ".join(user.story)
         except Exception:

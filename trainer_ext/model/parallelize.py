@@ -19,6 +19,7 @@ from trainer_ext.model.fast_paths.linear_trial import try_linear_layers
 from trainer_ext.model.fast_paths.recomputation import recompute_selectively
 from trainer_ext.model.fast_paths.selection import FastPaths, autocast_dtype, judge_tokens
 from trainer_ext.model.fast_paths.user_code import UserCode
+from trainer_ext.model.fast_paths.whole_regions import WholeRegions
 from trainer_ext.model.guards import refusals
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.planning.plan import ParallelPlan
@@ -29,6 +30,7 @@ from trainer_ext.model.quantization import (
     quantized_layers,
     use_packed_layers,
 )
+from trainer_ext.model.trials.unknown_stack import modules_tried
 from trainer_ext.upstream import activation_checkpointing
 from trainer_ext.weights.lazy import UnreadWeights
 
@@ -40,6 +42,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     options = plan.options
     refusals.drop_hub_kernels(model)  # while no weight is a meta tensor, which transformers would trip over
     unknown = unknown_modules(model)
+    tried = modules_tried(structure) if plan.model_parallel else set()
     verdict = judge_tokens(structure, options.skip_padding, args)
     dtype = autocast_dtype(args) if plan.data_parallel.is_sharded else None
     linears = try_linear_layers(structure)
@@ -84,9 +87,10 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
         refusals.mark_as_split(model, placements, patches)
     else:  # it is an ordinary model, except during our steps
         patches.lift()
-    return ParallelModel(
-        plan, split, FastPaths(split, verdict, UserCode(split, unknown), options, plan.data_parallel.is_sharded, args)
-    )
+    code = UserCode(split, unknown)
+    regions = WholeRegions(split, plan.model_parallel, code, tried)
+    fast_paths = FastPaths(split, verdict, code, regions, options, plan.data_parallel.is_sharded, args)
+    return ParallelModel(plan, split, fast_paths)
 
 
 def _move_to_device(split: SplitModel, is_sharded: bool) -> None:

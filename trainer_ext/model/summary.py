@@ -25,6 +25,8 @@ def describe(parallel: ParallelModel, args: TrainingArguments, has_own_loss: boo
         lines.append(f"experts       over {layout.expert} ranks: {notes['expert']}")
     if (reason := parallel.fast_paths.why_padding_stays(has_own_loss)) and not parallel.fast_paths.verdict.attention:
         lines.append(f"padding       computed, as {reason}")
+    if whole := parallel.fast_paths.regions.describe():
+        lines.append(f"not split     {whole}")
     if offloaded := parallel.plan.options.offloaded:
         lines.append(f"on the host   {', '.join(offloaded)}")
     table = [("stage", "layers", "parameters")]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from strategies import compat
+from strategies.modules.known_code import is_known_function
 from strategies.refusal import Refusal
 from strategies.tensors.host_copy import forget_values
 from trainer_ext.model.guards.calls import ModelCalls
@@ -202,6 +203,8 @@ class Steps:
         is_plain = not self.overrides.has_own_step and not (
             self.overrides.has_own_loss and activation_checkpointing.is_on(self.parallel.core)
         )
+        if self.state.may_differ:
+            self.parallel.fast_paths.agree()
         self.parallel.begin_step(len(self.batch_infos), reduces_early=is_plain)
         if self.overrides.handles_batches:
             forget_values()
@@ -312,7 +315,10 @@ class Steps:
     def _finish(self, *flags: bool, needs_rerun: bool = False) -> tuple[list[bool], bool]:
         self._is_open = False
         has_news = self.overrides.has_own_loss or self.state.has_late_flags or may_decide(self.trainer)
-        (*agreed, self.state.needs_agreement), needs_rerun = self.parallel.finish_step([*flags, has_news], needs_rerun)
+        callbacks = self.trainer.callback_handler.callbacks
+        may_differ = self.overrides.has_own_loss or not all(is_known_function(type(each)) for each in callbacks)
+        agreed, needs_rerun = self.parallel.finish_step([*flags, has_news, may_differ], needs_rerun)
+        *agreed, self.state.needs_agreement, self.state.may_differ = agreed
         return agreed, needs_rerun
 
     def _step_loss(self) -> Tensor:

@@ -45,6 +45,8 @@ class CompiledForward(SplitLayer):
         return vars(self) | {"_compiled": None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.module in self.state.whole:  # its modules change between calls, and the graph would not notice
+            return _forward(self, (), args, kwargs)
         if self._compiled is None:
             compat.reinsert_hooks(self.module)
             self._compiled = torch.compile(_forward, **self.settings)

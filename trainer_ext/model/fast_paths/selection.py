@@ -25,6 +25,7 @@ from trainer_ext.model.fast_paths.liger import make_room_for_liger
 from trainer_ext.model.fast_paths.token_mapper import TokenMapper
 from trainer_ext.model.fast_paths.token_trial import TokenVerdict, try_token_map
 from trainer_ext.model.fast_paths.user_code import UserCode
+from trainer_ext.model.fast_paths.whole_regions import WholeRegions
 from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.upstream import modeling
 from trainer_ext.upstream.processes import forward_below_autocast
@@ -71,6 +72,7 @@ class FastPaths:
         split: SplitModel,
         verdict: TokenVerdict,
         code: UserCode,
+        regions: WholeRegions,
         options: ParallelOptions,
         is_sharded: bool,
         args: TrainingArguments,
@@ -78,6 +80,7 @@ class FastPaths:
         self.split = split
         self.verdict = verdict
         self.code = code
+        self.regions = regions
         self.skip_padding = options.skip_padding
         self.is_sharded = is_sharded
         self.loss = FusedLoss(split, code)
@@ -107,6 +110,14 @@ class FastPaths:
             return f"{self.code.sees_padding} may read it; {_INSIST}"
         return None
 
+    def agree(self) -> None:
+        """Has all ranks follow the user's code on any of them. Collective."""
+        if self.regions.strategies:  # replicas alone may each do as they like
+            world = self.split.placements.topology.cpu_world
+            self.code.refresh()
+            self.code.agree(world)
+            self.regions.update(world)
+
     def begin_step(self, has_own_loss: bool, has_code_within_step: bool) -> None:
         """`has_code_within_step`: the user's code runs between micro-batches, and may change the model or a weight."""
         self._has_own_loss = has_own_loss
@@ -134,6 +145,7 @@ class FastPaths:
         split.state.has_user_code = self.code.is_present
         split.state.casts.keeps_inputs = not self.code.is_present
         split.state.casts.keeps_weights = not self.code.is_present and not self.is_sharded
+        self.regions.update(None)
 
     def finish_step(self) -> None:
         state = self.split.state
@@ -165,6 +177,8 @@ class FastPaths:
             if "train" not in vars(structure.model):
                 train = functools.partial(_train_if_need_be, structure.model)
                 patches.set(structure.model, "train", train, "it is in training mode already")
+            self.regions.is_settled = not self._has_code_within_step
+            stack.callback(setattr, self.regions, "is_settled", False)
             stack.enter_context(self.loss.active())
             if self._maps_tokens:
                 stack.enter_context(self.mapper.active(self.loss.scored_positions if self._skips else None))

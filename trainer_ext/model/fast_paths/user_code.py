@@ -1,19 +1,21 @@
-"""What the user's code in a model rules out, now. A callback may change the model at any time."""
-
-import inspect
+"""What the user's code in a model rules out, now. A callback or a loss may change the model at any time."""
 
 from torch import nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from strategies.layers.linear import split_layer_of
+from strategies.mesh.collectives import Group
 from strategies.modules.known_code import CodeWatch, Kind, UnknownCode
 from strategies.modules.outline import all_modules
+from strategies.modules.stack import may_take_mask
 from strategies.refusal import Refusal
 from strategies.strategy import SplitModel
-from trainer_ext.upstream import internals
+from trainer_ext.upstream import internals, modeling
 from trainer_ext.upstream.checks import is_available
 from trainer_ext.upstream.parts import Feature
+
+_ATTENTION = UnknownCode(Kind.ATTRIBUTE, "your attention function")
+_ADDED = UnknownCode(Kind.ATTRIBUTE, "a module that was added")
 
 
 class UserCode:
@@ -27,48 +29,71 @@ class UserCode:
         self._hidden = {module: code for module, code in at_start.items() if not code.is_hook}
         self._can_fuse_loss = is_available(Feature.FUSED_LOSS)
         self._watch = CodeWatch(split.structure.model)
+        self._elsewhere = [False] * 5  # what `_own_facts` were on any rank, when the ranks last compared them
         self.refresh()
 
     def refresh(self) -> None:
-        functions = {"attention": ALL_ATTENTION_FUNCTIONS["sdpa"], "mask": ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]}
-        functions["loss"] = internals.ForCausalLMLoss if self._can_fuse_loss else None
-        if not self._watch.refresh(functions):
-            return
+        if self._watch.refresh(self._functions()):
+            self._judge()
+            self._publish()
+
+    def agree(self, group: Group) -> None:
+        """A logger may hook the model on one rank alone. The others must then leave the same work in. Collective."""
+        self._elsewhere = group.any(self._own_facts)
+        self._publish()
+
+    def _functions(self) -> dict[str, object]:
+        config = self._structure.config
+        chosen = modeling.attention_of(config) if config is not None else None
+        name = chosen if chosen in ALL_ATTENTION_FUNCTIONS else "sdpa"
+        return {
+            "attention": ALL_ATTENTION_FUNCTIONS[name],
+            "mask": ALL_MASK_ATTENTION_FUNCTIONS.get(name),
+            "loss": internals.ForCausalLMLoss if self._can_fuse_loss else None,
+        }
+
+    def _judge(self) -> None:
+        structure = self._structure
         unknown = dict(self._watch.modules)
         if self._layout.splits_model:  # any other model has no patch on it now, and new modules bring new trials
-            added = UnknownCode(Kind.ATTRIBUTE, "a module that was added")
-            unknown |= dict.fromkeys(set(all_modules(self._structure.model)) - self._tried, added)
+            unknown |= dict.fromkeys(set(all_modules(structure.model)) - self._tried, _ADDED)
             self._refuse_late_code(unknown)
             unknown |= self._hidden
         is_known = self._watch.functions
-        embedding, head = self._structure.embedding_and_head
-        before_layers = set(all_modules(embedding)) if embedding is not None else set()
-
         self.modules = unknown
-        self.is_present = bool(unknown)
         self.changes_classes = any(code.kind is Kind.CLASS for code in unknown.values())
-        self.changes_loss = not is_known["loss"]
-        self.sees_logits = not unknown.keys().isdisjoint([head, self._structure.core, self._structure.model])
-        self.sees_masks = not (is_known["attention"] and is_known["mask"]) or any(map(_may_take_mask, unknown))
-        self.sees_padding = next((code.name for module, code in unknown.items() if module not in before_layers), None)
-        if not is_known["attention"] or not is_known["mask"]:
-            self.sees_padding = "your attention function"
+        # The code that may read or replace a module's tensors.
+        self.readers = {module: code for module, code in unknown.items() if code.kind is not Kind.BLIND_HOOK}
+        if not (is_known["attention"] and is_known["mask"]):
+            self.readers |= dict.fromkeys(structure.layers or [structure.model], _ATTENTION)
+
+        embedding, head = structure.embedding_and_head
+        before_layers = set(all_modules(embedding)) if embedding is not None else set()
+        names = (code.name for module, code in self.readers.items() if module not in before_layers)
+        self._reader_of_padding = next(names, None)
+        self._own_facts = [
+            bool(unknown or self.readers),
+            not is_known["loss"],
+            not self.readers.keys().isdisjoint([head, structure.core, structure.model]),
+            any(map(may_take_mask, self.readers)),
+            self._reader_of_padding is not None,
+        ]
+
+    def _publish(self) -> None:
+        facts = map(max, self._own_facts, self._elsewhere)
+        self.is_present, self.changes_loss, self.sees_logits, self.sees_masks, sees_padding = facts
+        self.sees_padding = (self._reader_of_padding or "code on another rank") if sees_padding else None
 
     def _refuse_late_code(self, unknown: dict[nn.Module, UnknownCode]) -> None:
-        """The split was planned for the code that was there."""
+        """Our own `forward` would pass it by, or it has wrapped one that works on a part."""
         splits_layers = self._layout.tensor * self._layout.context > 1
         for module, code in unknown.items():
             if code.is_hook or module in self._hidden:
                 continue
-            is_bypassed = code.kind is Kind.CLASS and split_layer_of(module) is not None
+            is_bypassed = code.kind is Kind.CLASS and "forward" in vars(module) and module is not self._structure.model
             is_in_layers = module in self._in_layers or module not in self._tried
-            if is_bypassed or (splits_layers and is_in_layers):
+            if is_bypassed or (splits_layers and is_in_layers and code.kind is Kind.ATTRIBUTE):
                 raise Refusal(
                     f"The code of a {type(module).__name__} changed after the model was split ({code.name}). "
                     "Make the change before you build the trainer."
                 )
-
-
-def _may_take_mask(module: nn.Module) -> bool:
-    parameters = inspect.signature(type(module).forward).parameters.values()
-    return any("mask" in each.name or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters)

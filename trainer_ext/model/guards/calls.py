@@ -10,14 +10,12 @@ from transformers import PreTrainedModel
 from strategies import compat
 from strategies.modules.layer_hooks import Party, after_layer, before_layer
 from strategies.modules.patches import Patches
-from strategies.modules.stack import has_users_hooks
 from strategies.refusal import PipelineRefusal, Refusal
 from strategies.strategy import Chunk
 from trainer_ext.model.fast_paths.compiling import CompiledForward
 from trainer_ext.model.guards.weight_guard import WeightGuard
 from trainer_ext.model.own_code import holders_of_own_code
 from trainer_ext.model.parallel_model import ParallelModel
-from trainer_ext.runtime.logs import logger
 
 
 class ModelCalls:
@@ -88,17 +86,6 @@ class ModelCalls:
     def forget_own_code(self) -> None:
         """The user may have set a hook or a forward since we last looked."""
         self._own_code = None
-
-    def warn_of_hooks(self) -> None:
-        """A hook may only be watching, so it is not refused. One that feeds the loss would get a part."""
-        for stack in self.parallel.plan.structure.stacks if self.parallel.plan.model_parallel else ():
-            for name, module in stack.named_modules():
-                if has_users_hooks([module]):
-                    logger.warning_once(  # type: ignore[attr-defined]
-                        f"The forward hook on layer {name} sees this rank's stage, heads or tokens only. If your loss "
-                        "uses what it captures, use sharding in place of tensor, context and pipeline parallelism."
-                    )
-                    return
 
     @contextlib.contextmanager
     def managed(self) -> Iterator[None]:

@@ -1,0 +1,201 @@
+"""Finds what a user's hooks and modules keep as a layer runs, so that later pipeline stages can be given it too.
+
+They keep it in something that their code can reach: an attribute, a list, a dict, a variable of a closure, a global.
+Every stage runs the same script, so the path from the module to that place is the same on all.
+"""
+
+import contextlib
+import functools
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from strategies import compat
+from strategies.modules.known_code import closure_of, hooks_of, is_known_function, names_in, unknown_modules
+from strategies.refusal import PipelineRefusal
+
+_MAX_DEPTH = 7
+_MAX_ENTRIES = 10_000  # a larger mapping is data, such as a vocabulary
+_INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_PLAIN = (Tensor, bool, int, float, str, type(None), np.ndarray, np.generic)
+_TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers"}
+_MISSING: Any = object()
+
+
+class Kept(NamedTuple):
+    """Names a place that was written to. Its first key is a module's name."""
+
+    path: tuple[Any, ...]
+    is_list: bool  # the writes are appended
+
+
+@dataclass(frozen=True)
+class _ModuleKey:
+    """Stands for a module that is a key in a user's mapping."""
+
+    name: str
+
+
+@dataclass
+class _Snapshot:
+    path: tuple[Any, ...]
+    holder: Any
+    before: Any  # its entries, or a list's length
+    versions: dict[Any, int | None]  # of the entries, since a tensor may be added to in place
+
+
+class UserState:
+    """All that the code of `modules` can reach, as it is now. `names` has those of the model's modules."""
+
+    def __init__(self, modules: Iterable[nn.Module], names: Mapping[nn.Module, str]) -> None:
+        self._names = names
+        self._snapshots: list[_Snapshot] = []
+        queue: list[tuple[tuple[Any, ...], Any]] = [((names[module],), module) for module in modules]
+        # Another library's objects are left alone, unless the hook itself is that library's.
+        packages = {_package(each) for _, module in queue for each in (module, *_own_hooks(module))}
+        seen = set()
+        for path, holder in queue:  # it grows on the way
+            if id(holder) in seen:
+                continue
+            seen.add(id(holder))
+            if isinstance(holder, list):
+                self._snapshots.append(_Snapshot(path, holder, len(holder), {}))
+                continue
+            entries = _entries(holder)
+            versions = {key: _version(each) for key, each in entries.items()}
+            self._snapshots.append(_Snapshot(path, holder, entries, versions))
+            if len(path) < _MAX_DEPTH:
+                queue += [((*path, key), each) for key, each in entries.items() if _may_hold(each, packages)]
+
+    def writes(self) -> dict[Kept, dict[Any, Any]]:
+        """What has changed since, in a form that can be sent."""
+        writes: dict[Kept, dict[Any, Any]] = {}
+        for snapshot, key, value in self._changes():
+            path = tuple(map(self._portable, (*snapshot.path, key)))
+            if all(isinstance(leaf, (*_PLAIN, _ModuleKey)) for leaf in compat.tree_leaves((path, value))):
+                writes.setdefault(Kept(path[:-1], isinstance(snapshot.holder, list)), {})[path[-1]] = value
+            elif _has_graph([getattr(leaf, "__dict__", leaf) for leaf in compat.tree_leaves(value)]):
+                raise PipelineRefusal(
+                    f"Your code in {snapshot.path[0]} keeps a tensor in a {type(value).__name__}, which cannot be sent "
+                    "to the stage that runs the loss. Keep it in a list or in a dict with string keys."
+                )
+        return writes
+
+    def take_back(self, *, everything: bool = False, appends: bool = False) -> None:
+        """Undoes the writes that are part of a micro-batch's graph, for a stage on which the loss never clears them."""
+        for snapshot, key, value in reversed(list(self._changes())):
+            holder = snapshot.holder
+            if isinstance(holder, list):
+                if everything or appends or _has_graph(value):
+                    del holder[key]
+            elif everything or _has_graph(value):
+                _assign(holder, key, snapshot.before.get(key, _MISSING))
+
+    def _changes(self) -> Iterator[tuple[_Snapshot, Any, Any]]:
+        for snapshot in self._snapshots:
+            holder = snapshot.holder
+            if isinstance(holder, list):
+                yield from ((snapshot, index, holder[index]) for index in range(snapshot.before, len(holder)))
+                continue
+            for key, value in _entries(holder).items():
+                is_same = value is snapshot.before.get(key, _MISSING) and _version(value) == snapshot.versions.get(key)
+                if not is_same and not callable(value):
+                    yield snapshot, key, value
+
+    def _portable(self, key: Any) -> Any:
+        return _ModuleKey(self._names[key]) if isinstance(key, nn.Module) and key in self._names else key
+
+
+@contextlib.contextmanager
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """For a trial that runs the user's code, whose loss would otherwise find the trial's tensors."""
+    state = UserState(unknown_modules(model), {module: name for name, module in model.named_modules()})
+    try:
+        yield
+    finally:
+        state.take_back(everything=True)
+
+
+def repeat_write(place: Kept, entries: dict[Any, Any], names: Mapping[nn.Module, str]) -> None:
+    """Does nothing where this rank lacks the hook that wrote."""
+    if not names:
+        return
+    modules = {name: module for module, name in names.items()}
+    name, *keys = (modules[key.name] if isinstance(key, _ModuleKey) else key for key in place.path)
+    holder: Any = modules[name]
+    for depth, key in enumerate(keys, 1):
+        if isinstance(holder, dict) and key not in holder:  # the loss has emptied it
+            holder[key] = [] if place.is_list and depth == len(keys) else {}
+        holder = _entries(holder).get(key)
+        if holder is None:
+            return
+    for key, value in entries.items():
+        if place.is_list:
+            holder.append(value)
+        else:
+            _assign(holder, modules[key.name] if isinstance(key, _ModuleKey) else key, value)
+
+
+def _entries(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, dict):
+        return dict(holder) if len(holder) < _MAX_ENTRIES else {}
+    if isinstance(holder, MethodType):
+        return {"__self__": holder.__self__, "__func__": holder.__func__}
+    if isinstance(holder, functools.partial):
+        return {"func": holder.func, **dict(enumerate(holder.args)), **holder.keywords}
+    if isinstance(holder, FunctionType):
+        names = sorted(names_in(holder.__code__) & holder.__globals__.keys())
+        named = {name: holder.__globals__[name] for name in names} | closure_of(holder)
+        return {**dict(enumerate(holder.__defaults__ or ())), **named}
+    entries: dict[Any, Any] = dict(getattr(holder, "__dict__", {}))
+    if isinstance(holder, nn.Module):
+        entries = {key: each for key, each in entries.items() if key not in _TORCHS_OWN}
+        entries |= dict(enumerate([type(holder).forward, *_own_hooks(holder)]))
+    return entries if isinstance(holder, type) else entries | {"__class__": type(holder)}
+
+
+def _assign(holder: Any, key: Any, value: Any) -> None:
+    if isinstance(holder, type):
+        delattr(holder, key) if value is _MISSING else setattr(holder, key, value)
+        return
+    if isinstance(holder, FunctionType) and key in holder.__code__.co_freevars:
+        cell: Any = (holder.__closure__ or ())[holder.__code__.co_freevars.index(key)]
+        cell.cell_contents = None if value is _MISSING else value
+        return
+    entries = holder.__globals__ if isinstance(holder, FunctionType) else holder
+    entries = entries if isinstance(entries, dict) else vars(entries)
+    if value is _MISSING:
+        del entries[key]
+    else:
+        entries[key] = value
+
+
+def _own_hooks(module: nn.Module) -> list[Any]:
+    return [hook for hook in hooks_of(module) if not is_known_function(hook)]
+
+
+def _may_hold(value: Any, packages: set[str]) -> bool:
+    if isinstance(value, list | dict | SimpleNamespace | MethodType | functools.partial | nn.Module):
+        return True
+    if isinstance(value, _PLAIN) or is_known_function(value if isinstance(value, FunctionType | type) else type(value)):
+        return False
+    file = getattr(sys.modules.get(_package(value)), "__file__", None) or ""
+    return _package(value) in packages or not file.startswith(_INSTALLED)
+
+
+def _package(value: Any) -> str:
+    return str(getattr(value, "__module__", "")).partition(".")[0]
+
+
+def _version(value: Any) -> int | None:
+    return compat.version_of(value) if compat.is_plain_tensor(value) and not value.is_inference() else None
+
+
+def _has_graph(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in compat.tree_leaves(value))
