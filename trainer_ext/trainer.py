@@ -195,7 +195,10 @@ class AutoParallelTrainer(Resuming):
             # Another class's loop may change a batch before it asks for its result.
             if (pipeline := self._get_steps().pipeline) and getattr(loop, "__func__", None) is Trainer.evaluation_loop:
                 loader = pipeline.reading_ahead(loader)
-            return super().evaluation_loop(loader, *args, **kwargs)
+            parallel.running.forget_tables()
+            output = super().evaluation_loop(loader, *args, **kwargs)
+        parallel.running.refuse_differences()
+        return output
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         self._callback_sync.expects_report = True

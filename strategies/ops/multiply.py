@@ -12,6 +12,7 @@ from torch import Tensor
 from strategies import compat
 from strategies.mesh.collectives import Pending
 from strategies.ops.products import Products, as_rows
+from strategies.refusal import Refusal
 
 
 def multiply(
@@ -63,6 +64,8 @@ class _Multiply(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         products = ctx.products
         needs = ctx.needs_input_grad
+        if products.group.size > 1 and torch.is_grad_enabled():
+            raise Refusal("A layer that is split over ranks has no second derivatives. Use plain data parallelism.")
         rows, gathering, weights = ctx.opened or _open(ctx)
         ctx.opened = None  # the node outlives this call, and would keep the full input
         grads = {index: grad.reshape(-1, grad.shape[-1]) for index, grad in enumerate(grad_outputs) if grad is not None}

@@ -123,6 +123,9 @@ class DataParallel(ABC):
         `is_last`: no more gradients follow in this step. It is a hint; `finish_step` must do without it.
         """
 
+    def after_failed_backward(self) -> None:  # noqa: B027
+        """It raised, as for lack of memory. `finish_step` must still leave no gradient anywhere but in `.grad`."""
+
     @abstractmethod
     def run_deferred(self, gradients: Sequence[DeferredGradient], *, is_last: bool) -> None:
         """Finish the weight gradients of a micro-batch whose backward was not complete."""

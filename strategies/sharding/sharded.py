@@ -130,6 +130,9 @@ class Sharded(DataParallel):
         # As the root unit's output, it gets the hook with which FSDP2 begins a backward pass.
         return self._order.watch_backward(self.part(output.clone))
 
+    def after_failed_backward(self) -> None:
+        self._has_unreduced = True
+
     def run_deferred(self, gradients: Sequence[DeferredGradient], *, is_last: bool) -> None:
         self._set_policy(True, is_last)
         by_unit = defaultdict(list)

@@ -299,7 +299,8 @@ def _train(layout, family, has_substeps, user, folder):
     moments = [None, None, None, "on_train_begin", "on_step_begin", "on_step_end", "on_pre_optimizer_step"]
     moments += ["on_substep_end"] if has_substeps else []
     planned = [(draw.choice(CHANGES), draw.choice(moments)) for _ in range(draw.randint(1, 3))]
-    needs_own_loss = any(change in (value_in_an_attribute, values_in_a_list, hook_within_the_loss) for change, _ in planned)
+    for_the_loss = (value_in_an_attribute, values_in_a_list, hook_within_the_loss)
+    needs_own_loss = any(change in for_the_loss for change, _ in planned)
 
     def make_changes(moment):
         for change, _ in [each for each in planned if each[1] == moment]:

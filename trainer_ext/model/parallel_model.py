@@ -18,10 +18,12 @@ from strategies.sharding.gradient_hooks import WholeGradientHooks
 from strategies.strategy import Chunk, SplitModel
 from trainer_ext.model.fast_paths.selection import FastPaths
 from trainer_ext.model.planning.plan import ParallelPlan
+from trainer_ext.model.running_state import RunningState
 
 
 class ParallelModel:
-    def __init__(self, plan: ParallelPlan, split: SplitModel, fast_paths: FastPaths) -> None:
+    def __init__(self, plan: ParallelPlan, split: SplitModel, fast_paths: FastPaths, running: RunningState) -> None:
+        self.running = running
         self.fast_paths = fast_paths
         self.plan = plan
         self.split = split
@@ -59,6 +61,7 @@ class ParallelModel:
         self._remaining = Counter(
             [each for wrappers in self.wrappers.values() for each in wrappers] * num_micro_batches
         )
+        self.running.forget_tables()
         self._hooks.begin_step()
         for each in self._all_wrappers:
             each.begin_step()
@@ -99,8 +102,13 @@ class ParallelModel:
             output = each.before_backward(
                 output, is_complete=is_complete, is_last=is_complete and self._count_down(each)
             )
-        with self.split.state.gradients.accumulating(deferred):
-            output.backward(gradient, **kwargs)
+        try:
+            with self.split.state.gradients.accumulating(deferred):
+                output.backward(gradient, **kwargs)
+        except Exception:
+            for each in self.wrappers[chunk]:
+                each.after_failed_backward()
+            raise
 
     def backward_weights(self, chunk: Chunk, deferred: Deferred) -> None:
         for each in self.wrappers[chunk]:
@@ -123,6 +131,7 @@ class ParallelModel:
         while self._left_over:
             placement, earlier = self._left_over.popitem()
             placement.tensor.grad = earlier if placement.tensor.grad is None else placement.tensor.grad.add_(earlier)
+        self.running.finish_step(is_spoiled)
         if is_late:  # a second round adds them to the sums. Later steps reduce once, when backward is over
             self._had_late_gradients = True
             self.begin_step(0, reduces_early=False)
@@ -132,7 +141,7 @@ class ParallelModel:
         return flags[len(parameters) :], is_spoiled
 
     def share_buffers(self) -> None:
-        """Replicas' running statistics drift apart. Evaluate with the first one's, which are the ones saved."""
+        """Where replicas' buffers may drift apart, they evaluate with the first one's, which are the ones saved."""
         for placement in self.placements:
             if not placement.is_parameter and placement.tensor.is_contiguous():
                 self.topology.batch.broadcast(placement.tensor, 0)

@@ -30,6 +30,7 @@ from trainer_ext.model.quantization import (
     quantized_layers,
     use_packed_layers,
 )
+from trainer_ext.model.running_state import RunningState
 from trainer_ext.model.trials.unknown_stack import modules_tried
 from trainer_ext.upstream import activation_checkpointing
 from trainer_ext.weights.lazy import UnreadWeights
@@ -90,7 +91,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     code = UserCode(split, unknown)
     regions = WholeRegions(split, plan.model_parallel, code, tried)
     fast_paths = FastPaths(split, verdict, code, regions, options, plan.data_parallel.is_sharded, args)
-    return ParallelModel(plan, split, fast_paths)
+    return ParallelModel(plan, split, fast_paths, RunningState(split, args.ddp_broadcast_buffers is None))
 
 
 def _move_to_device(split: SplitModel, is_sharded: bool) -> None:

@@ -141,10 +141,16 @@ class ReplicaAccelerator(Accelerator):
         return object if self._replicas.size == 1 else [item for part in parts for item in part]
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        length = self.step_state.batch.short_length if self.step_state.batch else None
-        if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in tree_leaves(input_data)):
+        """A short batch's loss comes repeated for a full one, and is cut. What has an entry for each token is not."""
+        info = self.step_state.batch
+        length, batch_size = (info.short_length, info.batch_size) if info else (None, None)
+        leaves = tree_leaves(input_data)
+        if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in leaves):
             return self.gather_object(input_data[:length] if length else input_data)
-        return self.gather(recursively_apply(lambda tensor: tensor[:length] if tensor.ndim else tensor, input_data))
+        has_entry_for_each_row = all(leaf.shape[:1] == (batch_size,) for leaf in leaves)
+        if has_entry_for_each_row:
+            input_data = recursively_apply(lambda tensor: tensor[:length], input_data)
+        return self.gather(input_data)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduce_one(own: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ class BatchInfo(NamedTuple):
     is_last: bool = False
     first_indices: str | None = None  # of the first replica's batch, which all ranks must agree on
     first_rows: int | None = None  # likewise, at the start of a stream: its fingerprint
+    batch_size: int | None = None  # rows in a full batch, where this one is short
 
 
 @dataclass(slots=True)

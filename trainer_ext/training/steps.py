@@ -251,7 +251,9 @@ class Steps:
             with self.calls.unguarded():
                 backward(loss * 0 if info.is_padding else loss, **kwargs)
 
-        with self.state.restored():
+        running = self.parallel.running
+        recording = running.recording(index, info.is_padding) if running.is_needed else contextlib.nullcontext()
+        with self.state.restored(), recording:
             self.state.backward = weighted_backward
             self.state.batch = info
             if info.is_padding and self.overrides.has_unknown_loss:

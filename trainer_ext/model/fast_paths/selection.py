@@ -26,6 +26,7 @@ from trainer_ext.model.fast_paths.token_mapper import TokenMapper
 from trainer_ext.model.fast_paths.token_trial import TokenVerdict, try_token_map
 from trainer_ext.model.fast_paths.user_code import UserCode
 from trainer_ext.model.fast_paths.whole_regions import WholeRegions
+from trainer_ext.model.guards.second_derivatives import refuse_second_derivatives
 from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.upstream import modeling
 from trainer_ext.upstream.processes import forward_below_autocast
@@ -177,6 +178,8 @@ class FastPaths:
             if "train" not in vars(structure.model):
                 train = functools.partial(_train_if_need_be, structure.model)
                 patches.set(structure.model, "train", train, "it is in training mode already")
+            if (self._has_own_loss or self.code.is_present) and (self.is_sharded or self.regions.strategies):
+                refuse_second_derivatives(structure.layers, patches)
             self.regions.is_settled = not self._has_code_within_step
             stack.callback(setattr, self.regions, "is_settled", False)
             stack.enter_context(self.loss.active())

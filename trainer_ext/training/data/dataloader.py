@@ -116,6 +116,7 @@ class ReplicaLoader(DataLoaderStateMixin):
             short_length = rows if rows and batch_size and rows < batch_size else None
             indices = repr(batches_in_turn[0]) if items is self._index_batches else None
             info = BatchInfo(len(batches_in_turn), is_padding, short_length, num_read, not ahead, indices)
+            info = info._replace(batch_size=batch_size) if short_length else info
             is_first = indices is None and num_read - len(batches_in_turn) == self.num_skipped
             yield item, info._replace(first_rows=fingerprint(batches_in_turn[0])) if is_first else info
 
