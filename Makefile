@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 GPU_JOBS ?= 4
 VERSIONS ?= oldest between newest
 
-.PHONY: demo test test-wide test-faults test-gpu test-gpu-lines test-trl test-memory test-families test-versions lint bench
+.PHONY: demo test test-wide test-changes test-faults test-gpu test-gpu-lines test-trl test-memory test-families test-versions lint bench
 
 # On the CPU, so that it runs on a machine with fewer than two GPUs.
 demo: $(INSTALLED)
@@ -17,6 +17,10 @@ test: $(INSTALLED)
 # The slow cases that `make test` leaves out.
 test-wide: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 -m wide
+
+# Hooks, subclasses and patches at random places, beside the upstream Trainer. CHANGES_SEED chooses others.
+test-changes: $(INSTALLED)
+	CHANGES_BLOCKS=4 CHANGES_CASES=20 $(BIN)/python -m pytest --capture no tests/model/test_user_changes.py
 
 # 200 kills, each followed by a resume. KILL_SEED chooses other moments.
 test-faults: $(INSTALLED)

@@ -26,7 +26,7 @@ LONG_ROWS = Workload("llama", 256, 256, 2, 16, 4, 512, sequence_length=4096, mic
 SEQUENCE = {"tensor_parallel_degree": 2, "sequence_parallel": True}
 
 
-def train_in_one_turn(*args: Any, **layout: Any) -> None:
+def train_all_heads_at_once(*args: Any, **layout: Any) -> None:
     attention.MAX_HEAD_BATCHES = 1
     train_ours(*args, **layout)
 
@@ -40,7 +40,7 @@ CASES = {
     ),
     "context": (
         LONG_ROWS,
-        Contender("no overlap", functools.partial(train_in_one_turn, context_parallel_degree=2)),
+        Contender("no overlap", functools.partial(train_all_heads_at_once, context_parallel_degree=2)),
         ours("defaults", context_parallel_degree=2),
     ),
 }

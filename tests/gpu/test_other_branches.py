@@ -30,7 +30,10 @@ def on_pretend_ranks(script, layout, function, folder):
 
 @pytest.mark.parametrize(
     ("compare", "phrase"),
-    [(lambda random: [(random(4), random(4))], "its results differ"), (lambda random: 1 / 0, "ZeroDivisionError")],
+    [
+        (lambda random: [(random(4), random(4))], "its results differ"),
+        (lambda random: torch.nn.Softmax(dim=3)(random(4)), "a trial raised IndexError"),
+    ],
     ids=["wrong", "raising"],
 )
 def test_a_kernel_that_fails_its_trial_is_not_used(compare, phrase):

@@ -6,7 +6,7 @@ import re
 
 import torch
 import torch.distributed as dist
-from parity import PP2, SP2, STAGE3, Script, tiny_model
+from parity import PP2, SP2, Script, tiny_model
 from ranks import ROOT, run_ranks
 
 from strategies.mesh.layout import Layout, axis
@@ -29,25 +29,26 @@ def test_only_the_command_prints():
         assert path.parent.name == "cli" or all(getattr(func, "id", None) != "print" for func in calls), path
 
 
-def test_every_patch_on_a_model_is_listed(tmp_path):
-    def patched():
-        model, plain = tiny_model(), tiny_model()
-        Script(lambda: model, args={"max_steps": 1}).trainer(SP2 | PP2, tmp_path).train()
-        sharded = Script(args={"max_steps": 1}).trainer(STAGE3, tmp_path).model
-        return {
-            name
-            for changed in (model, sharded)
-            for module, original in zip(changed.modules(), plain.modules(), strict=True)
-            for name in (
-                *vars(module).keys() - vars(original).keys(),
-                *["__class__"] * (type(module) is not type(original)),
-            )
-        }
+def test_every_patch_on_a_split_model_can_be_undone(tmp_path):
+    def differences(model):
+        """In attributes, classes and hooks."""
+        found = set()
+        for module, plain in zip(model.modules(), tiny_model().modules(), strict=True):
+            found |= vars(module).keys() - vars(plain).keys()
+            found |= {"class"} if type(module) is not type(plain) else set()
+            found |= {"hook"} if module._forward_hooks or module._forward_pre_hooks else set()
+        return found
 
-    names = set().union(*run_ranks(4, patched))
-    assert {"forward", "__class__"} <= names
-    listed = PAGE.partition("## Patches")[2].partition("\n## ")[0]
-    assert not [name for name in names if f"`{name}`" not in listed and "fsdp" not in name and "composable" not in name]
+    def before_and_after():
+        trainer = Script(args={"max_steps": 1}).trainer(SP2 | PP2, tmp_path)
+        trainer.train()
+        before = differences(trainer.model)
+        trainer._get_parallel().split.patches.undo()
+        return before, differences(trainer.model)
+
+    for before, after in run_ranks(4, before_and_after):
+        assert {"forward", "class", "hook"} <= before
+        assert after <= {"_is_accelerate_prepared", "_use_kernels"}  # as accelerate and transformers set them
 
 
 def test_a_new_axis_needs_no_change_to_groups_placements_or_gradients():

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from instruments import count_as_known
 from parity import (
     PP2,
     SP2,
@@ -249,10 +250,14 @@ def test_a_router_that_needs_fp32_is_not_gathered_in_bf16():
                 hidden = self.uncast(hidden.float())
             return self.plain(self.read(hidden)) * self.read.weight.float().norm()
 
-    Router.forward.__module__ = "transformers.models"  # a layer with a user's code is left alone altogether
-    model = tiny_model()
-    router = model.model.layers[0].mlp.act_fn = Router()
-    assert try_linear_layers(ModelStructure.of(model)).always_cast & set(router.children()) == {router.plain}
+    def always_cast():
+        count_as_known(__name__)  # a layer with a user's code is left alone altogether
+        model = tiny_model()
+        router = model.model.layers[0].mlp.act_fn = Router()
+        found = try_linear_layers(ModelStructure.of(model)).always_cast
+        return [name for name, module in router.named_children() if module in found]
+
+    assert run_ranks(1, always_cast) == [["plain"]]
 
 
 def test_selective_recomputation_repeats_no_product_and_keeps_less(tmp_path):

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from instruments import count_as_known
 from parity import PP2, SP2, STAGE2, STAGE3, TP2, Script, assert_matches_reference, tiny_model
 from ranks import run_ranks
 from torch.overrides import _get_current_function_mode
@@ -102,6 +103,7 @@ def test_whole_weights_and_metadata_are_not_refused():
 
 def test_the_guard_is_off_in_transformers_own_code():
     def modes(folder):
+        count_as_known(__name__)
         seen = []
         for script in (Script(), Script(subclassed(lambda _: 0))):
             trainer = script.but(args={"max_steps": 1}, micro_batches=1).trainer(TP2, folder)

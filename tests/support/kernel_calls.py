@@ -6,6 +6,7 @@ import functools
 from unittest import mock
 
 import torch
+from instruments import count_as_known
 
 FAST_KERNELS = {"attention", "attention backward", "fused loss", "wide product"}
 
@@ -15,6 +16,7 @@ def counting_kernel_calls():
     """Enter it once the trainer is built, or the kernels' own trials would count."""
     from triton.runtime import JITFunction
 
+    count_as_known(__name__)
     calls = collections.Counter()
 
     def counting(owner, attribute, name, applies=lambda *_, **__: True):

@@ -1,7 +1,6 @@
 """The private attributes through which a transformers model chooses its kernels and its loss, and collects outputs."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,10 @@ LOSS_FUNCTION = "_loss_function"  # of a model, where someone has set its `loss_
 HAS_OUTPUT_HOOKS = "_output_capturing_hooks_installed"  # of a model, once it has hooked its layers
 
 _READ_ATTENTION = "_attn_implementation"
-attention_of: Callable[[Any], str] = operator.attrgetter(_READ_ATTENTION)  # takes a configuration
+
+
+def attention_of(config: Any) -> str:
+    return getattr(config, _READ_ATTENTION)
 
 
 def attention_if_any(config: Any) -> str | None:

@@ -186,7 +186,7 @@ PARTS: dict[Feature, list[Part]] = {
         ),
     ],
     Feature.LAZY_QUANTIZATION: _imports("transformers.quantizers", "AutoHfQuantizer"),
-    Feature.LAYERS: _attributes(_MODEL, "_no_split_modules"),
+    Feature.LAYERS: _attributes(_MODEL, "_no_split_modules _init_weights"),
     Feature.PIPELINE: _imports("transformers.utils.output_capturing", "_active_collector"),
     Feature.PIPELINE_CACHE: [
         *_imports("transformers.generation.utils", "GenerationMixin._prepare_cache_for_generation"),
@@ -244,4 +244,7 @@ PARTS: dict[Feature, list[Part]] = {
 }
 
 # strategies/ cannot import this package. It names these itself, where handing them in would be longer than the use.
-NAMED_IN_STRATEGIES = {"_no_split_modules", "_experts_implementation_internal", "_did_swap_in_out_features"}
+NAMED_IN_STRATEGIES = {
+    *("_no_split_modules", "_init_weights"),
+    *("_experts_implementation_internal", "_did_swap_in_out_features"),
+}

@@ -5,6 +5,7 @@ import tempfile
 import pytest
 import torch
 import transformers
+from instruments import count_as_known
 from parity import (
     PP2,
     SP2,
@@ -222,6 +223,7 @@ def dropout_masks(trainer):
         masks.append((output != 0).flatten()[:200].tolist())
         return tensor * output
 
+    count_as_known(__name__)
     torch.nn.functional.dropout = recording
     trainer.add_callback(DrawsOnOneRank)
     trainer.model.set_attn_implementation("eager")

@@ -5,6 +5,8 @@ docs/testing.md says what a run on it proves, and what it does not.
 
 import functools
 
+from instruments import count_as_known
+
 from pretend_gpu import attention, cuda_api, nccl, operators, products, tensors, triton_interpreter
 from pretend_gpu.deadlocks import Call, deadlock
 from pretend_gpu.nccl import nccl_calls
@@ -18,3 +20,4 @@ def install():
     """For the rest of this process. Call it before the training arguments are built, with LOCAL_RANK=0 on all ranks."""
     for part in (triton_interpreter, attention, products, tensors, cuda_api, nccl, operators):
         part.install()
+    count_as_known(__name__)

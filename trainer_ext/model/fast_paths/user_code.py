@@ -44,7 +44,7 @@ class UserCode:
 
     def _functions(self) -> dict[str, object]:
         config = self._structure.config
-        chosen = modeling.attention_of(config) if config is not None else None
+        chosen = modeling.attention_if_any(config)
         name = chosen if chosen in ALL_ATTENTION_FUNCTIONS else "sdpa"
         return {
             "attention": ALL_ATTENTION_FUNCTIONS[name],
