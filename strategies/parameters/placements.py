@@ -81,10 +81,10 @@ class Placement:
 
     @property
     def tensor(self) -> Tensor:
-        try:
-            return self.slots[0].get()
-        except KeyError:  # a callback has moved it in the middle of a step, as pruning does
-            return cast(Tensor, self.original())
+        module: Any = self.slots[0].module  # as `Slot.get`, without its call, since a step asks often for each weight
+        tensor = (module._parameters if self.is_parameter else module._buffers).get(self.slots[0].name)
+        # A callback may have moved it in the middle of a step, as pruning does.
+        return tensor if tensor is not None else cast(Tensor, self.original())
 
     def replace(self, data: Tensor) -> None:
         """Put `data` under every name, as one tied tensor."""
