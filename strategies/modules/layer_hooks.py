@@ -18,6 +18,7 @@ class Party(enum.Enum):
     CONTEXT = enum.auto()
     SEQUENCE = enum.auto()
     WHOLE_WEIGHTS = enum.auto()
+    WRITE_BACK = enum.auto()
     WITHIN_LAYER = enum.auto()
     USER = enum.auto()  # and any library that we don't list
     OFFLOAD = enum.auto()
@@ -40,6 +41,7 @@ AFTER_LAYER = (
     Party.USER,
     Party.WITHIN_LAYER,
     Party.WHOLE_WEIGHTS,
+    Party.WRITE_BACK,  # copies a user's changes to the shards, before the gathered weights are freed
     Party.FSDP2,  # must see the real output, to hook its backward. Those below may return a lazy stand-in
     Party.SEQUENCE,
     Party.CONTEXT,

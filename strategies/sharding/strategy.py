@@ -15,6 +15,7 @@ from strategies.sharding.at_rest import Wrap, resting_on
 from strategies.sharding.base import SHARD_AXES, DataParallel, Part, Reduction
 from strategies.sharding.parts import divide, trainable_dtype
 from strategies.sharding.replicated import Replicated
+from strategies.sharding.write_back import WriteBack
 from strategies.strategy import Autocast, Chunk, SplitModel, Strategy
 
 
@@ -53,6 +54,7 @@ class ShardedDataParallel(Strategy):
             has_shared = any(uses[p] > 1 for p in chunk.placements)
             # Backward finishes the last wrapper first, and that must be the one with the layers.
             self.wrappers[chunk] = shared_wrappers + own if has_shared else own
+        self._write_back = WriteBack(split)
 
     def policy_for_experts(self, topology: Topology, of_experts: Topology) -> tuple[Wrap, bool]:
         """The policy among the ranks that hold the same experts, and whether it shards them. Collective."""
@@ -60,6 +62,9 @@ class ShardedDataParallel(Strategy):
             return self.policy, False
         shards = of_experts.layout.size(SHARD_AXES) > 1 or topology.layout.on_host
         return resting_on(topology, self.policy if shards else Replicated), shards
+
+    def watch(self, modules: list[nn.Module]) -> None:
+        self._write_back.watch(modules if self.is_sharded else [])
 
     def _wrap(self, placements: list[Placement], split: SplitModel) -> list[DataParallel]:
         topology = split.placements.topology

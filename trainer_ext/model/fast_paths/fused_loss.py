@@ -91,7 +91,9 @@ class FusedLoss:
         """A loss that reads the logits would pay for the head twice, which only a split vocabulary repays."""
         if self.head is not None:
             may_be_read = self.head.was_read or self.code.sees_logits
-            self.head.is_lazy = is_lazy and (not may_be_read or self.head.state.group.size > 1)
+            # A hook may be on one rank alone, where it could not gather them.
+            is_worth_it = not may_be_read or (self.head.state.group.size > 1 and not self.code.hooks_logits)
+            self.head.is_lazy = is_lazy and is_worth_it
 
     def _loss(
         self,

@@ -29,7 +29,7 @@ class UserCode:
         self._hidden = {module: code for module, code in at_start.items() if not code.is_hook}
         self._can_fuse_loss = is_available(Feature.FUSED_LOSS)
         self._watch = CodeWatch(split.structure.model)
-        self._elsewhere = [False] * 5  # what `_own_facts` were on any rank, when the ranks last compared them
+        self._elsewhere = [False] * 6  # what `_own_facts` were on any rank, when the ranks last compared them
         self.refresh()
 
     def refresh(self) -> None:
@@ -71,18 +71,20 @@ class UserCode:
         before_layers = set(all_modules(embedding)) if embedding is not None else set()
         names = (code.name for module, code in self.readers.items() if module not in before_layers)
         self._reader_of_padding = next(names, None)
+        at_head = [self.readers[each] for each in (head, structure.core, structure.model) if each in self.readers]
         self._own_facts = [
             bool(unknown or self.readers),
             not is_known["loss"],
-            not self.readers.keys().isdisjoint([head, structure.core, structure.model]),
+            bool(at_head),
+            any(code.is_hook for code in at_head),
             any(map(may_take_mask, self.readers)),
             self._reader_of_padding is not None,
         ]
 
     def _publish(self) -> None:
         facts = map(max, self._own_facts, self._elsewhere)
-        self.is_present, self.changes_loss, self.sees_logits, self.sees_masks, sees_padding = facts
-        self.sees_padding = (self._reader_of_padding or "code on another rank") if sees_padding else None
+        self.is_present, self.changes_loss, self.sees_logits, self.hooks_logits, self.sees_masks, padding = facts
+        self.sees_padding = (self._reader_of_padding or "code on another rank") if padding else None
 
     def _refuse_late_code(self, unknown: dict[nn.Module, UnknownCode]) -> None:
         """Our own `forward` would pass it by, or it has wrapped one that works on a part."""

@@ -5,7 +5,7 @@ A *region* is what a strategy can run whole: a layer, a layer's experts, or all 
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,19 +16,19 @@ from strategies.mesh.topology import CPU
 from strategies.modules.known_code import Kind, UnknownCode
 from strategies.modules.layer_hooks import restore_order
 from strategies.refusal import Refusal
-from strategies.strategy import SplitModel, Strategy
+from strategies.strategy import SplitModel
 from trainer_ext.model.fast_paths.user_code import UserCode
+from trainer_ext.model.planning.plan import ParallelPlan
 from trainer_ext.upstream import activation_checkpointing
 
 
 class WholeRegions:
     """`tried` are the modules whose unknown classes the trials vouch for."""
 
-    def __init__(
-        self, split: SplitModel, strategies: Sequence[Strategy], code: UserCode, tried: set[nn.Module]
-    ) -> None:
+    def __init__(self, split: SplitModel, plan: ParallelPlan, code: UserCode, tried: set[nn.Module]) -> None:
         self.split = split
-        self.strategies = strategies
+        self.strategies = strategies = plan.model_parallel
+        self._watchers = plan.strategies
         self.code = code
         self.tried = tried
         self.is_settled = False  # no code of the user's runs between `update` and the calls of the model
@@ -57,6 +57,7 @@ class WholeRegions:
         """While no backward is pending. Collective over `group`; without one, what other ranks needed stays."""
         self._may_recompute = False
         if not self.strategies:
+            self._judge()
             return
         wanted = self._wanted_by(group) if group else self._wanted_by(Group()) | self._entered.keys()
         for region in self._entered.keys() - wanted:
@@ -103,17 +104,18 @@ class WholeRegions:
         self._may_recompute |= is_checkpointed and self._is_in_step and len(self._owners) == 1
 
     def _wanted_by(self, group: Group) -> set[nn.Module]:
-        if self._judged is not self.code.readers:
-            self._judged = self.code.readers
-            self._judge()
+        self._judge()
         if not self._parts or (group.size == 1 and not self._needed):
             return set()
         flags = [region in self._needed for region in self._parts]
         return set(itertools.compress(self._parts, group.any(flags) if group.size > 1 else flags))
 
     def _judge(self) -> None:
+        if self._judged is self.code.readers:
+            return
+        self._judged = self.code.readers
         restore_order(self.split.structure.layers)
-        for strategy in self.strategies:
+        for strategy in self._watchers:
             strategy.watch(list(self.code.modules))
         self._needed = {}
         for module, code in self.code.readers.items():
