@@ -68,4 +68,5 @@ def test_a_new_axis_needs_no_change_to_groups_placements_or_gradients():
         complete_gradients(placements, {weight, bias})
         return sizes, tuple(model.weight.shape), round(gradient_norm(placements, placements).item() ** 2)
 
-    assert run_ranks(4, attempt) == [([1, 2, 4, 2], (3, 2), 24 + 6 * 2**2)] * 4
+    # The new axis's two ranks each ran backward from the same loss, so their gradients are halved.
+    assert run_ranks(4, attempt) == [([1, 2, 4, 2], (3, 2), (24 + 6 * 2**2) / 2**2)] * 4
