@@ -12,6 +12,8 @@ from typing import Any
 from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal
 from trainer_ext.config.options import ParallelOptions
+from trainer_ext.config.other_names import AnswersOtherNames
+from trainer_ext.config.translation import translate
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.runtime.credentials import without_credentials
 from trainer_ext.runtime.process_group import (
@@ -26,7 +28,7 @@ from trainer_ext.upstream.trl_rules import TESTED_TRAINERS
 
 
 @dataclasses.dataclass
-class AutoParallelArguments(ParallelOptions, ArgumentsWithBothNames):
+class AutoParallelArguments(ParallelOptions, AnswersOtherNames, ArgumentsWithBothNames):
     """Every field of `TrainingArguments`, and those of a layout.
 
     Degrees left at -1 are filled in from the world size. `per_device_train_batch_size` is one micro-batch
@@ -36,9 +38,21 @@ class AutoParallelArguments(ParallelOptions, ArgumentsWithBothNames):
     `process_index` is the rank, so that what `process_index == 0` guards happens once.
     """
 
+    amp_master_weights: bool = dataclasses.field(
+        default=False, metadata={"help": "Under bf16 or fp16, train weights that were loaded in 16 bits in fp32."}
+    )
+    decay_all_parameters: bool = dataclasses.field(
+        default=False, metadata={"help": "Apply weight_decay to biases and norms too."}
+    )
+    logarithmic_warmup: bool = dataclasses.field(
+        default=False, metadata={"help": "Raise the learning rate with the logarithm of the step during warm-up."}
+    )
+
     def __post_init__(self) -> None:
         # Ahead of the base class, which joins the process group: a mistake then costs no rendezvous.
         world_size = launched_world_size()
+        changes, self.translation_lines = translate(vars(self), type(self), world_size)
+        vars(self).update(changes)
         problems = refused_fields(self, world_size) + shared_gpu_problems(self)
         self.resolve(world_size, self.gradient_accumulation_steps, problems)
         self.use_cpu = self.use_cpu or not has_accelerator(world_size)

@@ -41,6 +41,7 @@ from trainer_ext.training.data.own_batches import alike_on_all_ranks
 from trainer_ext.training.frozen_models import FrozenModels
 from trainer_ext.training.generation import Generation, generate_alike
 from trainer_ext.training.once_per_replica import OncePerReplica
+from trainer_ext.training.optimizers.conventions import convention_wrappers, make_master_weights
 from trainer_ext.training.optimizers.fitting import fit_optimizer
 from trainer_ext.training.overrides import UserOverrides
 from trainer_ext.training.replica_functions import spanning_replicas
@@ -100,6 +101,7 @@ class AutoParallelTrainer(Resuming):
             training_step=lambda *a, **k: self._frozen.run(self.model, self._current_steps().train, *a, **k),
             prediction_step=lambda *a, **k: self._frozen.run(self.model, self._get_steps().predict, *a, **k),
         )
+        self._wrap("an argument asks for DeepSpeed's way", **convention_wrappers(self.args))
         topology = self.accelerator.topology
         self._wrap("TRL logs one process's metrics", **self._trl.outer_wrappers(topology.layout))
         self._watchdog = watchdog = Watchdog(
@@ -274,6 +276,7 @@ class AutoParallelTrainer(Resuming):
         join_launched_processes(args)
         check_step(AutoParallelTrainer, args)
         if getattr(args, "auto_parallel", False):
+            make_master_weights(self.model, args)  # the planner counts their bytes
             choose_layout(self, self._inputs, self._tensor_plan)
         problems = refused_fields(args, num_ranks(args))
         layout = ParallelOptions.of(args).resolve(num_ranks(args), args.gradient_accumulation_steps, problems)
@@ -295,6 +298,7 @@ class AutoParallelTrainer(Resuming):
                 raise Refusal(
                     "This model was split by another trainer. Go on with that one, or save the model and load it anew."
                 )
+            make_master_weights(model, self.args)
             overrides = UserOverrides.of(self, self.compute_loss_func)
             problems = overrides.problems(topology.layout)
             plan = plan_model(

@@ -163,7 +163,8 @@ class _Parser(transformers.HfArgumentParser):
             self.exit()
         if unknown and unknown[0].startswith("-"):
             flag = unknown[0].partition("=")[0]
-            hint = did_you_mean(flag.replace("-", "_").replace("__", "--", 1), map("--{}".format, self._names))
+            name = flag.lstrip("-").replace("-", "_")
+            hint = _our_name_for(name) or did_you_mean(name, map("--{}".format, self._names))
             raise Mistake(f"There is no flag {flag}.{hint or ' --help-all lists them.'}")
         if unknown:
             raise Mistake(f"{unknown[0]!r} belongs to no flag. The recipe goes first, then `--name value`.")
@@ -175,7 +176,7 @@ class _Parser(transformers.HfArgumentParser):
             if name == "nproc":
                 raise Mistake(f"{entry.place}: nproc belongs on the command line, as --nproc.")
             if name not in self._names:
-                hint = did_you_mean(name, [*self._names, "extends", "script"])
+                hint = _our_name_for(name) or did_you_mean(name, [*self._names, "extends", "script"])
                 raise Mistake(f"{entry.place}: there is no setting {name!r}.{hint}")
             if not entry.node.tag.endswith(":null"):  # an empty value means the default
                 values[name] = self._value(name, entry)
@@ -204,6 +205,11 @@ class _Parser(transformers.HfArgumentParser):
         given = argparse.Namespace(**dict.fromkeys(self._names, unset))
         _, unknown = self.parse_known_args(flags, given)
         return {name: value for name, value in vars(given).items() if value is not unset}, unknown
+
+
+def _our_name_for(name: str) -> str:
+    advice = AutoParallelArguments.advice_on(name)
+    return f" {advice}" if advice else ""
 
 
 def _plain(node: yaml.Node) -> Any:

@@ -80,9 +80,9 @@ def test_an_even_split_covers_everything_once():
         ({"pipeline_parallel_degree": 2, "pipeline_schedule_mode": "zbv"}, "virtual_pp_degree=2"),
         ({"pipeline_parallel_degree": 2, "pipeline_layers": [1, 1, 2]}, "must list 2 layer counts"),
         ({"hybrid_parallel_topo_order": "tp_first"}, "pp_first or sharding_first"),
-        ({"fsdp": "full_shard"}, "fsdp='full_shard' is refused"),
-        ({"deepspeed": "settings.json"}, "deepspeed='settings.json' is refused"),
-        ({"parallelism_config": {"tp_size": 2}}, "parallelism_config=.* is refused"),
+        ({"sharding": "FULL_SHARD"}, 'FSDP\'s name. Use sharding="stage3"'),
+        ({"deepspeed": "settings.json"}, "settings.json: this file cannot be read"),
+        ({"parallelism_config": {"tp_size": 3}}, "tensor_parallel_degree=3 and .* multiple of 3"),
         ({"average_tokens_across_devices": False}, "refused with several replicas"),
         ({"sharding": "stage3", "bf16_full_eval": True}, "refused with a split model"),
         ({"sep_parallel_degree": 0, "auto_find_batch_size": True}, "(?s)2 problems.*auto_find.*sep_parallel"),
@@ -92,6 +92,25 @@ def test_mistakes_are_refused_before_any_rendezvous(monkeypatch, settings, messa
     monkeypatch.setenv("WORLD_SIZE", "8")
     with pytest.raises(ValueError, match=message):
         AutoParallelArguments("out", **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("tp_size", "Use tensor_parallel_degree"),
+        ("tensor_parallel_size", "Use tensor_parallel_degree"),
+        ("pipeline_model_parallel_size", "Use pipeline_parallel_degree"),
+        ("sequence_parallel_size", "Use context_parallel_degree"),
+        ("zero_stage", "Use sharding\\."),
+        ("data_parallel_degree", "Leave it out"),
+    ],
+)
+def test_another_librarys_name_gets_ours(name, advice):
+    with pytest.raises(TypeError, match=f"no argument {name}. {advice}"):
+        AutoParallelArguments("out", **{name: 2})
+    own = dataclasses.make_dataclass("Own", [("tp_size", int, 1)], bases=(AutoParallelArguments,))
+    assert own("out", tp_size=2).tp_size == 2
+    assert "tensor_parallel_degree" in inspect.signature(AutoParallelArguments).parameters
 
 
 def test_flags_parse_and_ranks_know_their_replica():
@@ -127,10 +146,10 @@ def test_a_mixed_in_class_keeps_its_fields_and_defaults(decorate):
 def test_the_docs_account_for_every_field():
     page = (DOCS / "arguments.md").read_text()
     ours, refused, kept = (re.findall(r"`(\w+)`", part) for part in re.split(r"## (?:Refused|Kept) .*", page))
-    assert {field.name for field in dataclasses.fields(ParallelOptions)} <= set(ours)
     for rule in RULES:
         assert re.search(rf"^\| `{rule.field}`[^|]*\| {rule.scope} \|", page, re.MULTILINE), rule
     upstream = {field.name for field in dataclasses.fields(TrainingArguments)}
+    assert {field.name for field in dataclasses.fields(AutoParallelArguments)} - upstream <= set(ours)
     # A field that upstream adds fails here, until someone has decided what it means on a layout.
     assert upstream <= set(refused) | set(kept)
     assert set(re.findall(r"^\| `(\w+)`", page.partition("## Refused")[2], re.MULTILINE)) == {r.field for r in RULES}

@@ -57,6 +57,8 @@ def test_values_are_read_by_the_type_of_their_setting(parse, encoding):
     [
         ("seed: 1\nlerning_rate: 1", [], r"my.yaml, line 2: .*'lerning_rate'. Did you mean learning_rate\?"),
         ("extends: gpt2", ["--max_step", "1"], r"no flag --max_step. Did you mean --max_steps\?"),
+        ("extends: gpt2", ["--tp-size", "2"], "no flag --tp-size. Use tensor_parallel_degree"),
+        ("zero_stage: 3", [], "line 1: .*'zero_stage'. Use sharding"),
         ("extends: gpt2", ["--bits", "4"], r"no flag --bits. --help-all lists them.$"),
         ("extends: gpt2", ["--max-seq-length", "9"], r"Did you mean --max_length\?"),
         ("extends: gpt2", ["--max_steps", "ten"], "--max_steps.*invalid int value: 'ten'"),

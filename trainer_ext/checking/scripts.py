@@ -24,6 +24,7 @@ from trainer_ext.checking.recording import TrainingTrace, expose_faults, record,
 from trainer_ext.checking.trial import SMALL_VOCABULARY, compare_runs, layers_needed, small_model
 from trainer_ext.checking.verdict import Verdict
 from trainer_ext.config.options import ParallelOptions
+from trainer_ext.config.translation import translate
 from trainer_ext.planner.methods import method_of
 from trainer_ext.planner.models import read_config
 from trainer_ext.runtime.launcher import launch
@@ -63,7 +64,9 @@ def _record_script(
         def train(self, *args: Any, **kwargs: Any) -> Any:
             raise _Finished(record(self, super().train))
 
-    return _run_script(start, Recorded, lambda args: trial_settings(vars(args), folder, nproc, num_micro_batches))
+    return _run_script(
+        start, Recorded, nproc, lambda args: trial_settings(vars(args), folder, nproc, num_micro_batches)
+    )
 
 
 def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], world_size: int, device: Device) -> str:
@@ -87,12 +90,16 @@ def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], wo
             target = Target(world_size, device, length, method_of(self, model, kwargs))
             raise _Finished(dry_run(model, config, args, target, plan, overrides))
 
-    return _run_script(start, Interrupted, in_one_process)
+    return _run_script(start, Interrupted, world_size, in_one_process)
 
 
-def _run_script(start: Callable[[], object], trainer_class: type, overrides: Callable[[Any], dict[str, Any]]) -> Any:
+def _run_script(
+    start: Callable[[], object], trainer_class: type, world_size: int, overrides: Callable[[Any], dict[str, Any]]
+) -> Any:
     class Overridden(AutoParallelArguments):
         def __post_init__(self) -> None:
+            changes, _ = translate(vars(self), type(self), world_size)
+            vars(self).update(changes)
             vars(self).update(overrides(self))
             super().__post_init__()
 

@@ -12,6 +12,7 @@ from strategies.modules.stack import ModelStructure
 from trainer_ext.arguments import AutoParallelArguments
 from trainer_ext.checking.recording import NUM_STEPS, TrainingTrace, expose_faults, record, trial_settings
 from trainer_ext.checking.verdict import Verdict, compare
+from trainer_ext.config.translation import translate
 from trainer_ext.planner.models import ModelSource, build, read_config, shrink
 from trainer_ext.runtime.launcher import launch
 from trainer_ext.trainer import AutoParallelTrainer
@@ -39,6 +40,8 @@ def check(
         raise ValueError('arguments must be a dictionary of fields, such as {"tensor_parallel_degree": 2}.')
     if not issubclass(trainer_class, AutoParallelTrainer):
         raise ValueError(f"{trainer_class.__name__} must derive from AutoParallelTrainer to run on a layout.")
+    changes, _ = translate(arguments, arguments_class, nproc)  # first, so that the trial's settings override them
+    arguments = {**arguments, **changes}
     has_data = "train_dataset" in trainer_inputs
     if not isinstance(model, nn.Module):
         model = small_model(read_config(model), layers_needed(arguments, nproc), None if has_data else SMALL_VOCABULARY)

@@ -21,6 +21,13 @@ PLANNED = (
     *("pipeline_parallel_degree", "virtual_pp_degree", "pipeline_schedule_mode", "pipeline_layers"),
     *("context_parallel_degree", "expert_parallel_degree", "hybrid_parallel_topo_order"),
 )
+_FSDP_STRATEGIES = {
+    **dict.fromkeys(("full_shard", "fsdp", "fsdp2"), 'sharding="stage3"'),
+    "shard_grad_op": 'sharding="stage2"',
+    "no_shard": 'sharding="none"',
+    "hybrid_shard": 'sharding="stage3", with the GPUs of one machine as sharding_parallel_degree',
+    "hybrid_shard_zero2": 'sharding="stage2", with the GPUs of one machine as sharding_parallel_degree',
+}
 
 
 def _option(default: Any, description: str) -> Any:
@@ -105,7 +112,7 @@ class ParallelOptions:
                 setattr(self, name, -1)
         offloaded = self.offloaded
         try:
-            self.sharding = _sharding_policy(self.sharding)
+            self.sharding = sharding_stage(self.sharding)
         except ValueError as error:
             problems.append(str(error))
             self.sharding = "stage3"  # so that the degrees are still checked as the user meant them
@@ -139,7 +146,7 @@ class ParallelOptions:
             values["sequence_parallel"] = True
         if self.offloaded:
             values["offload"] = self.offloaded
-        return values | ({"sharding": _sharding_policy(self.sharding)} if "sharding" in values else {})
+        return values | ({"sharding": sharding_stage(self.sharding)} if "sharding" in values else {})
 
     def _with_needs_met(self, world_size: int) -> "ParallelOptions":
         """A copy to check for mistakes, in which the open settings are the least that the given ones need."""
@@ -185,7 +192,7 @@ class ParallelOptions:
         """Also before `resolve`, which reports a `sharding` that means nothing."""
         with contextlib.suppress(ValueError):
             has_ranks = self.sharding_parallel_degree != 1 or self.degrees(["context"])["context"] > 1
-            return _sharding_policy(self.sharding) is not None and has_ranks
+            return sharding_stage(self.sharding) is not None and has_ranks
         return True
 
     def _fit(self, world_size: int) -> list[str]:
@@ -293,7 +300,7 @@ class ParallelOptions:
         return problems
 
 
-def _sharding_policy(given: object) -> str | None:
+def sharding_stage(given: object) -> str | None:
     words = [re.sub(r"^(?:stage|zero)?[-_]?(\d)$", r"stage\1", word) for word in words_of(given) if word != "offload"]
     if not words:
         raise ValueError(f'sharding={given!r} names no stage. Give one, as in "stage3 offload", or set `offload`.')
@@ -301,6 +308,8 @@ def _sharding_policy(given: object) -> str | None:
         raise ValueError(f"sharding={given!r} names several stages. Give one; each includes those below it.")
     if words[0] in ("none", "stage0", ""):
         return None
+    if words[0] in _FSDP_STRATEGIES:
+        raise ValueError(f"sharding={given!r} is FSDP's name. Use {_FSDP_STRATEGIES[words[0]]}.")
     registry.lookup("sharding", words[0])
     return words[0]
 

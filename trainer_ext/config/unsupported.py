@@ -1,7 +1,6 @@
 """The `TrainingArguments` fields that cannot keep their meaning on some layouts, and what to do instead."""
 
 import math
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +9,8 @@ import torch
 from strategies.mesh.layout import Layout
 from trainer_ext.config.numbers import impossible_numbers
 from trainer_ext.config.options import ParallelOptions
+from trainer_ext.config.translation import TRANSLATED_FIELDS
+from trainer_ext.config.translation.launcher import launched_engines
 from trainer_ext.runtime.credentials import without_credentials
 from trainer_ext.weights.remote import is_url
 
@@ -35,12 +36,7 @@ def _steps_in_backward(optim: Any) -> bool:
     return "lomo" in name or name.endswith("layerwise")
 
 
-_ONE_OWNER = "trainer-ext sets the layout itself. Use `sharding`, `tensor_parallel_degree` and the like."
 RULES = [
-    Rule("fsdp", ALWAYS, bool, _ONE_OWNER),
-    Rule("fsdp_config", ALWAYS, bool, _ONE_OWNER),
-    Rule("deepspeed", ALWAYS, bool, _ONE_OWNER),
-    Rule("parallelism_config", ALWAYS, bool, _ONE_OWNER),
     Rule(
         "ddp_static_graph",
         ALWAYS,
@@ -172,8 +168,9 @@ def refused_fields(args: Any, world_size: int) -> list[str]:
             f"torch_compile_mode={args.torch_compile_mode!r} is refused with {SPLIT}, whose weights and collectives "
             'a CUDA graph cannot replay. Use "max-autotune-no-cudagraphs".'
         )
+    untranslated = [name for name in TRANSLATED_FIELDS if getattr(args, name)]
+    untranslated += [f"accelerate launch's {name}" for name in launched_engines()]
     return problems + [
-        f"accelerate launch is configured for {name}. {_ONE_OWNER}"
-        for name in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")
-        if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true"
+        f"{type(args).__name__} would hand {name} to another engine. Use AutoParallelArguments, which translates it."
+        for name in untranslated
     ]

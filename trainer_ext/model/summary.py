@@ -1,5 +1,7 @@
 """The table that a run logs as it starts."""
 
+from collections.abc import Iterator
+
 from transformers import TrainingArguments
 
 from trainer_ext.model.parallel_model import ParallelModel
@@ -29,6 +31,8 @@ def describe(parallel: ParallelModel, args: TrainingArguments, has_own_loss: boo
         lines.append(f"not split     {whole}")
     if offloaded := parallel.plan.options.offloaded:
         lines.append(f"on the host   {', '.join(offloaded)}")
+    lines += [f"note          {note}" for note in _missed_gains(parallel, steps)]
+    lines += getattr(args, "translation_lines", [])
     table = [("stage", "layers", "parameters")]
     for stage in range(layout.pipeline):
         chunks = [chunk for chunk in parallel.split.chunks if chunk.stage == stage]
@@ -37,6 +41,25 @@ def describe(parallel: ParallelModel, args: TrainingArguments, has_own_loss: boo
         table.append((str(stage), layers, f"{count:,}"))
     width = max(len(layers) for _, layers, _ in table)
     return "\n".join(lines + [f"{stage:<14}{layers:<{width}}{count:>16}" for stage, layers, count in table])
+
+
+def _missed_gains(parallel: ParallelModel, num_micro_batches: int) -> Iterator[str]:
+    """Layouts that work, and don't give what they were chosen for."""
+    layout = parallel.topology.layout
+    stage = parallel.plan.options.sharding
+    if stage and layout.sharding * layout.context == 1:
+        if layout.world_size == 1:
+            fix = 'Start several with `torchrun --nproc-per-node N`, or use offload="optimizer".'
+        else:
+            fix = "Raise sharding_parallel_degree." if layout.data > 1 else "Start more ranks, or lower another degree."
+        cause = "one process" if layout.world_size == 1 else "one rank in each sharding group"
+        yield f'sharding="{stage}" saves no memory with {cause}. {fix}'
+    if num_micro_batches < layout.pipeline:
+        yield (
+            f"with {num_micro_batches} micro-batch{'es' * (num_micro_batches > 1)} a step, the pipeline saves memory "
+            f"but its {layout.pipeline} stages never all work at once. Set gradient_accumulation_steps to "
+            f"{layout.pipeline} or more, at best {4 * layout.pipeline}, and lower per_device_train_batch_size to match."
+        )
 
 
 def _span(layers: range) -> str:
