@@ -169,6 +169,22 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def dispatched_function(func: Any) -> Any:
+    """For `__torch_function__`: the function that is asking. torch names it by a global, which a user may have patched.
+
+    The patch is running already, and would otherwise run a second time.
+    """
+    if type(func) is not types.FunctionType or func.__globals__ is vars(torch.nn.functional):
+        return func
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not torch.overrides.handle_torch_function.__code__:
+        frame = frame.f_back
+    asking = frame and frame.f_back
+    if asking is None or asking.f_globals is not vars(torch.nn.functional):
+        return func
+    return types.FunctionType(asking.f_code, asking.f_globals)  # it passes on every argument, so needs no defaults
+
+
 def called_name(func: Any) -> str:
     """Of what `__torch_function__` sees: a function's name, or that of the property that is read or set."""
     name = getattr(func, "__name__", "")

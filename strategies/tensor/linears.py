@@ -41,6 +41,8 @@ def why_not_plain(module: Any) -> str | None:
     is_lora = type(module).__module__ in ("peft.tuners.lora.layer", "peft.tuners.lora.bnb")
     if not is_lora or hasattr(module, "parameter_name"):
         return f"those adapted by {type(module).__module__}.{type(module).__name__}"
+    if not all("weight" in each._parameters for each in (*module.lora_A.values(), *module.lora_B.values())):
+        return "those whose adapter is pruned or parametrized"
     if variants := other_variants(module):
         return f"those with {variants[0]}"
     return "those whose adapter is merged" if module.merged else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from strategies import compat, registry
 from strategies.layers.head import Head
@@ -25,26 +25,40 @@ class GatherOnRead:
     def __init__(self, state: LayerState) -> None:
         self.state = state
         self.is_active = False
+        self._reads: list[tuple[Tensor, Tensor]] = []  # this rank's rows, and the same rows of a gathered copy
 
     @contextlib.contextmanager
     def active(self, is_active: bool = True) -> Iterator[None]:
         before = self.is_active
         self.is_active = is_active
+        self._write_back()
         try:
             yield
         finally:
             self.is_active = before
+            self._write_back()
+
+    def _write_back(self) -> None:
+        """The reader may have changed its copy in place."""
+        while self._reads:
+            own, gathered = self._reads.pop(0)
+            with compat.without_torch_function():
+                if own.untyped_storage().size():  # or sharding has freed it
+                    own.data.copy_(gathered)
 
     def watch(self, module: nn.Module, size: int, patches: Patches) -> None:
         group = self.state.group
         layer = module.forward
+        runs = split_evenly(size, group.size)
 
         def read(owner: nn.Module, name: str) -> Any:
             value: Any = nn.Module.__getattr__(owner, name)
             if not self.is_active or name not in ("weight", "bias") or value is None or is_placeholder(value):
                 return value
             with compat.without_torch_function():  # this read of the local part is ours, not the user's
-                return JoinAlong.apply(group, value, 0, split_evenly(size, group.size))
+                whole = JoinAlong.apply(group, value, 0, runs)
+                self._reads.append((value, whole.data[runs[group.rank].start : runs[group.rank].stop]))
+            return whole
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             with self.active(False):

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from parity import CP2, PP2, SP2, STAGE3, TP2, Script, assert_matches_reference, assert_refused, on_ranks, tiny_model
 from ranks import GPU, run_ranks
@@ -98,6 +99,30 @@ def test_whole_layers_on_a_gpu(tmp_path):
 
     (split, sharded), _ = run_ranks(2, train, device=GPU)
     assert split == pytest.approx(sharded, rel=1e-2)
+
+
+def with_patched_functions():
+    """One that transformers wraps in a module, and one that torch calls again for a `TorchFunctionMode`."""
+    llama = transformers.models.llama.modeling_llama
+    model = SMALL()
+    if not hasattr(llama, "own_rotate_half"):
+        llama.own_rotate_half, embedding = llama.rotate_half, F.embedding
+        llama.rotate_half = lambda heads: llama.own_rotate_half(heads) * (1 + (heads.shape[-2] > 5))
+        F.embedding = lambda *args, **kwargs: embedding(*args, **kwargs).roll(1, -1)
+    return model
+
+
+def with_bounded_weights():
+    model = SMALL()
+    for linear in (model.lm_head, model.model.layers[1].mlp.down_proj):
+        linear.register_forward_pre_hook(lambda module, _: (module.weight.data.clamp_(-0.1, 0.1), None)[1])
+    return model
+
+
+@pytest.mark.wide(but=["patched"])
+@pytest.mark.parametrize("model", [with_patched_functions, with_bounded_weights])
+def test_changes_that_leave_no_mark_on_a_module(model):
+    assert_matches_reference(Script(model, micro_batches=2), STAGE3, TP2)
 
 
 def whole_layers(trainer):

@@ -233,7 +233,7 @@ def values_in_a_list(model, user):
     def term():
         floats = [each for each in kept if isinstance(each, torch.Tensor) and each.is_floating_point()]
         kept.clear()
-        return 0.1 * sum(each.square().mean(-1).sqrt().mean() for each in floats)
+        return 0.1 * sum((each.square().mean(-1) + 1e-3).sqrt().mean() for each in floats)
 
     user.loss_terms.append(term)
 
@@ -261,7 +261,8 @@ def weight_changed_in_forward(model, user):
     def bound(*_):
         linear.weight.data.clamp_(-0.1, 0.1)
 
-    linear = user.module(model, is_linear)
+    # A tied head's weight is used before the change, which in one process only the first micro-batch would notice.
+    linear = user.module(model, lambda each: is_linear(each) and each.weight is not model.get_input_embeddings().weight)
     linear.register_forward_pre_hook(bound)
 
 

@@ -80,7 +80,7 @@ class WeightGuard(TorchFunctionMode):
                         "hold all of it there. The head's weight can be read as `model.get_output_embeddings().weight`"
                         ". For a penalty on weights use weight_decay, or plain data parallelism."
                     )
-        return func(*args, **kwargs or {})
+        return compat.dispatched_function(func)(*args, **kwargs or {})
 
     def _find(self, leaf: Any) -> Placement | None:
         """Sharding and pipelines swap the tensors as the model runs, so one that is new starts a search."""

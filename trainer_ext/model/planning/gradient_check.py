@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from strategies import compat
 from strategies.layers.linear import use_local_layers
 from strategies.mesh.topology import Topology
+from strategies.modules.known_code import unknown_modules
 from strategies.modules.patches import Patches
 from strategies.ops.products import LayerState
 from strategies.ops.weight_gradients import Deferred, WeightGradients
@@ -26,6 +27,9 @@ def check_gradient_path(plan: ParallelPlan, topology: Topology, compiles: bool) 
     reduction = plan.data_parallel.reduction
     dtype = next((p.dtype for p in plan.structure.model.parameters() if p.requires_grad), torch.float32)
     failure = None
+    # A patch on `F.linear`, or a hook on all modules, would change the known gradient.
+    if topology.cpu_world.any([bool(unknown_modules(_tiny_model()))])[0]:
+        return
     try:
         with torch.enable_grad():
             is_right = _Trial(policy, topology, reduction, dtype, compiles).is_right()
@@ -44,13 +48,17 @@ def check_gradient_path(plan: ParallelPlan, topology: Topology, compiles: bool) 
         ) from failure
 
 
+def _tiny_model() -> nn.Sequential:
+    with torch.device("meta"):  # draws no random number
+        return nn.Sequential(nn.Embedding(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH))
+
+
 class _Trial:
     """All values are small whole numbers and at most two replicas add to a sum, so it is exact in any dtype."""
 
     def __init__(self, policy: Wrap, topology: Topology, reduction: Reduction, dtype: torch.dtype, compiles: bool):
         self.topology = topology
-        with torch.device("meta"):  # draws no random number
-            model = nn.Sequential(nn.Embedding(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH))
+        model = _tiny_model()
         self.model = model.to(dtype).to_empty(device=topology.device)
         for offset, parameter in enumerate(model.parameters()):
             parameter.detach().copy_((torch.arange(parameter.numel()).view_as(parameter) + offset) % 3 - 1)
