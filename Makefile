@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 GPU_JOBS ?= 4
 VERSIONS ?= oldest between newest
 
-.PHONY: demo test test-wide test-changes test-faults test-gpu test-gpu-lines test-trl test-memory test-families test-versions lint bench
+.PHONY: demo test test-wide test-changes test-faults test-faults-s3 test-gpu test-gpu-lines test-trl test-memory test-families test-versions lint bench
 
 # On the CPU, so that it runs on a machine with fewer than two GPUs.
 demo: $(INSTALLED)
@@ -25,6 +25,10 @@ test-changes: $(INSTALLED)
 # 200 kills, each followed by a resume. KILL_SEED chooses other moments.
 test-faults: $(INSTALLED)
 	$(BIN)/python -m pytest tests/runtime/kill_runs.py
+
+# 100 kills of ranks that save to an S3 server on the loopback.
+test-faults-s3: $(INSTALLED)
+	$(BIN)/python -m pytest tests/runtime/kill_runs_over_s3.py
 
 # Fails where there is no GPU. Ranks share one where there are too few.
 # `make test-gpu GPU_PYTHON=python3` takes the machine's own Python, and installs nothing.

@@ -11,6 +11,7 @@ from typing import Any
 
 from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal
+from trainer_ext.config.global_batch import fit_accumulation
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.other_names import AnswersOtherNames
 from trainer_ext.config.translation import translate
@@ -53,7 +54,7 @@ class AutoParallelArguments(ParallelOptions, AnswersOtherNames, ArgumentsWithBot
         world_size = launched_world_size()
         changes, self.translation_lines = translate(vars(self), type(self), world_size)
         vars(self).update(changes)
-        problems = refused_fields(self, world_size) + shared_gpu_problems(self)
+        problems = refused_fields(self, world_size) + shared_gpu_problems(self) + fit_accumulation(self, world_size)
         self.resolve(world_size, self.gradient_accumulation_steps, problems)
         self.use_cpu = self.use_cpu or not has_accelerator(world_size)
         if self.recompute:  # a kind of checkpointing, which the loop would replace by its own

@@ -21,6 +21,7 @@ from strategies.refusal import Refusal
 from trainer_ext.arguments import AutoParallelArguments, as_config
 from trainer_ext.checkpoints.mixins.resuming import Resuming
 from trainer_ext.checkpoints.whole_model import WholeModel
+from trainer_ext.config.global_batch import fit_accumulation
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.guards.refusals import is_split
@@ -278,7 +279,7 @@ class AutoParallelTrainer(Resuming):
         if getattr(args, "auto_parallel", False):
             make_master_weights(self.model, args)  # the planner counts their bytes
             choose_layout(self, self._inputs, self._tensor_plan)
-        problems = refused_fields(args, num_ranks(args))
+        problems = refused_fields(args, num_ranks(args)) + fit_accumulation(args, num_ranks(args))
         layout = ParallelOptions.of(args).resolve(num_ranks(args), args.gradient_accumulation_steps, problems)
         check_features(self, layout)
         return layout

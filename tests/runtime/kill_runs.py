@@ -57,6 +57,11 @@ class Journal(transformers.TrainerCallback):
             with self.file.open("a") as file:
                 file.write(" ".join(map(str, words)).replace("\n", " ") + "\n")
 
+    def listen(self):
+        handler = logging.Handler()
+        handler.emit = lambda record: self.note("said", record.getMessage())
+        logging.getLogger("transformers.trainer_ext").addHandler(handler)
+
     def on_train_begin(self, args, state, control, **kwargs):
         self.note("began", state.global_step)
 
@@ -99,9 +104,7 @@ class StopAt(transformers.TrainerCallback):
 def build(folder, layout, on_bucket):
     if on_bucket:
         mount_bucket(folder / "out")
-    handler = logging.Handler()
-    handler.emit = lambda record: Journal(folder).note("said", record.getMessage())
-    logging.getLogger("transformers.trainer_ext").addHandler(handler)
+    Journal(folder).listen()
     return SCRIPT.but(extras={"callbacks": [Journal(folder)]}).trainer(layout, folder / "out")
 
 
@@ -126,7 +129,9 @@ def finish(folder, layout, on_bucket, step):
 
 def run_until_killed(size, victim, scratch, chance, *args):
     task, port = cloudpickle.dumps((attempt, args, {})), free_port()
-    ranks = [_context.Process(target=_rank_main, args=(task, rank, size, port, scratch)) for rank in range(size)]
+    ranks = [
+        _context.Process(target=_rank_main, args=(task, rank, size, port, scratch, "cpu")) for rank in range(size)
+    ]
     try:
         for process in ranks:
             process.start()

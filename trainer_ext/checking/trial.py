@@ -47,7 +47,8 @@ def check(
         model = small_model(read_config(model), layers_needed(arguments, nproc), None if has_data else SMALL_VOCABULARY)
     if not has_data:
         rows = arguments.get("per_device_train_batch_size", 8) * arguments.get("gradient_accumulation_steps", 1)
-        trainer_inputs["train_dataset"] = _random_rows(model, NUM_STEPS * rows * nproc)
+        rows_in_step = arguments.get("global_batch_size") or rows * nproc
+        trainer_inputs["train_dataset"] = _random_rows(model, NUM_STEPS * rows_in_step)
 
     def train(folder: str, num_micro_batches: int | None) -> TrainingTrace:
         args = arguments_class(**{**arguments, **trial_settings(arguments, folder, nproc, num_micro_batches)})

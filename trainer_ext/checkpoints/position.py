@@ -16,6 +16,7 @@ from transformers.trainer_utils import has_length
 
 from strategies.refusal import Refusal
 from trainer_ext.checkpoints.changes import checksum
+from trainer_ext.checkpoints.streams import Bookmark, MarkedLoader, has_usable_state
 from trainer_ext.runtime.logs import logger
 from trainer_ext.runtime.rng import RngScope, RngState
 from trainer_ext.training.data.dataloader import LoaderIterator, ReplicaLoader
@@ -37,6 +38,7 @@ class Resumption:
     position: Position
     rng_states: RngStates = field(default_factory=dict)
     replays: bool = False  # batches fall to the replicas as they did before, so their random numbers can be replayed
+    bookmark: Bookmark | None = None  # in a stream, shortly before the position
 
 
 class TrainingLoader(ReplicaLoader):
@@ -54,6 +56,7 @@ class TrainingLoader(ReplicaLoader):
         self._step = -1
         self._iterator: LoaderIterator | None = None
         self._has_read = False
+        self._num_jumped = 0  # of the skipped batches, those before the bookmark that this pass starts from
         super().__init__(original.loader, original.accelerator, original.step_state, original.rng_tracker)
 
     def __iter__(self) -> LoaderIterator:
@@ -64,6 +67,19 @@ class TrainingLoader(ReplicaLoader):
         """The loop takes an epoch's batches by count, and so never runs its pass to the end."""
         if self._iterator is not None:
             self._iterator.close()
+
+    def keep_bookmarks(self, num_micro_batches: int) -> None:
+        """If the data is a stream with a state. Each replica has `num_micro_batches` in a step."""
+        loader: Any = self.source_loader
+        if has_usable_state(loader):
+            is_first_rank = self.rng_tracker.topology.rank == 0
+            self.source_loader = MarkedLoader(loader, num_micro_batches * self.replicas.size, is_first_rank)
+
+    def bookmark(self) -> list[Any] | None:
+        """A round before the position, since a resume replays that round."""
+        if not isinstance(self.source_loader, MarkedLoader):
+            return None
+        return self.source_loader.bookmark_before(self.position().num_rows // self.rows_in_batch - self.replicas.size)
 
     def stop_workers(self) -> None:
         """Persistent ones end with their `DataLoader`. The position stays."""
@@ -108,7 +124,7 @@ class TrainingLoader(ReplicaLoader):
             self._after = Position(self.epoch)
             self._step = -1
             self.starts = {}
-            self.num_skipped = 0
+            self.num_skipped = self._num_jumped = 0
             self._num_rows_into_batch = 0
             batches = self._started()
             is_whole_epoch = True
@@ -127,8 +143,9 @@ class TrainingLoader(ReplicaLoader):
 
     def shard(self, items: Iterable[Any], count_rows: Callable[[Any], int | None]) -> Iterator[tuple[Any, BatchInfo]]:
         self._note_start("order", self.rng_tracker.common)
-        items = self._checking_first_batch(items) if self.is_stream else items
-        yield from super().shard(self._regrouped(items) if self._num_rows_into_batch else items, count_rows)
+        items = self._checking_first_batch(items) if self.is_stream and not self._num_jumped else items
+        for item, info in super().shard(self._regrouped(items) if self._num_rows_into_batch else items, count_rows):
+            yield item, info._replace(num_read=self._num_jumped + info.num_read)
 
     def _checking_first_batch(self, batches: Iterable[Any]) -> Iterator[Any]:
         """A stream has no rows to sample for a checksum, but a resumed epoch reads its first batch again."""
@@ -156,6 +173,7 @@ class TrainingLoader(ReplicaLoader):
             # A worker's RNG state follows from all batches that it loaded, and the last ones' lead to the next.
             is_all = has_workers and not self.is_stream
             self.num_skipped = num_done % self.replicas.size if is_all else num_done - self.replicas.size
+        self._jump_to(resumed.bookmark)
         is_restored = False
         for batch, info in self._started():
             if not is_restored and info.num_read >= num_done:
@@ -163,6 +181,15 @@ class TrainingLoader(ReplicaLoader):
                 is_restored = True
             if info.num_read > num_done:
                 yield batch, info
+
+    def _jump_to(self, bookmark: Bookmark | None) -> None:
+        source = self.source_loader
+        # Persistent workers have been started by now, and cannot be told.
+        are_running = getattr(self.loader, "persistent_workers", False) and self.epoch > 0
+        if isinstance(source, MarkedLoader) and bookmark and not are_running and not self._num_rows_into_batch:
+            source.start = bookmark
+            self._num_jumped = bookmark.num_batches
+            self.num_skipped -= bookmark.num_batches
 
     def _note_start(self, name: str, rng: RngScope) -> None:
         if name in self.starts:

@@ -1,11 +1,8 @@
 """Chooses the checkpoint to resume from, and works out how this run goes on from it."""
 
 import dataclasses
-import itertools
 import json
 import math
-import os
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +11,7 @@ from strategies.mesh.collectives import Group
 from strategies.mesh.layout import Layout
 from strategies.mesh.topology import Topology
 from strategies.refusal import Refusal
-from trainer_ext.checkpoints import folders, history
+from trainer_ext.checkpoints import folders, history, streams
 from trainer_ext.checkpoints.manifest import TRAINER_STATE, Manifest, open_checkpoint
 from trainer_ext.checkpoints.position import Position, Resumption, TrainingLoader
 from trainer_ext.checkpoints.trainer_format import upstream_resumption
@@ -24,25 +21,11 @@ from trainer_ext.weights.remote import Location, locate
 from trainer_ext.weights.storage import SHARDS
 from trainer_ext.weights.values import read_json
 
-_train_calls = itertools.count()
-
 
 class _Damage(NamedTuple):
     step: int
     name: str  # of the checkpoint
     cause: str
-
-
-def launch_marks(cpu_group: Group) -> list[str]:
-    """Ids that this call of `train` keeps when torchrun restarts the script. Collective.
-
-    Each torchrun agent makes one scratch folder for all its attempts. Any one of them may outlive a restart.
-    """
-    call = next(_train_calls)
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
-    agent = error_file and str(Path(error_file).parent.parent.parent)
-    agents = filter(None, cpu_group.all_gather_object(agent))
-    return sorted({f"{zlib.crc32(agent.encode()):08x}-{call}" for agent in agents})
 
 
 def choose_checkpoint(
@@ -58,7 +41,7 @@ def choose_checkpoint(
     `half_loaded` has the checkpoints that turned out damaged as they were loaded, each with the error.
     """
     wants_newest = given is True or given == "auto"
-    may_be_restart = given is not False and bool(marks) and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    may_be_restart = given is not False and bool(marks)
     found: Any = [], [], None
     with sharing_errors(cpu_group):
         if cpu_group.rank == 0 and (wants_newest or may_be_restart):
@@ -188,7 +171,11 @@ def _own_resumption(folder: Location, manifest: Manifest, data: dict[str, Any], 
         del rng_states["replica"]
         rng_states["epoch"].pop("workers", None)
     replays = is_same_replicas and saved["micro_batch_size"] == data["micro_batch_size"]
-    return Resumption(Position(**manifest["position"]), rng_states, replays)
+    resumed = Resumption(Position(**manifest["position"]), rng_states, replays)
+    has_same_batches = all(saved[key] == data[key] for key in ("micro_batch_size", "num_stream_workers"))
+    if has_same_batches and f"{SHARDS}/{streams.BOOKMARK}" in manifest["files"]:
+        resumed.bookmark = streams.read_bookmark(read_json(folder / SHARDS / streams.BOOKMARK))
+    return resumed
 
 
 def _check_place_is_reachable(

@@ -8,7 +8,7 @@ _MAX_CHUNKS, _MAX_PASSES = 4096, 2**20  # far above any model's layers, and any 
 
 # Each field's least value, and whether it is whole. None stands for "not set" in all of them.
 _LEAST = {
-    **dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size"], (1, True)),
+    **dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size", "global_batch_size"], (1, True)),
     **dict.fromkeys(["gradient_accumulation_steps", "eval_accumulation_steps"], (1, True)),
     "dataloader_num_workers": (0, True),
     **dict.fromkeys(["learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"], (0, False)),

@@ -79,6 +79,9 @@ class ParallelOptions:
         "(data, sharding, pipeline, context, tensor).",
     )
     auto_parallel: bool = _option(False, "Let the planner choose whatever is left at -1 or None.")
+    global_batch_size: int | None = _option(
+        None, "Rows in one optimizer step, on any number of ranks. It sets gradient_accumulation_steps."
+    )
     async_save: bool = _option(
         False, "Write checkpoints beside the next steps, from a copy of this rank's share in host memory."
     )

@@ -25,7 +25,11 @@ def write_json(path: Location, value: Any) -> FileRecord:
 
 
 def read_json(path: Location) -> Any:
-    return json.loads(path.read_text(), object_hook=_decode)
+    return decode(path.read_text())
+
+
+def decode(text: str) -> Any:
+    return json.loads(text, object_hook=_decode)
 
 
 def encode(value: Any) -> Any:

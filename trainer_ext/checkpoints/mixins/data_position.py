@@ -10,10 +10,12 @@ from trainer_ext.checkpoints import resuming
 from trainer_ext.checkpoints.manifest import Manifest
 from trainer_ext.checkpoints.mixins.divergence import DivergenceGuard
 from trainer_ext.checkpoints.position import Position, TrainingLoader
+from trainer_ext.checkpoints.streams import BOOKMARK
 from trainer_ext.training.callbacks import CallbackSync
 from trainer_ext.upstream.trainer import Epoch, UnloggedLoss
 from trainer_ext.weights.errors import sharing_errors
 from trainer_ext.weights.remote import Location
+from trainer_ext.weights.storage import SHARDS
 
 
 class DataPosition(DivergenceGuard):
@@ -22,6 +24,10 @@ class DataPosition(DivergenceGuard):
     _resumed_manifest: Manifest | None = None  # None also for a checkpoint of the upstream Trainer's
     _training_loader: TrainingLoader | None = None
     _step_shift = 0  # steps by which earlier global batch sizes put the run ahead of the present one
+
+    @property
+    def _may_save(self) -> bool:
+        return self.args.save_strategy != "no" or self.args.enable_jit_checkpoint
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """After a change of the global batch, the epochs that are left take another number of steps."""
@@ -39,6 +45,7 @@ class DataPosition(DivergenceGuard):
                 step = resuming.read_step(folder)
                 if manifest is not None and manifest.get("step", step) != step:
                     manifest |= resuming.position_at(step, self._batching, loader, args, steps_per_epoch)
+                    manifest["files"].pop(f"{SHARDS}/{BOOKMARK}", None)
                 resumed = resuming.read_resumption(folder, manifest, self._batching, loader, args)
             loader = TrainingLoader(dataloader, loader.get_step, resumed)
             self._step_shift = resuming.step_shift(step, manifest, self._batching, loader, args, steps_per_epoch)
@@ -46,6 +53,8 @@ class DataPosition(DivergenceGuard):
                 max_steps += self._step_shift
             elif loader.has_length:  # the loop ends at max_steps, however many epochs that takes
                 num_epochs = max(math.ceil((max_steps - self._step_shift) / steps_per_epoch), num_epochs)
+        if self._may_save or folder is not None:
+            loader.keep_bookmarks(args.gradient_accumulation_steps)
         self._training_loader = loader
         return num_epochs, steps_per_epoch, num_examples, num_samples, batch_size, num_batches, max_steps
 

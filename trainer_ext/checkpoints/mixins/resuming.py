@@ -12,6 +12,7 @@ from trainer_ext.checkpoints import changes, folders, history, local_files, resu
 from trainer_ext.checkpoints.manifest import TRAINER_STATE, Manifest, open_checkpoint
 from trainer_ext.checkpoints.mixins.saving import CheckpointSaving
 from trainer_ext.runtime.logs import logger
+from trainer_ext.runtime.restarts import launch_marks
 from trainer_ext.upstream.checks import require
 from trainer_ext.upstream.parts import Feature
 from trainer_ext.weights.errors import Damaged, sharing_errors
@@ -41,7 +42,7 @@ class Resuming(CheckpointSaving):
                 for method in self._overrides_that_need_whole_state()
             )
         self._run_folder = self._checkpoints_of(trial)
-        self._launch_marks = resuming.launch_marks(self._cpu_group)
+        self._launch_marks = launch_marks(self._cpu_group)
         damaged: dict[Location, str] = {}
         with contextlib.closing(self._saver):
             while True:

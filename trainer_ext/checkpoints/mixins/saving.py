@@ -17,6 +17,7 @@ from trainer_ext.checkpoints.optimizer_state import NamedOptimizer
 from trainer_ext.checkpoints.position import capture_rng_states
 from trainer_ext.checkpoints.preemption import SaveOnSigterm, shield_workers
 from trainer_ext.checkpoints.saving import CheckpointContents, Draft, Saver
+from trainer_ext.checkpoints.streams import BOOKMARK
 from trainer_ext.upstream.trainer import Epoch
 from trainer_ext.weights.errors import sharing_errors
 from trainer_ext.weights.files import copy_file, delete_if_empty, delete_tree, files_in
@@ -56,10 +57,6 @@ class CheckpointSaving(DataPosition):
         if self._preemption:
             shield_workers(dataloader.source_loader)
         return super().evaluation_loop(dataloader, *args, **kwargs)
-
-    @property
-    def _may_save(self) -> bool:
-        return self.args.save_strategy != "no" or self.args.enable_jit_checkpoint
 
     def _train_epoch(self, epoch: Epoch, run: Callable[[Epoch], None]) -> None:
         if self._preemption and self._training_loader is not None:
@@ -248,6 +245,8 @@ class CheckpointSaving(DataPosition):
             values |= self._training_values() | {"optimizer_state": everyones}
             contents.values[f"random-{cpu_group.rank:05}.json"] = capture_rng_states(loader)
             manifest |= self._describe_position(loader)
+            if cpu_group.rank == 0 and (bookmark := loader.bookmark()):
+                contents.values[BOOKMARK] = bookmark
         if cpu_group.rank == 0:
             contents.values["values.json"] = values
         return contents

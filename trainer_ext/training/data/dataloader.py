@@ -27,7 +27,7 @@ from trainer_ext.runtime.rng import RngScope, RngTracker
 from trainer_ext.training.data.same_data import check_same_data, fingerprint
 from trainer_ext.training.state import BatchInfo, StepState
 
-_LOADER_SETTINGS = (
+LOADER_SETTINGS = (
     "num_workers",
     "pin_memory",
     "timeout",
@@ -134,7 +134,7 @@ class ReplicaLoader(DataLoaderStateMixin):
     def _rebuild(self, loader: DataLoader) -> DataLoader:
         is_stream = isinstance(loader.dataset, IterableDataset)
         is_read_whole = is_stream or self._index_batches is None  # by every replica
-        settings = {name: getattr(loader, name) for name in _LOADER_SETTINGS}
+        settings = {name: getattr(loader, name) for name in LOADER_SETTINGS}
         settings["worker_init_fn"] = initialize = loader.worker_init_fn
         if isinstance(initialize, functools.partial) and initialize.func is seed_worker:  # upstream gives it the rank
             settings["worker_init_fn"] = functools.partial(initialize, rank=0 if is_read_whole else self.replicas.rank)
