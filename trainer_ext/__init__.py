@@ -1,4 +1,4 @@
-"""Data, sharding, tensor and pipeline parallelism for Hugging Face's `Trainer`."""
+"""Data, sharding, tensor, context, expert and pipeline parallelism for Hugging Face's `Trainer`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -22,7 +22,7 @@ def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
         prog="trainer-ext",
-        description="Data, sharding, tensor and pipeline parallelism for Hugging Face's Trainer.",
+        description="Data, sharding, tensor, context, expert and pipeline parallelism for Hugging Face's Trainer.",
         epilog="To start: trainer-ext train gpt2 --nproc 2 --pipeline_parallel_degree 2",
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("trainer-ext"))
