@@ -7,7 +7,18 @@ import sys
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-NAMES = ["throughput", "ragged", "counts", "memory", "growth", "checkpoints", "overlap", "context"]
+NAMES = [
+    "throughput",
+    "ragged",
+    "posttraining",
+    "balance",
+    "counts",
+    "memory",
+    "growth",
+    "checkpoints",
+    "overlap",
+    "context",
+]
 NAMES += ["turns", "trial", "inference", "experts", "offload", "conv"]
 VARIANTS = {"ragged": ("throughput", "--ragged"), "turns": ("overlap", "--of", "context")}
 

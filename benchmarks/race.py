@@ -17,7 +17,6 @@ from benchmarks.meter import MAKE_ROOM
 from benchmarks.ranks import BenchmarkError
 from benchmarks.report import Report, mebibytes, positive
 from benchmarks.run import Contender, Run
-from benchmarks.workload import PADDING
 
 NUM_WARM_UP_STEPS = 2  # the second is the first with optimizer state, so memory still grows
 
@@ -47,8 +46,7 @@ class Race:
         self.speeds: dict[Run, list[float]] = {}  # ours, then the peer's
         self._num_untimed = int(torch.cuda.is_available())  # a turn's first step takes back the device's memory
         self._num_steps = NUM_WARM_UP_STEPS + (1 + options.repeats) * (self._num_untimed + options.steps)
-        tokens = self.workload.build_tokens(self._num_steps)
-        self._num_tokens = (tokens != PADDING).flatten(1).sum(1).tolist()
+        self._num_tokens = self.workload.count_tokens(self._num_steps)
 
     def run(self, between_turns: Callable[[], None] = lambda: None) -> None:
         with ExitStack() as stack:

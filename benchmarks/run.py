@@ -70,7 +70,8 @@ class Run(Ranks):
     def check_agrees_with(self, other: "Run") -> None:
         pairs = zip(self.steps[:NUM_COMPARED_STEPS], other.steps, strict=False)
         for number, steps in enumerate(pairs, start=1):
-            for quantity, tolerance in (BF16_TOLERANCES if self.workload.bf16 else TOLERANCES).items():
+            is_noisy = self.workload.bf16 or self.workload.lora_dropout  # the sides draw other masks
+            for quantity, tolerance in (BF16_TOLERANCES if is_noisy else TOLERANCES).items():
                 ours, theirs = (getattr(step, quantity) for step in steps)
                 if not math.isclose(ours, theirs, rel_tol=tolerance):
                     raise BenchmarkError(

@@ -37,9 +37,11 @@ from trainer_ext.runtime.process_group import join_launched_processes, num_ranks
 from trainer_ext.runtime.watchdog import Watchdog
 from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.training.callbacks import CallbackSync
+from trainer_ext.training.data import rebalance
 from trainer_ext.training.data.dataloader import ReplicaLoader
 from trainer_ext.training.data.own_batches import alike_on_all_ranks
 from trainer_ext.training.frozen_models import FrozenModels
+from trainer_ext.training.frozen_tokens import FrozenTokens
 from trainer_ext.training.generation import Generation, generate_alike
 from trainer_ext.training.once_per_replica import OncePerReplica
 from trainer_ext.training.optimizers.conventions import convention_wrappers, make_master_weights
@@ -52,7 +54,9 @@ from trainer_ext.training.steps import Steps
 from trainer_ext.upstream.checks import require
 from trainer_ext.upstream.parts import Feature
 from trainer_ext.upstream.trainer import TrainerAdapter
+from trainer_ext.upstream.trl.groups import KeptGroups
 from trainer_ext.upstream.trl.loading import loading_with
+from trainer_ext.upstream.trl.losses import scoring_labels_alone
 from trainer_ext.upstream.trl_rules import TrlRules
 from trainer_ext.weights.lazy import identify_weights
 from trainer_ext.weights.load_lazily import load_lazily_if_possible
@@ -77,6 +81,7 @@ class AutoParallelTrainer(Resuming):
         self._watchdog: Watchdog | None = None
         self._strategy_logs: dict[str, float] = {}
         self._trl = TrlRules(self)
+        self._groups = KeptGroups(self, self._may_move_rows, lambda: self._get_steps().place_in_step())
         require(Feature.TRAINING, *self._trl.features)
         if config_class := self._trl.config_class:
             args = tuple(as_config(each, config_class) for each in args)
@@ -99,11 +104,12 @@ class AutoParallelTrainer(Resuming):
             "it runs on the layout",
             get_train_dataloader=self._wrap_loader,
             get_batch_samples=self._fetch,
-            training_step=lambda *a, **k: self._frozen.run(self.model, self._current_steps().train, *a, **k),
-            prediction_step=lambda *a, **k: self._frozen.run(self.model, self._get_steps().predict, *a, **k),
+            training_step=lambda *a, **k: self._with_frozen_models(self._current_steps().train, *a, **k),
+            prediction_step=lambda *a, **k: self._with_frozen_models(self._get_steps().predict, *a, **k),
         )
         self._wrap("an argument asks for DeepSpeed's way", **convention_wrappers(self.args))
         topology = self.accelerator.topology
+        self._wrap("TRL logs the metrics of its own micro-batches", **self._groups.outer_wrappers())
         self._wrap("TRL logs one process's metrics", **self._trl.outer_wrappers(topology.layout))
         self._watchdog = watchdog = Watchdog(
             topology.cpu_world, self._options.absent_rank_timeout, self.args.ddp_timeout
@@ -163,6 +169,8 @@ class AutoParallelTrainer(Resuming):
             self._trl.follow_planner(layout)
         if is_first:  # TRL's constructors go on to use both
             self._frozen = FrozenModels(topology, args, self._watched, self._trl.fit_head)
+            self._frozen_tokens = FrozenTokens(self._options, args)
+            self._wrap("a prompt's completions stay together", **self._groups.wrappers())
             collectives = [(self, "generate"), (self.accelerator, "wait_for_everyone")]
             once = OncePerReplica(topology, lambda: [self.model, *self._frozen.models], collectives)
             for wrappers in self._trl.wrappers(layout, self._run_forward, lambda: self._generation.gathered(), once):
@@ -257,11 +265,14 @@ class AutoParallelTrainer(Resuming):
                 self._strategy_logs |= strategy.logs()
         if self.control.should_log:
             self._check_gradient_norm(grad_norm)
+        counts = self._get_parallel().fast_paths.counts
+        self._strategy_logs |= counts.end_step(logs_loss)
         if self._preemption:
             self._preemption.between_steps(log_save_evaluate, self)
         else:
             log_save_evaluate()
         self._send_users_files()
+        counts.start_clock()
 
     # Ours.
 
@@ -355,7 +366,7 @@ class AutoParallelTrainer(Resuming):
             return True
         if not is_frozen or (self._steps and self._steps.calls.is_managed):  # within a step, not all ranks may be here
             return False
-        return self._frozen.split(
+        is_split_now = self._frozen.split(
             model,
             self.model,
             self._options,
@@ -363,12 +374,24 @@ class AutoParallelTrainer(Resuming):
             is_reference=self._trl.name is not None,
             is_called_unevenly=self._trl.calls_teachers_unevenly,
         )
+        self._frozen_tokens.add(model, self.model)
+        return is_split_now
+
+    def _may_move_rows(self) -> bool:
+        steps = self._get_steps()
+        return steps.parallel.fast_paths.tokens.gains_from_other_batches(steps.overrides.reader)
+
+    def _with_frozen_models(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """For a function that may call reference, teacher or reward models."""
+        overrides = self._steps.overrides if self._steps else UserOverrides.of(self, self.compute_loss_func)
+        with self._frozen_tokens.active(overrides.reader), scoring_labels_alone():
+            return self._frozen.run(self.model, function, *args, **kwargs)
 
     def _run_forward(self, method: Callable[..., Any], model: nn.Module, inputs: Any) -> Any:
         """A method that runs `model` without gradients, as a prediction step does, but outside the loops."""
         with self._frozen.released_after():
             if model is not self.model:
-                return self._frozen.run(self.model, method, model, inputs)
+                return self._with_frozen_models(method, model, inputs)
             steps = self._get_steps()
             tracker = self.accelerator.rng_tracker
             if tracker.common.state is None:
@@ -390,11 +413,11 @@ class AutoParallelTrainer(Resuming):
         state = self.state
         if event == "on_train_begin":
             self.accelerator.rng_tracker.start()
-            steps.parallel.fast_paths.begin_training()
+            steps.parallel.fast_paths.begin_training(steps.overrides.reader)
             steps.parallel.fast_paths.agree()
             steps.state.may_differ = True  # the callbacks are yet to hear of it
             if self.is_world_process_zero():
-                report(describe(steps.parallel, self.args, steps.overrides.has_own_loss))
+                report(describe(steps.parallel, self.args, steps.overrides.reader))
                 for warning in self._trl.warnings(steps.topology.layout):
                     logger.warning(warning)
         elif event == "on_pre_optimizer_step":
@@ -427,4 +450,11 @@ class AutoParallelTrainer(Resuming):
 
     def _wrap_loader(self, get_train_dataloader: Callable[[], Any]) -> ReplicaLoader:
         with contextlib.nullcontext() if self._trl.is_online else self._get_steps().as_one_process():
-            return self.accelerator.prepare_data_loader(get_train_dataloader())
+            loader = self.accelerator.prepare_data_loader(get_train_dataloader())
+            topology = self.accelerator.topology
+            if topology.world.size == 1 or not rebalance.is_rebalancing(loader):
+                return loader
+            steps = self._get_steps()
+            skips_padding = steps.parallel.fast_paths.tokens.is_meant_to_skip(steps.overrides.reader)
+            for_one = rebalance.as_in_one_process(loader.loader, self.args, topology.batch.size, skips_padding)
+            return self.accelerator.prepare_data_loader(for_one)

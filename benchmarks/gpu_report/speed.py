@@ -19,8 +19,8 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.gpu_report.cases import Attempt, Case
 from benchmarks.meter import Meter, Step
 from benchmarks.run import BF16_TOLERANCES
-from benchmarks.trainers import train_ours, train_trl, train_upstream
-from benchmarks.workload import G1, G1_RAGGED, G2, G3, LLAMA_8B, MIXTURE, PADDING, Workload
+from benchmarks.trainers import train_on_prompts, train_ours, train_trl, train_upstream
+from benchmarks.workload import G1, G1_RAGGED, G2, G3, GP, GR, LLAMA_8B, MIXTURE, Workload
 from strategies import compat
 
 NUM_WARM_UP_STEPS, NUM_TIMED_STEPS = 3, 5
@@ -50,6 +50,14 @@ SPLIT = [
     _ours("ours with tensor 2", tensor_parallel_degree=2, sequence_parallel=True),
     _ours("ours with context 2", context_parallel_degree=2),
     _ours("ours with pipeline 2", pipeline_parallel_degree=2, virtual_pp_degree=2, pipeline_schedule_mode="ZBV"),
+]
+_TRL_ON_PROMPTS = partial(train_on_prompts, is_ours=False)
+ON_PROMPTS = [
+    Side("TRL", _TRL_ON_PROMPTS, ("trl",)),
+    Side("ours", partial(train_on_prompts, is_ours=True), ("trl",)),
+    Side("TRL with Liger", partial(_TRL_ON_PROMPTS, use_liger_kernel=True), ("trl", "liger_kernel")),
+    Side("TRL compiled", partial(_TRL_ON_PROMPTS, torch_compile=True), ("trl",), is_compiled=True),
+    Side("ours compiled", partial(train_on_prompts, is_ours=True, torch_compile=True), ("trl",), is_compiled=True),
 ]
 
 
@@ -94,8 +102,11 @@ def _train(side: Side, workload: Workload, num_steps: int, is_simulated: bool) -
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     can_profile = ProfilerActivity.CUDA in torch.profiler.supported_activities() and os.environ["TEST_DEVICE"] == "cuda"
     steps = _Steps(profile(activities=[ProfilerActivity.CUDA]) if can_profile else None)
+    # The pretend GPU cannot run TRL's Triton kernels, so TRL takes its plain path there.
+    lacks_triton = workload.method != "sft" and os.environ["TEST_DEVICE"] == "pretend"
     with (
         tempfile.TemporaryDirectory() as os.environ["BENCHMARK_SCRATCH"],
+        patch("trl.kernels.chunked_logprob._TRITON_AVAILABLE", False) if lacks_triton else contextlib.nullcontext(),
         _as_rank_0_of_many() if is_simulated else contextlib.nullcontext(),
     ):
         side.train(workload, num_steps, Meter(steps))
@@ -113,8 +124,7 @@ def _measure(
     ranks = attempt.on_ranks(num_ranks, _train, side, workload, num_steps, is_simulated)
     steps, kernels = ranks[0]
     timed = range(NUM_WARM_UP_STEPS, NUM_WARM_UP_STEPS + NUM_TIMED_STEPS)
-    tokens = workload.build_tokens(num_steps)[:, : 1 if is_simulated else None]
-    num_tokens = (tokens != PADDING).flatten(1).sum(1).tolist()
+    num_tokens = (replace(workload, num_micro_batches=1) if is_simulated else workload).count_tokens(num_steps)
     speeds = [num_tokens[index] / max(each[index].seconds for each, _ in ranks) for index in timed]
     figures = {
         "tokens_per_second": speeds,
@@ -149,7 +159,8 @@ class Row:
         workload = self.workload.shrunk_to_rehearse() if is_tiny else self.workload
         reference = f"speed/{self.name}/{self.sides[0].name}"
         for side in self.sides:
-            if is_tiny and (side.is_compiled or side in (LIGER, TRL)):  # the pretend GPU cannot run their kernels
+            # The pretend GPU cannot run their kernels.
+            if is_tiny and (side.is_compiled or "liger_kernel" in side.needs or side is TRL):
                 continue
             yield Case(
                 f"speed/{self.name}/{side.name}",
@@ -175,6 +186,8 @@ def cases(is_tiny: bool, num_gpus: int) -> list[Case]:
         Row("G3", G3, [UPSTREAM, OURS]),
         Row("mixture", MIXTURE, [UPSTREAM, OURS]),
         Row("G2", G2, [UPSTREAM, OURS]),
+        Row("GP", GP, ON_PROMPTS, is_on_request=True),
+        Row("GR", GR, ON_PROMPTS, is_on_request=True),
         Row("G1 offloaded", G1, [recomputing, offloading], is_on_request=True),
         Row("8B as rank 0 of 8", LLAMA_8B, [FSDP2, STAGE3], is_on_request=True, is_simulated=True),
     ]

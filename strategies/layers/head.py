@@ -18,6 +18,7 @@ from strategies.ops.products import LayerState, Products
 from strategies.refusal import Refusal
 from strategies.tensors.host_copy import to_device
 from strategies.tensors.lazy_rows import LazyRows
+from strategies.tensors.prefixes import SharedTokens, merge_equal_labels
 
 
 class Head(SplitLayer):
@@ -66,8 +67,13 @@ class Head(SplitLayer):
             return LazyLogits.of(LogitsSpec(hidden, weight, bias, read_late, share=share), shape, hidden.dtype)
         return full_logits(hidden, weight, bias)
 
-    def summed_loss(self, logits: LazyLogits, targets: Tensor, ignore_index: int) -> tuple[Tensor, int]:
-        """The cross-entropy summed over the labelled tokens, and their number. `targets` are on the CPU."""
+    def summed_loss(
+        self, logits: LazyLogits, targets: Tensor, ignore_index: int, shared: SharedTokens | None = None
+    ) -> tuple[Tensor, int]:
+        """The cross-entropy summed over the labelled tokens, and their number. `targets` are on the CPU.
+
+        `shared` says which slots have equal hidden states. Those with equal labels too are multiplied once.
+        """
         spec = logits.spec
         if targets.numel() != (num_tokens := logits.shape[:-1].numel()):
             raise ValueError(f"There are {targets.numel()} labels for the logits of {num_tokens} tokens.")
@@ -75,11 +81,19 @@ class Head(SplitLayer):
         if len(invalid := labels[(labels < 0) | (labels >= self.vocabulary_size)]):
             raise IndexError(f"The label {invalid[0]} is outside the vocabulary of {self.vocabulary_size}.")
         hidden = spec.hidden.flatten(0, -2)
+        counts = weights = None
+        if shared is not None:
+            targets, counts = merge_equal_labels(targets, shared, ignore_index)
         targets = (spec.share.pick(targets) if spec.share else targets).flatten()
         rows = (targets != ignore_index).nonzero()[:, 0]
+        most = 1 if counts is None else int(counts.max())
+        if counts is not None and most > 1:
+            counts = (spec.share.pick(counts) if spec.share else counts).flatten()
+            weights = to_device(counts[rows].float() / most, hidden.device)
         rows, targets = to_device(torch.stack([rows, targets[rows].long()]), hidden.device)
         shard = VocabularyShard(self.state, self.ranges, spec.summary)
-        total = SummedCrossEntropy.apply(shard, hidden.index_select(0, rows), spec.weight, spec.bias, targets)
+        total = SummedCrossEntropy.apply(shard, hidden.index_select(0, rows), spec.weight, spec.bias, targets, weights)
+        total = total if weights is None else total * most
         return spec.share.add_up(total) if spec.share else total, len(labels)
 
 

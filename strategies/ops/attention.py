@@ -13,18 +13,31 @@ from torch import Tensor
 from strategies import compat
 from strategies.ops.casts import compute_dtype
 from strategies.ops.tiled_attention import attend_to_runs
+from strategies.tensors.prefixes import repeat_tokens, share_prefixes
 from strategies.tensors.token_map import Documents, Runs, find_documents
 from strategies.trials.harness import calls_foreign_code
 from strategies.trials.kernels import kernel_trial
+
+# Takes the queries, keys and values as (tokens, heads, width), and then the runs of the queries and of the keys.
+VarlenKernel = Callable[[Tensor, Tensor, Tensor, Runs, Runs], Tensor]
 
 _MAX_FLASH_WIDTH = 256
 calls_foreign_code(compat.varlen_attention)
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None, dropout: float = 0.0
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    documents: Documents,
+    scale: float | None,
+    dropout: float = 0.0,
+    kernel: VarlenKernel | None = None,
 ) -> Tensor:
-    """Takes (rows, heads, length, width), and returns (rows, length, heads, width)."""
+    """Takes (rows, heads, length, width), and returns (rows, length, heads, width).
+
+    `kernel` is a model's own flash attention, which has its own settings, and under which padding sees nothing.
+    """
     num_rows, _, length, _ = query.shape
     dtype = compute_dtype(value)
     query, key, value = [each.transpose(1, 2).flatten(0, 1).to(dtype) for each in (query, key, value)]
@@ -32,7 +45,7 @@ def attend(
     # Padding is never a key. It is a query only after a text, where it sees that text.
     order = documents.order
     num_keys = documents.texts.total
-    num_queries = num_keys + documents.tails.total
+    num_queries = num_keys + (0 if kernel else documents.tails.total)
     if order is not None:
         query = query.index_select(0, order[:num_queries])
         key = key.index_select(0, order[:num_keys])
@@ -41,8 +54,13 @@ def attend(
         query = query[:num_queries]
         key = key[:num_keys]
         value = value[:num_keys]
+    if documents.key_tokens is not None:
+        key = repeat_tokens(key, documents.key_tokens)
+        value = repeat_tokens(value, documents.key_tokens)
 
-    if num_queries == num_keys:
+    if kernel is not None:
+        output = kernel(query, key, value, documents.texts, documents.keys or documents.texts)
+    elif num_queries == num_keys:
         output = _attend_to_texts(query, key, value, documents, None, scale, dropout)
     else:
         in_texts = _attend_to_texts(query[:num_keys], key, value, documents, None, scale, dropout)
@@ -66,16 +84,16 @@ def _attend_to_texts(
     dropout: float,
 ) -> Tensor:
     """The queries are the texts' own, or those of `tails`. All are (tokens, heads, width)."""
-    texts = documents.texts
+    keys = documents.keys or documents.texts
     window = documents.window
     is_tail = tails is not None
-    queries = texts if tails is None else tails
+    queries = documents.texts if tails is None else tails
     # The kernel lines a window up with the last query and the last key, and a tail lies beyond its keys.
     if documents.has_kernel and not dropout and not (is_tail and window) and _fits_flash(query, value):
         # (keys to the left, keys to the right), where -1 is all of them.
         span = (-1, -1) if is_tail else (window - 1 if window else -1, 0)
-        return _flash(query, key, value, queries, texts, scale, span)
-    return attend_to_runs(query, key, value, queries.lengths, texts.lengths, is_tail, window, scale, dropout)
+        return _flash(query, key, value, queries, keys, scale, span)
+    return attend_to_runs(query, key, value, queries.lengths, keys.lengths, is_tail, window, scale, dropout)
 
 
 def _fits_flash(query: Tensor, value: Tensor) -> bool:
@@ -105,17 +123,21 @@ def _flash(
 
 @kernel_trial("torch's variable-length attention", tolerance=2e-2)
 def has_varlen_attention(random: Callable[..., Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """With grouped keys, and rows that have one pad on the right, some on the left and none."""
+    """With grouped keys, and rows that have one pad on the right, some on the left and none. Two share a prefix."""
     inputs = [random(3, heads, 12, 32).requires_grad_() for heads in (4, 2, 2)]
     grad = random(3, 12, 4, 32)
     positions = torch.arange(12)
     is_real = torch.stack([positions < 11, positions >= 3, positions >= 0])
     documents = find_documents(is_real, None, torch.ones_like(is_real), grad.device)
     assert documents is not None
+    ids = torch.stack([positions, positions, positions.clamp(max=8)])
+    shared = share_prefixes(documents, ids, positions.expand_as(ids))
+    assert shared is not None
 
     @torch.enable_grad()
-    def results(has_kernel: bool, window: int | None) -> list[Tensor]:
-        output = attend(inputs[0], inputs[1], inputs[2], replace(documents, has_kernel=has_kernel, window=window), 0.2)
+    def results(documents: Documents, has_kernel: bool) -> list[Tensor]:
+        output = attend(inputs[0], inputs[1], inputs[2], replace(documents, has_kernel=has_kernel), 0.2)
         return [output, *torch.autograd.grad(output, inputs, grad)]
 
-    return [pair for window in (None, 8) for pair in zip(results(True, window), results(False, window), strict=True)]
+    cases = [replace(each, window=window) for each in (documents, shared.documents) for window in (None, 8)]
+    return [pair for each in cases for pair in zip(results(each, True), results(each, False), strict=True)]

@@ -37,8 +37,13 @@ class VocabularyShard:
     ranges: list[range]  # of all ranks
     transform: Transform
 
-    def loss_and_gradient(self, logits: Tensor, targets: Tensor, scale: float, is_fused: bool) -> tuple[Tensor, Tensor]:
-        """The summed loss, and `scale` times its gradient, which takes the place of `logits`."""
+    def loss_and_gradient(
+        self, logits: Tensor, targets: Tensor, scale: float, is_fused: bool, weights: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The summed loss, and `scale` times its gradient, which takes the place of `logits`.
+
+        `weights` has one for each token, of at most 1, so that fp16 cannot overflow.
+        """
         ids = self.ranges[self.state.group.rank]
         group = self.state.group
         columns = (targets - ids.start)[:, None]
@@ -57,21 +62,26 @@ class VocabularyShard:
             gathered = group.all_gather(torch.cat([normalizers, picked], 1)[None]).wait()
             normalizers = gathered[..., :1].logsumexp(0)
             picked = gathered[..., 1:].sum(0)
-        loss = (normalizers - picked).sum()
+        losses = normalizers - picked
+        loss = losses.sum() if weights is None else (losses[:, 0] * weights).sum()
         if is_fused:
-            return loss, softmax_kernels.to_gradient_(logits, normalizers, columns, self.transform, scale)
-        factor = scale * self.transform.inner
-        values.mul_((peaks - normalizers).exp() * factor).scatter_add_(1, index, is_here * -float(factor))
+            gradient = softmax_kernels.to_gradient_(logits, normalizers, columns, self.transform, scale)
+            return loss, gradient if weights is None else gradient.mul_(weights[:, None])
+        factor = float(scale * self.transform.inner) * (1.0 if weights is None else weights[:, None])
+        values.mul_((peaks - normalizers).exp() * factor).scatter_add_(1, index, is_here * -factor)
         return loss, (values if slopes is None else values.mul_(slopes)).to(logits.dtype)
 
-    def plain_loss(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    def plain_loss(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, weights: Tensor | None
+    ) -> Tensor:
         """As the model would compute it, from full logits."""
         if self.state.group.size > 1:
             raise Refusal("A head that is split by vocabulary has no second derivatives. Use plain data parallelism.")
         logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)).float()
         inner, outer = self.transform
         logits = logits * inner if outer is None else (logits * inner).tanh() * outer
-        return F.cross_entropy(logits, targets, reduction="sum")
+        losses = F.cross_entropy(logits, targets, reduction="none")
+        return (losses if weights is None else losses * weights).sum()
 
     def _transformed(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """In fp32, and in place if they are. Also the slopes of a cap."""
@@ -101,7 +111,13 @@ def has_fused_loss(random: Callable[..., Tensor]) -> list[tuple[Tensor, Tensor]]
 class SummedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, shard: VocabularyShard, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+        ctx: Any,
+        shard: VocabularyShard,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        token_weights: Tensor | None = None,
     ) -> Tensor:
         is_fused = len(hidden) > 0 and has_fused_loss(hidden.device, hidden.dtype)
         # Alike on all ranks, whatever their columns and kernels.
@@ -109,16 +125,17 @@ class SummedCrossEntropy(torch.autograd.Function):
         num_chunks = -(-len(hidden) // max(1, factor * CHUNK_ELEMENTS // len(shard.ranges[0])))
         ctx.shard = shard
         ctx.weight = weight
+        ctx.token_weights = token_weights
         ctx.is_one_chunk = num_chunks <= 1
         ctx.scale = _FP16_SCALE if hidden.dtype == torch.float16 else 1.0
         matrix = shard.state.casts.weight(weight, hidden.dtype)
         if ctx.is_one_chunk:
             logits = _logits(hidden, matrix, bias, is_fused)
-            loss, grad_logits = shard.loss_and_gradient(logits, targets, ctx.scale, is_fused)
+            loss, grad_logits = shard.loss_and_gradient(logits, targets, ctx.scale, is_fused, token_weights)
             ctx.save_for_backward(hidden, weight, bias, targets, grad_logits)
             return loss
 
-        _, needs_hidden, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[1:4]
         grad_hidden = torch.empty_like(hidden) if needs_hidden else None
         grad_weight = None
         grad_bias = None
@@ -126,7 +143,8 @@ class SummedCrossEntropy(torch.autograd.Function):
         size = -(-len(hidden) // num_chunks)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             logits = _logits(hidden[rows], matrix, bias, is_fused)
-            loss, logits = shard.loss_and_gradient(logits, targets[rows], ctx.scale, is_fused)
+            weights = None if token_weights is None else token_weights[rows]
+            loss, logits = shard.loss_and_gradient(logits, targets[rows], ctx.scale, is_fused, weights)
             losses.append(loss)
             if grad_hidden is not None:
                 matmul(logits, matrix, out=grad_hidden[rows])
@@ -142,11 +160,11 @@ class SummedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, *computed = ctx.saved_tensors
         if torch.is_grad_enabled():  # for second derivatives, which the gradients from forward cannot give
-            plain = functools.partial(ctx.shard.plain_loss, targets=targets)
-            return None, *gradients_through(plain, (hidden, weight, bias), ctx.needs_input_grad[1:4], grad), None
+            plain = functools.partial(ctx.shard.plain_loss, targets=targets, weights=ctx.token_weights)
+            return None, *gradients_through(plain, (hidden, weight, bias), ctx.needs_input_grad[1:4], grad), None, None
         state = ctx.shard.state
         scale = grad / ctx.scale
-        _, needs_hidden, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[1:4]
         if ctx.is_one_chunk:
             (grad_logits,) = computed
             grad_hidden = matmul(grad_logits, state.casts.weight(weight, hidden.dtype)) if needs_hidden else None
@@ -159,7 +177,8 @@ class SummedCrossEntropy(torch.autograd.Function):
             grad_weight = state.gradients.add_product(ctx.weight, grad_logits, _scaled(hidden, scale))
         elif needs_weight:
             grad_weight = state.gradients.add_scaled(ctx.weight, summed, scale)
-        return None, reducing and reducing.wait(), grad_weight, None if grad_bias is None else grad_bias * scale, None
+        grad_bias = None if grad_bias is None else grad_bias * scale
+        return None, reducing and reducing.wait(), grad_weight, grad_bias, None, None
 
 
 def _logits(hidden: Tensor, matrix: Tensor, bias: Tensor | None, aligns_rows: bool) -> Tensor:

@@ -25,7 +25,7 @@ class _Tile(NamedTuple):
     text: int
     queries: range  # positions, counted from the text's start
     keys: range
-    is_cut_by_window: bool
+    needs_mask: bool  # a window cuts it, or it follows a shared prefix, so it is not what `is_causal` means
 
 
 class _Batch(NamedTuple):
@@ -48,7 +48,10 @@ def attend_to_runs(
     scale: float | None,
     dropout: float,
 ) -> Tensor:
-    """All are (tokens, heads, width), and the lengths are on the CPU. A tail's queries come after all its keys."""
+    """All are (tokens, heads, width), and the lengths are on the CPU.
+
+    A text's queries are its last tokens, and a tail's come after all its keys.
+    """
     arguments = query, key, value, query_lengths, key_lengths, is_tail, window, scale
     if not torch.compiler.is_compiling():
         return _attend(*arguments, dropout)
@@ -81,22 +84,22 @@ def _tiles(
     """In the order of their queries."""
     tiles = []
     for text, (num_queries, num_keys) in enumerate(zip(query_lengths, key_lengths, strict=True)):
-        queries = range(num_keys, num_keys + num_queries) if is_tail else range(num_queries)
+        queries = range(num_keys, num_keys + num_queries) if is_tail else range(num_keys - num_queries, num_keys)
         if window is None or queries.stop <= window:
-            tiles.append(_Tile(text, queries, range(num_keys), is_cut_by_window=False))
+            tiles.append(_Tile(text, queries, range(num_keys), needs_mask=not is_tail and queries.start > 0))
             continue
         block_size = max(window, _MIN_BLOCK)
         for start in range(0, num_queries, block_size):
             block = queries[start : start + block_size]
             last_key = min(block.stop, num_keys) - 1
             first_key = min(max(block.start - window + 1, 0), last_key)
-            tiles.append(_Tile(text, block, range(first_key, last_key + 1), is_cut_by_window=True))
+            tiles.append(_Tile(text, block, range(first_key, last_key + 1), needs_mask=True))
     return [tile for tile in tiles if tile.queries]
 
 
-def _is_seen(query_positions: Tensor, key_positions: Tensor, window: int) -> Tensor:
+def _is_seen(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
     distances = query_positions[..., :, None] - key_positions[..., None, :]
-    return (distances >= 0) & (distances < window)
+    return distances >= 0 if window is None else (distances >= 0) & (distances < window)
 
 
 def _one_by_one(
@@ -119,9 +122,10 @@ def _one_by_one(
     for tile, block in zip(tiles, blocks, strict=True):
         own_keys, own_values = keys[tile.text], values[tile.text]
         mask = None
-        if window is not None and tile.is_cut_by_window:
+        if tile.needs_mask:
             band = slice(tile.keys.start, tile.keys.stop)
-            own_keys, own_values = own_keys[band], own_values[band]
+            if window is not None:
+                own_keys, own_values = own_keys[band], own_values[band]
             query_positions = torch.arange(tile.queries.start, tile.queries.stop, device=query.device)
             mask = _is_seen(query_positions, torch.arange(band.start, band.stop, device=query.device), window)
         output = F.scaled_dot_product_attention(
@@ -182,20 +186,21 @@ def _batches(
     by_size = defaultdict(list)
     for tile in _tiles(query_lengths, key_lengths, is_tail, window):
         length = max(len(tile.queries), len(tile.keys), _MIN_BATCHED_LENGTH)
-        by_size[(length - 1).bit_length()].append(tile)
+        # Whole texts stay apart from those after a shared prefix, whose mask would cost them the causal kernel.
+        by_size[(length - 1).bit_length(), window is None and tile.needs_mask].append(tile)
 
     batches = []
     filled = []
     for tiles in by_size.values():
         query_positions, is_query = _padded([tile.queries for tile in tiles])
         key_positions, is_key = _padded([tile.keys for tile in tiles])
-        query_offsets = [query_starts[tile.text] - is_tail * key_lengths[tile.text] for tile in tiles]
+        query_offsets = [query_starts[tile.text + (not is_tail)] - key_lengths[tile.text] for tile in tiles]
         queries = query_positions + torch.tensor(query_offsets, device="cpu")[:, None]
         keys = key_positions + torch.tensor([key_starts[tile.text] for tile in tiles], device="cpu")[:, None]
         filled.append(queries.where(is_query, query_starts[-1]).flatten())
 
         is_seen = sees_nothing = None
-        if window is not None and any(tile.is_cut_by_window for tile in tiles):
+        if any(tile.needs_mask for tile in tiles):
             is_seen = _is_seen(to_device(query_positions, device), to_device(key_positions, device), window)
             is_seen = (is_seen & to_device(is_key, device)[:, None])[:, None]
             # Kernels disagree on a query that sees nothing. It is shown everything, and its output is zeroed.

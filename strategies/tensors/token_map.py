@@ -1,8 +1,8 @@
 """Which of a micro-batch's tokens the layers hold, and which of them see each other.
 
 Between the first layer and the last, a rank may hold a subset of the tokens, laid end to end: the documents, then
-any padding after them that is kept, then any before them. Context parallelism splits each row of what that leaves, and
-sequence parallelism what is left then.
+any padding after them that is kept, then any before them. A document may leave out a beginning that another one holds
+(`prefixes.py`). Context parallelism splits each row of what that leaves, and sequence parallelism what is left then.
 """
 
 from dataclasses import dataclass, replace
@@ -60,25 +60,33 @@ class Documents:
     window: int | None = None
     has_kernel: bool = False
     host_order: Tensor | None = None  # `order`, on the CPU
+    # Where texts share their beginnings, `texts` has only the tokens that each one owns. These have whole texts.
+    keys: Runs | None = None
+    key_tokens: Tensor | None = None  # where each lies among the tokens of `texts`
 
     def in_order(self) -> Self:
         return replace(self, order=None, host_order=None)
 
 
+def has_plain_padding(is_real: Tensor, document_ids: Tensor | None) -> bool:
+    """Some token is real, and no padding lies between a row's real tokens. Packed rows have none at all."""
+    if is_real.all():
+        return True
+    num_starts = is_real[:, 0].int() + (is_real[:, 1:] & ~is_real[:, :-1]).sum(1)
+    return document_ids is None and int(num_starts.max()) == 1
+
+
 def find_documents(
     is_real: Tensor, document_ids: Tensor | None, is_kept: Tensor, device: torch.device
 ) -> Documents | None:
-    """From (rows, length) tensors on the CPU. None where a row has padding between real tokens, or there are none."""
-    is_started = is_real.cumsum(1) > 0
-    is_unfinished = is_real.flip(1).cumsum(1).flip(1) > 0
-    if not is_real.any() or not torch.equal(is_started & is_unfinished, is_real):
+    """From (rows, length) tensors on the CPU. None unless their padding is plain."""
+    if not has_plain_padding(is_real, document_ids):
         return None
     if document_ids is not None:
-        if not is_real.all():
-            return None
         is_first = F.pad(document_ids.diff(dim=1) != 0, (1, 0), value=True).flatten()
         lengths = F.pad(is_first.nonzero()[:, 0], (0, 1), value=len(is_first)).diff()
         return Documents(Runs.of(lengths, device), Runs.of(torch.zeros_like(lengths), device), None)
+    is_started = is_real.cumsum(1) > 0
     is_tail = is_started & ~is_real & (is_kept.flip(1).cumsum(1).flip(1) > 0)  # up to the last that is kept
     has_text = is_real.any(1)
     texts, tails = (Runs.of(part.sum(1)[has_text], device) for part in (is_real, is_tail))

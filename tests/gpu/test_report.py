@@ -29,6 +29,17 @@ def test_the_rehearsal_passes(chosen, tmp_path):
     assert "| G3 | ours |" in done.stdout
 
 
+@pytest.mark.wide
+def test_dpo_and_grpo_are_rehearsed_on_request(tmp_path):
+    pytest.importorskip("trl")
+    command = ["-m", "benchmarks.gpu_report", "--pretend", "--json", str(tmp_path / "report.json")]
+    done = subprocess.run(
+        [sys.executable, *command, "--only", "speed/G[PR]/*"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| GP | ours |" in done.stdout and "| GR | ours |" in done.stdout
+
+
 def test_the_report_goes_on_after_a_crash_a_hang_and_a_missing_package(tmp_path, monkeypatch):
     monkeypatch.setattr(cases, "describe_machine", lambda: "a machine")
     file = tmp_path / "report.json"

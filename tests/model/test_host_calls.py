@@ -136,7 +136,8 @@ def test_a_module_that_left_training_mode_is_put_back():
             model.model.layers[0].self_attn.eval()
 
     script = family("llama", num_hidden_layers=1, dropout=0.5).but(extras={"callbacks": [Evaluates()]})
-    assert_matches_reference(script.but(args={"max_steps": 1}), {}, ranks=1)
+    same_masks = {"skip_padding": False}
+    assert_matches_reference(script.but(args={"max_steps": 1}), same_masks, ranks=1)
 
 
 def test_gradients_in_a_bucket_are_aligned():

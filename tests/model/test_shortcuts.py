@@ -89,7 +89,9 @@ def test_documents_attend_as_the_dense_mask_does(monkeypatch, path):
         ("gemma3_text", {"sliding_window": 3}, None),
         ("gpt2", {}, None),
         ("mixtral", {"num_local_experts": 2}, None),
-        ("mixtral", {"num_local_experts": 2, "output_router_logits": True}, "need full rows"),
+        ("mixtral", {"num_local_experts": 2, "output_router_logits": True}, None),
+        ("llama", {"task": "SequenceClassification"}, None),
+        ("llama", {"output_hidden_states": True}, "need full rows"),
         ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}, "mix tokens|raised"),
         ("llama", {"attn_implementation": "eager"}, "sdpa"),
         ("bert", {"task": "MaskedLM"}, "not plain causal"),
@@ -99,7 +101,11 @@ def test_a_trial_tells_which_models_can_skip_padding(name, config, reason):
     model, state = tiny_model(name, **config), torch.get_rng_state()
     verdict = try_token_map(ModelStructure.of(model), torch.device("cpu"))
     assert torch.equal(state, torch.get_rng_state())
-    assert verdict.loss is None if reason is None else any(each in verdict.layers for each in reason.split("|"))
+    if reason is None:
+        assert (verdict.loss, verdict.prefixes) == (None, None)
+        assert (verdict.routers is None) == (name == "mixtral")
+    else:
+        assert any(each in verdict.layers for each in reason.split("|"))
 
 
 def test_a_layer_that_counts_positions_itself_is_found():
@@ -158,7 +164,7 @@ def tokens_in_products(trainer):
 def test_layers_multiply_real_tokens_unless_someone_could_tell(tmp_path):
     def hooked():
         model = tiny_model()
-        model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
+        model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output)
         return model
 
     rows = [{"input_ids": [5] * count, "labels": [5] * count} for count in (13, 4)]
@@ -168,8 +174,8 @@ def test_layers_multiply_real_tokens_unless_someone_could_tell(tmp_path):
         (script, None, (26, True)),
         (script, SKIP, (17, False)),
         (script.but(mixin=ReadsEveryPosition), SKIP, (17, False)),
-        (dropping, {}, (26, True)),
-        (dropping, SKIP, (17, True)),  # with dropout, a CPU builds the longest document's scores
+        (dropping, {"skip_padding": False}, (26, True)),
+        (dropping, {}, (17, True)),  # with dropout, a CPU builds the longest document's scores
     ]
     if DEVICE == "cpu":  # a GPU keeps its mask for short rows in fp32
         runs += [(script, {}, (17, False)), (script, {"skip_padding": False}, (26, False))]

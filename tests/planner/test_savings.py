@@ -4,8 +4,13 @@ import re
 
 import pytest
 import transformers
+from parity import tiny_model
 
+from strategies.mesh.layout import Layout
 from trainer_ext import plan
+from trainer_ext.planner.choice import Choice
+from trainer_ext.planner.profile import Profile
+from trainer_ext.planner.usage import Setting
 
 SIZES = {"num_key_value_heads": 8, "vocab_size": 128256, "dtype": "bfloat16"}
 LLAMA_8B = transformers.LlamaConfig(hidden_size=4096, intermediate_size=14336, **SIZES)
@@ -48,3 +53,17 @@ def test_when_nothing_fits_the_offers_come_in_order_and_they_fit():
 def test_qlora_of_70b_fits_two_cards_of_48_gb():
     (best,) = plan(LLAMA_70B, world_size=2, memory_gb=48e9 / 2**30, lora_rank=16, quantization="nf4", **RUN)
     assert best.memory_parts_gb["weights"] > 68.4e9 * (0.5 + 4 / 64) / 2 / 2**30
+
+
+def test_skipped_padding_saves_time_and_a_described_mask_takes_no_memory():
+    def layer(attention, **setting):
+        model = tiny_model(num_hidden_layers=1, attn_implementation=attention)
+        ((usage, _),) = Profile(model, Setting(64, is_gpu=True, **setting)).uncut(Choice(Layout(), 2, 1)).layers
+        return usage.forward.flops, usage.saved
+
+    half_padded = {"has_masks": True, "real_share": 0.5}
+    flops, saved = layer("sdpa")
+    assert layer("sdpa", **half_padded) == pytest.approx((flops / 2, saved))
+    assert layer("eager", **half_padded) == layer("eager", has_masks=True)
+    with pytest.raises(ValueError, match="mean_len=4096 is more than seq_len=2048"):
+        plan(LLAMA_8B, world_size=1, mean_len=4096, **RUN)

@@ -155,7 +155,7 @@ class Script:
             trainer.save_model(f"{folder}/start")
         returned = self.run(trainer) if self.run else trainer.train().training_loss
         trainer.save_model(f"{folder}/end")
-        differ = re.compile(r"^experts/|(_runtime|_per_second|_preparation_time)$").search
+        differ = re.compile(r"^(experts|tokens)/|(_runtime|_per_second|_preparation_time)$").search
         logs = [{k: v for k, v in log.items() if not differ(k)} for log in trainer.state.log_history]
         return {"logs": logs, "returned": returned}
 

@@ -141,7 +141,7 @@ class Run:
         trainer.train()
         trainer.evaluate()
         trainer.save_model(f"{folder}/end")
-        timed = ("_runtime", "_per_second", "_time", "flos")
+        timed = ("_runtime", "_per_second", "_time", "flos", "/computed_share")
         logs = [{k: v for k, v in log.items() if not k.endswith(timed)} for log in trainer.state.log_history]
         return {"logs": logs, "after": self.after and self.after(trainer)}
 

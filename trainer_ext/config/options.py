@@ -65,6 +65,9 @@ class ParallelOptions:
     skip_padding: bool | None = _option(
         None, "Compute the layers on real tokens alone. None does so where the result is provably the same."
     )
+    share_prefixes: bool | None = _option(
+        None, "Compute a beginning that rows of a micro-batch share once. None does so where padding is skipped."
+    )
     recompute: str | None = _option(
         None, "selective keeps the results of products and attention for backward, and recomputes the rest."
     )
@@ -265,8 +268,9 @@ class ParallelOptions:
                 f'recompute={self.recompute!r} is unknown. It can be "selective"; activation_checkpointing=True '
                 "recomputes everything."
             )
-        if self.skip_padding not in (None, True, False):
-            problems.append(f"skip_padding={self.skip_padding!r} must be True, False or None.")
+        for name in ("skip_padding", "share_prefixes"):
+            if getattr(self, name) not in (None, True, False):
+                problems.append(f"{name}={getattr(self, name)!r} must be True, False or None.")
         if self.hybrid_parallel_topo_order not in RANK_ORDERS:
             problems.append(
                 f"hybrid_parallel_topo_order={self.hybrid_parallel_topo_order!r} is unknown. "

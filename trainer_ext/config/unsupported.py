@@ -80,12 +80,6 @@ RULES = [
         "Ranks must agree on the batches' order. Leave it at True.",
     ),
     Rule(
-        "train_sampling_strategy",
-        PROCESSES,
-        lambda value: value == "batch_rebalance",
-        "That sampler shards rows by process, so the batches depend on the layout. Use group_by_length.",
-    ),
-    Rule(
         "optim",
         PROCESSES,
         _steps_in_backward,

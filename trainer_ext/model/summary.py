@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from transformers import TrainingArguments
 
+from trainer_ext.model.fast_paths.readers import Reader
 from trainer_ext.model.parallel_model import ParallelModel
 
 
-def describe(parallel: ParallelModel, args: TrainingArguments, has_own_loss: bool = False) -> str:
+def describe(parallel: ParallelModel, args: TrainingArguments, reader: Reader = Reader.MODELS_LOSS) -> str:
     layout = parallel.topology.layout
     structure = parallel.plan.structure
     notes = {strategy.axis: strategy.describe() for strategy in parallel.plan.strategies}
@@ -25,8 +26,7 @@ def describe(parallel: ParallelModel, args: TrainingArguments, has_own_loss: boo
     ]
     if layout.expert > 1:
         lines.append(f"experts       over {layout.expert} ranks: {notes['expert']}")
-    if (reason := parallel.fast_paths.why_padding_stays(has_own_loss)) and not parallel.fast_paths.verdict.attention:
-        lines.append(f"padding       computed, as {reason}")
+    lines += _work_that_stays(parallel, parallel.fast_paths.reader_for(reader))
     if whole := parallel.fast_paths.regions.describe():
         lines.append(f"not split     {whole}")
     if offloaded := parallel.plan.options.offloaded:
@@ -60,6 +60,19 @@ def _missed_gains(parallel: ParallelModel, num_micro_batches: int) -> Iterator[s
             f"but its {layout.pipeline} stages never all work at once. Set gradient_accumulation_steps to "
             f"{layout.pipeline} or more, at best {4 * layout.pipeline}, and lower per_device_train_batch_size to match."
         )
+
+
+def _work_that_stays(parallel: ParallelModel, reader: Reader) -> list[str]:
+    """Only for a model that generates text or scores it, where a user could expect these shortcuts."""
+    tokens = parallel.fast_paths.tokens
+    config = parallel.plan.structure.config
+    is_causal = type(parallel.core).__name__.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+    if tokens.verdict.attention and not (is_causal and not config.is_encoder_decoder):
+        return []
+    padding = tokens.why_padding_stays(reader)
+    prefixes = tokens.why_prefixes_repeat(reader)
+    lines = [f"padding       computed, as {padding}"] if padding else []
+    return lines + ([f"prefixes      computed for each row, as {prefixes}"] if prefixes else [])
 
 
 def _span(layers: range) -> str:

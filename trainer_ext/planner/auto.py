@@ -16,6 +16,7 @@ from strategies.mesh.layout import Layout
 from strategies.refusal import Refusal, refuse
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
+from trainer_ext.model.fast_paths.token_shortcuts import wants_to_skip
 from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
 from trainer_ext.planner.choice import Choice
@@ -100,7 +101,8 @@ class _Chooser:
         self.optimizer = _optimizer_class(args, model, inputs)
         self.overrides = UserOverrides.of(trainer, inputs.get("compute_loss_func"))
         dataset = inputs.get("train_dataset")
-        lengths = _online_lengths(trainer, dataset) or _read_lengths(dataset, args, model)
+        rows = _sample_texts(dataset)
+        lengths = _online_lengths(trainer, dataset) or _read_lengths(rows, args, model)
         seq_len, has_masks, self.length_source = lengths
         setting = Setting(
             seq_len,
@@ -111,6 +113,7 @@ class _Chooser:
             num_optimizer_states=0 if args.optim == "sgd" and self.optimizer is optim.SGD else 2,
             has_8bit_state="8bit" in args.optim or "8bit" in self.optimizer.__name__,
             method=method_of(trainer, model, inputs),
+            real_share=_real_share(rows) if wants_to_skip(self.options.skip_padding, self.overrides.reader) else 1,
         )
         self.profile = Profile(model, setting, styles)
         self.given = self.options.given() | {"per_device_train_batch_size": args.per_device_train_batch_size}
@@ -229,23 +232,39 @@ def _online_lengths(trainer: Any, dataset: Any) -> tuple[int, bool, str] | None:
     return prompt + completion, True, f"the longest of {count} prompts, and max_completion_length"
 
 
-def _read_lengths(dataset: Any, args: Any, model: nn.Module) -> tuple[int, bool, str]:
-    """The tokens in a row, whether batches need masks, and how that is known. A stream is never read: it may not
-    give its rows twice."""
-    if hasattr(dataset, "__len__") and not isinstance(dataset, torch.utils.data.IterableDataset) and len(dataset):
-        count = min(len(dataset), _NUM_SAMPLED_ROWS)
-        rows = [dataset[index * len(dataset) // count] for index in range(count if _is_text(dataset[0]) else 1)]
-        if all(map(_is_text, rows)):
-            lengths = {len(row["input_ids"]) for row in rows}
-            is_padded = len(lengths) > 1 and args.per_device_train_batch_size > 1
-            has_masks = is_padded or any("position_ids" in row or 0 in row.get("attention_mask", ()) for row in rows)
-            return max(lengths), has_masks, f"the longest of {count} rows"
+def _sample_texts(dataset: Any) -> list[Any]:
+    """Some rows, if they have token ids. A stream is never read: it may not give its rows twice."""
+    if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset) or not len(dataset):
+        return []
+    count = min(len(dataset), _NUM_SAMPLED_ROWS)
+    rows = [dataset[index * len(dataset) // count] for index in range(count if _is_text(dataset[0]) else 1)]
+    return rows if all(map(_is_text, rows)) else []
+
+
+def _real_share(rows: list[Any]) -> float:
+    """Of the slots that the rows would fill if all were padded to the longest."""
+    num_real = sum(map(_count_real_tokens, rows))
+    return num_real / len(rows) / max(len(row["input_ids"]) for row in rows) if num_real else 1.0
+
+
+def _read_lengths(rows: list[Any], args: Any, model: nn.Module) -> tuple[int, bool, str]:
+    """The tokens in a row, whether batches need masks, and how that is known."""
+    if rows:
+        lengths = {len(row["input_ids"]) for row in rows}
+        is_padded = len(lengths) > 1 and args.per_device_train_batch_size > 1
+        has_masks = is_padded or any("position_ids" in row or 0 in row.get("attention_mask", ()) for row in rows)
+        return max(lengths), has_masks, f"the longest of {len(rows)} rows"
     if getattr(model, "main_input_name", "input_ids") != "input_ids":
         return 1, False, "as its input is not text"
     if length := getattr(args, "max_length", None):
         return length, True, "from max_length"
     limit = getattr(getattr(model, "config", None), "max_position_embeddings", None) or _ASSUMED_LENGTH
     return min(limit, _ASSUMED_LENGTH), True, "a guess, as the data has no input_ids to look at"
+
+
+def _count_real_tokens(row: Mapping[str, Any]) -> int:
+    mask = row.get("attention_mask")
+    return len(row["input_ids"]) if mask is None else int(torch.as_tensor(mask).count_nonzero())
 
 
 def _is_text(row: object) -> bool:

@@ -56,6 +56,7 @@ def plan(
     quantization: str | None = None,
     optim: str | None = None,
     padded: bool = False,
+    mean_len: int | None = None,
     lora_rank: int | None = None,
     lora_target_modules: Sequence[str] = (),
     freeze: Sequence[str] = (),
@@ -70,6 +71,7 @@ def plan(
     counts = {"world_size": world_size, "seq_len": seq_len, "global_batch": global_batch, "top": top}
     refuse(
         _number_problems(counts | {"ranks_per_node": ranks_per_node, "lora_rank": lora_rank}, int)
+        + _number_problems({"mean_len": mean_len}, int)
         + _number_problems({"memory_gb": memory_gb, "network_gbps": network_gbps}, int | float)
         + [
             f"{name!r} is not one of {', '.join(DTYPES)}."
@@ -82,6 +84,8 @@ def plan(
         + [f"optim={optim!r} cannot be priced. Give one of Trainer's names for AdamW, such as adamw_bnb_8bit."]
         * (optim not in (None, *_ADAMWS))
     )
+    if mean_len is not None and mean_len > seq_len:
+        raise ValueError(f"mean_len={mean_len} is more than seq_len={seq_len}, which is the length of a padded row.")
     given = _read_given(given, world_size)
     if isinstance(device, str):
         device = _measure_here(precision) if device == "local" else find_device(device)
@@ -91,7 +95,14 @@ def plan(
     if isinstance(model, nn.Module) and (lora_rank or lora_target_modules or freeze or weights not in (None, "fp32")):
         raise ValueError("A model is planned as it is. Adapt, freeze or cast it first, or give its name instead.")
     autocast = AUTOCAST.get(precision)
-    setting = Setting(seq_len, device.is_gpu, autocast, has_masks=padded, has_8bit_state="8bit" in (optim or ""))
+    setting = Setting(
+        seq_len,
+        device.is_gpu,
+        autocast,
+        has_masks=padded or mean_len is not None,
+        has_8bit_state="8bit" in (optim or ""),
+        real_share=(mean_len or seq_len) / seq_len,
+    )
 
     def profiled(kind: str | None) -> Profile:
         built = model

@@ -27,6 +27,7 @@ from strategies.pipeline.balance import Segment, choose_edges, layer_ranges
 from strategies.refusal import Refusal, refuse
 from strategies.tensor.plan import TensorPlan
 from strategies.trials.harness import run_trial
+from trainer_ext.model.fast_paths.token_trial import try_token_map
 from trainer_ext.model.planning.tensor_plan import plan_chooser
 from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.planner.choice import Choice
@@ -102,7 +103,12 @@ class Profile:
         window = getattr(self._text_config, "sliding_window", None) or setting.seq_len
         largest = max((p.nbytes for p in model.parameters() if p.requires_grad), default=0)
         has_masks = setting.has_masks or window < setting.seq_len
-        self.setting = dataclasses.replace(setting, has_masks=has_masks, largest_trained=largest)
+        real_share = 1.0
+        if has_masks:
+            verdict = try_token_map(structure, torch.device("cpu"))
+            has_masks = verdict.attention is not None
+            real_share = 1.0 if verdict.layers else setting.real_share
+        self.setting = dataclasses.replace(setting, has_masks=has_masks, largest_trained=largest, real_share=real_share)
         self._stacks = [module for module in model.modules() if module in structure.stacks]
         self.stack = nn.ModuleList(layer for stack in self._stacks for layer in stack)  # an encoder's first
         self.dtype = next(model.parameters()).dtype
@@ -261,7 +267,7 @@ class Profile:
         tensor, splits_tokens, num_rows, context, _ = share
         if self.is_traced:
             trace = self._trace(kind, tensor, splits_tokens, context > 1, experts is not None)
-            usage = trace.usage(num_rows / context)
+            usage = trace.usage(num_rows / context, self.setting.real_share)
             if (
                 context == 1
                 or trace.exchanges

@@ -69,17 +69,19 @@ class Trace(TorchDispatchMode):
         self.exchanges: list[int] = []
         self.dispatches: list[int] = []
 
-    def usage(self, num_rows: float) -> Usage:
-        scale = num_rows / self.num_rows
+    def usage(self, num_rows: float, real_share: float = 1.0) -> Usage:
+        """Time follows the tokens that are not padding. Memory must hold a micro-batch that has no padding."""
+        full = num_rows / self.num_rows
+        scale = full * real_share
         forward, backward_input, backward_weight = (
             self.work[phase, False] + self.work[phase, True] * scale for phase in _PHASES
         )
-        saved, peak = (sizes[False] + sizes[True] * scale for sizes in (self.saved, self.peak))
+        saved, peak = (sizes[False] + sizes[True] * full for sizes in (self.saved, self.peak))
         transfers = tuple(
             Transfer(kind, size * scale, is_backward, input_flops * scale, weight_flops * scale)
             for kind, size, is_backward, input_flops, weight_flops in self.transfers
         )
-        sizes = self.hidden * scale, saved, self.deferred * scale, peak - saved
+        sizes = self.hidden * full, saved, self.deferred * full, peak - saved
         return Usage(
             self.weights,
             forward,

@@ -30,12 +30,14 @@ class Setting:
     seq_len: int
     is_gpu: bool
     autocast: torch.dtype | None = None
-    has_masks: bool = False  # batches are padded or packed, so attention gets a full mask
+    has_masks: bool = False  # batches are padded or packed. A profile clears it where we describe the masks
     has_own_loss: bool = False  # it may read the logits, which the upstream loss never builds whole
     num_optimizer_states: int = 2
     has_8bit_state: bool = False
     largest_trained: float = 0.0  # the bytes of that tensor, unsplit
     method: Method = field(default_factory=Method)
+    # Of a batch's slots, on average, where the trainer would skip the others. A profile resets it if the model cannot.
+    real_share: float = 1.0
 
     def optimizer_bytes(self, weights: "Weights") -> float:
         """8-bit state has an fp32 scale for every 256 numbers."""

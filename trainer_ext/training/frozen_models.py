@@ -149,6 +149,7 @@ class FrozenModels:
         """A teacher may be quantized, or have no tensor plan. It then takes as much of the layout as it can."""
         name = type(model).__name__
         options = dataclasses.replace(options, sequence_parallel=False, tensor_parallel_split_forward=False)
+        options = dataclasses.replace(options, skip_padding=None, share_prefixes=None)  # which would refuse
         if sum(options.pipeline_layers or ()) != len(ModelStructure.of(model).layers):
             options = dataclasses.replace(options, pipeline_layers=None)
         with contextlib.suppress(Refusal):

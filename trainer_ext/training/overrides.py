@@ -1,5 +1,6 @@
 """Finds which methods of `Trainer` a user's subclass overrides, where that matters to a layout."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,13 +9,16 @@ from transformers import Trainer
 from strategies.mesh.layout import Layout
 from strategies.modules.known_code import is_known_function
 from strategies.trials.harness import Failure, attempt
+from trainer_ext.model.fast_paths.readers import Reader
 from trainer_ext.training.optimizers.fitting import suits_cut_weights
 from trainer_ext.training.step_trial import only_opens_contexts
 from trainer_ext.upstream.trainer import prepares_inputs
+from trainer_ext.upstream.trl.losses import what_trl_reads
 from trainer_ext.upstream.trl_rules import TrlRules
 from trainer_ext.weights.state import learns_prompts
 
 _STEP_METHODS = ("compute_loss", "training_step", "prediction_step")
+_TRL_READERS = {"scores": Reader.ANY_OUTPUT, "next tokens": Reader.NEXT_TOKENS, "padding": Reader.EVERY_POSITION}
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,13 @@ class UserOverrides:
     @property
     def has_own_step(self) -> bool:
         return bool(self.step_owners)
+
+    @functools.cached_property
+    def reader(self) -> Reader:
+        """Of the model's outputs."""
+        if not self.has_own_loss:
+            return Reader.MODELS_LOSS
+        return _TRL_READERS.get(what_trl_reads(self.trainer) or "", Reader.USERS_CODE)
 
     @property
     def handles_batches(self) -> bool:

@@ -72,6 +72,10 @@ class Steps:
         """Of the step's micro-batches."""
         return self._num_started + 1 == len(self.batch_infos)
 
+    def place_in_step(self) -> tuple[int, int]:
+        """The number of this replica's latest micro-batch, and how many the step has."""
+        return self._num_started - 1, len(self.batch_infos)
+
     def fetch(
         self, get_batch_samples: Callable[..., Any], iterator: LoaderIterator, count: int, device: torch.device
     ) -> tuple[list, Any]:
@@ -140,10 +144,11 @@ class Steps:
         if self.pipeline is not None:
             inputs = self._prepared(self.pipeline, inputs, None)
         # The logits of a row that needs several ranks would fit on none.
-        is_loss_only = self.topology.context.size > 1 and kwargs.get("prediction_loss_only", args and args[0]) is True
-        is_lazy = is_loss_only and not (self.overrides.has_own_loss or self._is_open)
+        is_loss_only = kwargs.get("prediction_loss_only", args and args[0]) is True
+        is_lazy = is_loss_only and self.topology.context.size > 1 and not (self.overrides.has_own_loss or self._is_open)
         loss = self.parallel.fast_paths.loss.without_logits() if is_lazy else contextlib.nullcontext()
-        with self.state.restored(), self.as_one_process(), self.parallel.fast_paths.evaluating(), loss:
+        fast_paths = self.parallel.fast_paths.evaluating(self.overrides.reader, returns_outputs=not is_loss_only)
+        with self.state.restored(), self.as_one_process(), fast_paths, loss:
             self.state.is_collecting = False
             if self.pipeline is None:
                 with self.accelerator.rng_tracker.replica.active():
@@ -210,7 +215,7 @@ class Steps:
             forget_values()
         has_own_loss = self.overrides.has_own_loss
         has_code_within_step = has_own_loss or runs_within_steps(self.trainer.callback_handler)
-        self.parallel.fast_paths.begin_step(has_own_loss, has_code_within_step)
+        self.parallel.fast_paths.begin_step(has_own_loss, has_code_within_step, self.overrides.reader)
         if self.overrides.has_unknown_loss or self.parallel.fast_paths.code.is_present:
             self.parallel.expect_user_code()
         self._is_open = True
@@ -222,7 +227,7 @@ class Steps:
         with self.state.restored(), self.as_one_process():
             self.state.is_collecting = False
             self.state.batch = self.state.batch if index is None else self.batch_infos[index]
-            with pipeline.together(index or 0):
+            with pipeline.together(index or 0), self.parallel.fast_paths.scoring(self.overrides.reader):
                 return pipeline.trl.prepare_ahead(inputs, is_training=index is not None)
 
     def _check_batches(self, num_batches: int) -> None:
@@ -243,6 +248,7 @@ class Steps:
 
     def _run_micro_batch(self, index: int, backward: Callable[..., None]) -> None:
         info = self.batch_infos[index]
+        self.parallel.fast_paths.counts.is_real_batch = not info.is_padding
         num_calls = 0
 
         def weighted_backward(loss: Tensor, **kwargs: Any) -> None:

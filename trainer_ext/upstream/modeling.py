@@ -27,6 +27,11 @@ def attention_if_any(config: Any) -> str | None:
     return getattr(config, _READ_ATTENTION, None)
 
 
+def with_attention(module: Any, name: str) -> Any:
+    """An attention module, as it is when its configuration names that implementation."""
+    return Overlay(module, config=Overlay(module.config, **{_READ_ATTENTION: name}))
+
+
 class RoutedConfig(Overlay):
     """A configuration that names the attention function `name` while its `route` is on."""
 

@@ -106,6 +106,7 @@ _CONVERT_WEIGHTS = [
 ]
 
 
+_SCORING = "_compute_loss _tokenize_prompts"
 _REWARDS = "_calculate_rewards _pending_extra_logs _pending_metrics _get_per_token_logps_and_entropies"
 _TOOLS = "_tool_call_loop _environment_pool"
 
@@ -235,9 +236,10 @@ PARTS: dict[Feature, list[Part]] = {
         "trl.trainer.kto_trainer:KTOTrainer", "_precompute_ref_logps _metrics _total_train_tokens"
     ),
     Feature.GRPO: _online_trainer(
-        "trl.trainer.grpo_trainer:GRPOTrainer", f"{_REWARDS} {_TOOLS} _last_world_entropy _entropy_window_stats"
+        "trl.trainer.grpo_trainer:GRPOTrainer",
+        f"{_REWARDS} {_TOOLS} {_SCORING} _last_world_entropy _entropy_window_stats _entropy_bonus_enabled",
     ),
-    Feature.RLOO: _online_trainer("trl.trainer.rloo_trainer:RLOOTrainer", _REWARDS),
+    Feature.RLOO: _online_trainer("trl.trainer.rloo_trainer:RLOOTrainer", f"{_REWARDS} {_SCORING}"),
     Feature.DISTILLATION: _online_trainer(
         "trl.trainer.distillation_trainer:DistillationTrainer", f"{_TOOLS} _multi_teacher _forward_redirection"
     ),

@@ -34,7 +34,9 @@ pytestmark = pytest.mark.parity
 
 
 def test_one_process_matches_the_upstream_trainer_even_with_dropout():
-    assert_matches_reference(family("gpt2", dropout=0.1), {}, {"fused_grad_accumulation": False}, ranks=1)
+    same_masks = {"skip_padding": False}
+    unfused = same_masks | {"fused_grad_accumulation": False}
+    assert_matches_reference(family("gpt2", dropout=0.1), same_masks, unfused, ranks=1)
 
 
 @pytest.mark.parametrize("script", [Script(), family("gpt2").but(args=ADAMW | {"max_grad_norm": 0.3})])

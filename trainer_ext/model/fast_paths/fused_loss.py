@@ -11,6 +11,7 @@ from strategies.modules.patches import Patches
 from strategies.ops.logits import LazyLogits
 from strategies.strategy import SplitModel
 from strategies.tensors.host_copy import HostCopy
+from trainer_ext.model.fast_paths.token_mapper import TokenMapper
 from trainer_ext.model.fast_paths.user_code import UserCode
 from trainer_ext.upstream import internals, modeling
 from trainer_ext.upstream.checks import is_available
@@ -18,8 +19,9 @@ from trainer_ext.upstream.parts import Feature
 
 
 class FusedLoss:
-    def __init__(self, split: SplitModel, code: UserCode) -> None:
+    def __init__(self, split: SplitModel, code: UserCode, mapper: TokenMapper) -> None:
         self.head = split.head
+        self.mapper = mapper
         self.model = split.structure.model
         self.core = split.structure.core
         self._can_replace_loss = hasattr(type(self.core), "loss_function") and is_available(Feature.FUSED_LOSS)
@@ -71,12 +73,6 @@ class FusedLoss:
         labels = self._labels.get()
         return labels if self._is_shifted else F.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
-    def scored_positions(self) -> Tensor | None:
-        """Those with a label, shifted or not, since some decoders take their labels as shifted already."""
-        if self._labels is None or (targets := self.targets()) is None:
-            return None
-        return (targets != -100) | (self._labels.get() != -100)
-
     def _note_labels(self, _: Any, __: Any, kwargs: dict[str, Any]) -> None:
         self._copy_labels(kwargs.get("labels"), kwargs.get("shift_labels"))
         self._set_lazy(self._labels is not None)
@@ -114,5 +110,5 @@ class FusedLoss:
             return internals.ForCausalLMLoss(
                 logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
             )
-        total, count = self.head.summed_loss(logits, targets, ignore_index)
+        total, count = self.head.summed_loss(logits, targets, ignore_index, self.mapper.last_shared)
         return total / (max(count, 1) if num_items_in_batch is None else num_items_in_batch)

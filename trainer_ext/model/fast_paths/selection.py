@@ -22,16 +22,16 @@ from strategies.strategy import SplitModel
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.model.fast_paths.fused_loss import FusedLoss
 from trainer_ext.model.fast_paths.liger import make_room_for_liger
-from trainer_ext.model.fast_paths.token_mapper import TokenMapper
+from trainer_ext.model.fast_paths.readers import Reader
+from trainer_ext.model.fast_paths.token_counts import TokenCounts
+from trainer_ext.model.fast_paths.token_shortcuts import TokenShortcuts
 from trainer_ext.model.fast_paths.token_trial import TokenVerdict, try_token_map
 from trainer_ext.model.fast_paths.user_code import UserCode
 from trainer_ext.model.fast_paths.whole_regions import WholeRegions
 from trainer_ext.model.guards.second_derivatives import refuse_second_derivatives
 from trainer_ext.model.quantization import quantized_layers
-from trainer_ext.upstream import modeling
 from trainer_ext.upstream.processes import forward_below_autocast
 
-_INSIST = "skip_padding=True turns it on"
 _PLAIN_TRAINS = (nn.Module.train, PreTrainedModel.train)  # they only set flags
 
 
@@ -39,17 +39,16 @@ def autocast_dtype(args: TrainingArguments) -> torch.dtype | None:
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
 
 
-def judge_tokens(structure: ModelStructure, skip_padding: bool | None, args: TrainingArguments) -> TokenVerdict:
+def judge_tokens(structure: ModelStructure, options: ParallelOptions, args: TrainingArguments) -> TokenVerdict:
     """Before the model is split."""
     verdict = try_token_map(structure, args.device if args.use_liger_kernel else torch.device("cpu"))
     if any(packing.threshold for packing in quantized_layers(structure.model).values()):
-        reason = "its 8-bit layers look for outliers among all tokens"
-        verdict = TokenVerdict(verdict.attention, verdict.layers or reason, verdict.loss or reason)
-    if skip_padding and verdict.layers:
-        raise Refusal(
-            f"skip_padding=True cannot keep the result of {type(structure.core).__name__}: {verdict.layers}. "
-            "Leave it out."
-        )
+        verdict = verdict.without_layers("its 8-bit layers look for outliers among all tokens")
+    for name, reason in (("skip_padding", verdict.layers), ("share_prefixes", verdict.prefixes)):
+        if getattr(options, name) and reason:
+            raise Refusal(
+                f"{name}=True cannot keep the result of {type(structure.core).__name__}: {reason}. Leave it out."
+            )
     return verdict
 
 
@@ -79,37 +78,29 @@ class FastPaths:
         args: TrainingArguments,
     ) -> None:
         self.split = split
-        self.verdict = verdict
         self.code = code
         self.regions = regions
-        self.skip_padding = options.skip_padding
         self.is_sharded = is_sharded
-        self.loss = FusedLoss(split, code)
+        self.tokens = TokenShortcuts(split.structure, split.state.tokens, verdict, code, options)
+        self.counts = TokenCounts(split.structure, self.tokens.mapper, split.placements.topology)
+        self.loss = FusedLoss(split, code, self.tokens.mapper)
         self.rotary = FusedRotary([] if args.torch_compile or args.use_liger_kernel else split.structure.layers)
-        self.mapper = TokenMapper(split.structure, split.state.tokens, insists=bool(self.skip_padding))
         offloads = "activations" in options.offloaded
         self.offload = ActivationOffload(split.structure, split.placements.topology.device) if offloads else None
         self._has_own_loss = self._has_code_within_step = False
-        self._maps_tokens = self._skips = False
-        self.begin_training = make_room_for_liger(split, args) if args.use_liger_kernel else lambda: None
+        self._reader = Reader.USERS_CODE
+        self._prepare_liger = make_room_for_liger(split, args) if args.use_liger_kernel else lambda: None
         dtype = autocast_dtype(args) or next(split.structure.model.parameters()).dtype
         for passes in (has_wide_products, has_fused_loss, has_varlen_attention):  # not in the middle of a step
             passes(split.placements.topology.device, dtype)
 
-    def why_padding_stays(self, has_own_loss: bool) -> str | None:
-        core = self.split.structure.core
-        if self.skip_padding is not None:
-            return None if self.skip_padding else "skip_padding is False"
-        if self.verdict.loss:
-            return self.verdict.loss
-        forward = forward_below_autocast(core)
-        if has_own_loss or not self.loss.is_upstreams or not forward.__module__.startswith("transformers."):
-            return f"your loss may read padded positions; {_INSIST}"
-        if self.split.dropouts.are_on:
-            return f"dropout would get other masks; {_INSIST}"
-        if self.code.sees_padding:
-            return f"{self.code.sees_padding} may read it; {_INSIST}"
-        return None
+    def reader_for(self, trainers: Reader) -> Reader:
+        """A trainer that takes the model's loss reads what that loss reads, and the user may have replaced it."""
+        if trainers is not Reader.MODELS_LOSS or self.tokens.verdict.loss or self.tokens.mapper.is_classifier:
+            return trainers
+        forward = forward_below_autocast(self.split.structure.core)
+        is_upstreams = self.loss.is_upstreams and forward.__module__.startswith("transformers.")
+        return trainers if is_upstreams else Reader.USERS_CODE
 
     def agree(self) -> None:
         """Has all ranks follow the user's code on any of them. Collective."""
@@ -119,9 +110,17 @@ class FastPaths:
             self.code.agree(world)
             self.regions.update(world)
 
-    def begin_step(self, has_own_loss: bool, has_code_within_step: bool) -> None:
+    def begin_training(self, reader: Reader) -> None:
+        self._prepare_liger()
+        self.code.refresh()
+        self.tokens.require_sharing(self.reader_for(reader), self.split.placements.topology.cpu_world)
+        self.counts.start_clock()
+
+    def begin_step(self, has_own_loss: bool, has_code_within_step: bool, reader: Reader) -> None:
         """`has_code_within_step`: the user's code runs between micro-batches, and may change the model or a weight."""
         self._has_own_loss = has_own_loss
+        self._reader = reader
+        self.counts.begin_step()
         self._has_code_within_step = has_code_within_step
         if not has_code_within_step:  # or each micro-batch does it
             self._choose()
@@ -131,13 +130,6 @@ class FastPaths:
         gradients = split.state.gradients
         self.code.refresh()
         split.dropouts.refresh()
-        self._skips = self.why_padding_stays(self._has_own_loss) is None
-        self._maps_tokens = (
-            not self.verdict.attention
-            and modeling.attention_of(split.structure.config) == "sdpa"
-            and (bool(self.skip_padding) or not self.code.sees_masks)
-            and (self._skips or not split.dropouts.are_in_attention)
-        )
         # A user's loss may ask autograd for a weight's gradient, and a hook expects to see it.
         may_stay_out = gradients.may_defer or (gradients.is_fused and not self._has_own_loss)
         weights = [placement.tensor for placement in split.placements.parameters]
@@ -154,11 +146,16 @@ class FastPaths:
         state.casts.clear()
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, reader: Reader, returns_outputs: bool) -> Iterator[None]:
         """Around a prediction step."""
         self.code.refresh()
-        with self._our_layers():
+        with self._our_layers(), self.tokens.active(self.reader_for(reader), returns_outputs=returns_outputs):
             yield
+
+    def scoring(self, reader: Reader) -> contextlib.AbstractContextManager[None]:
+        """Around what a trainer does ahead of a pipeline's step, such as scoring the texts that it has generated."""
+        self.code.refresh()
+        return self.tokens.active(reader)
 
     @contextlib.contextmanager
     def _our_layers(self) -> Iterator[None]:
@@ -182,9 +179,10 @@ class FastPaths:
                 refuse_second_derivatives(structure.layers, patches)
             self.regions.is_settled = not self._has_code_within_step
             stack.callback(setattr, self.regions, "is_settled", False)
+            reader = self.reader_for(self._reader)  # before our loss takes the place of the model's
             stack.enter_context(self.loss.active())
-            if self._maps_tokens:
-                stack.enter_context(self.mapper.active(self.loss.scored_positions if self._skips else None))
+            stack.enter_context(self.tokens.active(reader, describes_masks=not self.split.dropouts.are_in_attention))
+            stack.enter_context(self.counts.counting())
             if self.offload is not None:
                 stack.enter_context(self.offload.active())
             for module in {structure.model, structure.base} if self._has_code_within_step else ():
