@@ -89,7 +89,7 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     else:  # it is an ordinary model, except during our steps
         patches.lift()
     code = UserCode(split, unknown)
-    regions = WholeRegions(split, plan, code, tried)
+    regions = WholeRegions(split, plan.model_parallel, plan.strategies, code, tried)
     fast_paths = FastPaths(split, verdict, code, regions, options, plan.data_parallel.is_sharded, args)
     return ParallelModel(plan, split, fast_paths, RunningState(split, args.ddp_broadcast_buffers is None))
 

@@ -35,7 +35,8 @@ def keep_hooks_outside(model: nn.Module, patches: Patches) -> None:
         return
     for module in model.modules():
         if type(module).__call__ is GradientCheckpointingLayer.__call__:
-            patches.set(module, "__class__", _checkpointing_forward(type(module)), "its hooks are not recomputed")
+            subclass = _checkpointing_forward(type(module))  # type: ignore[arg-type]  # a class is hashable
+            patches.set(module, "__class__", subclass, "its hooks are not recomputed")
 
 
 @functools.cache

@@ -5,7 +5,7 @@ A *region* is what a strategy can run whole: a layer, a layer's experts, or all 
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,19 +16,28 @@ from strategies.mesh.topology import CPU
 from strategies.modules.known_code import Kind, UnknownCode
 from strategies.modules.layer_hooks import restore_order
 from strategies.refusal import Refusal
-from strategies.strategy import SplitModel
+from strategies.strategy import SplitModel, Strategy
 from trainer_ext.model.fast_paths.user_code import UserCode
-from trainer_ext.model.planning.plan import ParallelPlan
 from trainer_ext.upstream import activation_checkpointing
 
 
 class WholeRegions:
-    """`tried` are the modules whose unknown classes the trials vouch for."""
+    """`strategies` split the model, and `watchers` are told which modules hold a user's code.
 
-    def __init__(self, split: SplitModel, plan: ParallelPlan, code: UserCode, tried: set[nn.Module]) -> None:
+    `tried` are the modules whose unknown classes the trials vouch for.
+    """
+
+    def __init__(
+        self,
+        split: SplitModel,
+        strategies: Sequence[Strategy],
+        watchers: Sequence[Strategy],
+        code: UserCode,
+        tried: set[nn.Module],
+    ) -> None:
         self.split = split
-        self.strategies = strategies = plan.model_parallel
-        self._watchers = plan.strategies
+        self.strategies = strategies
+        self._watchers = watchers
         self.code = code
         self.tried = tried
         self.is_settled = False  # no code of the user's runs between `update` and the calls of the model

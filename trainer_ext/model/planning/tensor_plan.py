@@ -15,7 +15,7 @@ from strategies.tensor.choice import PlanChooser
 from strategies.tensor.search.finder import Finder
 from strategies.tensor.strategy import TensorParallel
 from strategies.tensor.styles import own_styles, registered_styles
-from strategies.trials.harness import attempt
+from strategies.trials.harness import Failure, attempt
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.model.trials.light_copy import light_copy
 from trainer_ext.model.trials.tiny_forward import portable_attention, tiny_forward
@@ -39,9 +39,11 @@ def plan_chooser(structure: ModelStructure, styles: Mapping[str, str] | None) ->
 
 def _finder(structure: ModelStructure) -> Finder:
     # The reference code of the delta rule pads to a chunk of 64 tokens, and its work grows with the square of that.
-    has_delta_rule = any("Delta" in type(module).__name__ for module in structure.core.modules())
-    with_short_chunks = has_delta_rule and attempt(lambda: _run_trial(structure, chunk_size=_LENGTH + 1))
-    return with_short_chunks or _run_trial(structure)
+    if any("Delta" in type(module).__name__ for module in structure.core.modules()):
+        with_short_chunks = attempt(lambda: _run_trial(structure, chunk_size=_LENGTH + 1))
+        if not isinstance(with_short_chunks, Failure):
+            return with_short_chunks
+    return _run_trial(structure)
 
 
 def _run_trial(structure: ModelStructure, **settings: Any) -> Finder:
