@@ -12,6 +12,7 @@ from strategies import compat
 from strategies.layers.rotary import FusedRotary
 from strategies.modules.outline import all_modules
 from strategies.modules.patches import Patches
+from strategies.modules.second_derivatives import refuse_second_derivatives
 from strategies.modules.stack import ModelStructure
 from strategies.offload.activations import ActivationOffload
 from strategies.ops.attention import has_varlen_attention
@@ -28,7 +29,6 @@ from trainer_ext.model.fast_paths.token_shortcuts import TokenShortcuts
 from trainer_ext.model.fast_paths.token_trial import TokenVerdict, try_token_map
 from trainer_ext.model.fast_paths.user_code import UserCode
 from trainer_ext.model.fast_paths.whole_regions import WholeRegions
-from trainer_ext.model.guards.second_derivatives import refuse_second_derivatives
 from trainer_ext.model.quantization import quantized_layers
 from trainer_ext.upstream.processes import forward_below_autocast
 
