@@ -117,6 +117,13 @@ def is_plain_tensor(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter, FakeTensor)
 
 
+def allow_in_foreach(cls: type[Tensor]) -> None:
+    """`clip_grad_norm_` then hands it all tensors in one call, as it does for DTensors."""
+    from torch.utils._foreach_utils import _foreach_supported_types
+
+    _foreach_supported_types.append(cls)
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 

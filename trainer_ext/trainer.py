@@ -24,6 +24,8 @@ from trainer_ext.checkpoints.whole_model import WholeModel
 from trainer_ext.config.global_batch import fit_accumulation
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
+from trainer_ext.model.guards.equal_copies import STEPS_BETWEEN_CHECKS, check_equal_copies
+from trainer_ext.model.guards.lockstep import Lockstep
 from trainer_ext.model.guards.refusals import is_split
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.parallelize import parallelize
@@ -46,14 +48,14 @@ from trainer_ext.training.generation import Generation, generate_alike
 from trainer_ext.training.once_per_replica import OncePerReplica
 from trainer_ext.training.optimizers.conventions import convention_wrappers, make_master_weights
 from trainer_ext.training.optimizers.fitting import fit_optimizer
-from trainer_ext.training.overrides import UserOverrides
+from trainer_ext.training.overrides import UserOverrides, unknown_overrides
 from trainer_ext.training.replica_functions import spanning_replicas
 from trainer_ext.training.startup_check import check_features
 from trainer_ext.training.step_check import check_step
 from trainer_ext.training.steps import Steps
 from trainer_ext.upstream.checks import require
 from trainer_ext.upstream.parts import Feature
-from trainer_ext.upstream.trainer import TrainerAdapter
+from trainer_ext.upstream.trainer import BETWEEN_STEPS, TrainerAdapter
 from trainer_ext.upstream.trl.groups import KeptGroups
 from trainer_ext.upstream.trl.loading import loading_with
 from trainer_ext.upstream.trl.losses import scoring_labels_alone
@@ -96,7 +98,11 @@ class AutoParallelTrainer(Resuming):
             fit_optimizer(self.optimizer, parallel.placements, self._options.offloaded)
         self.accelerator.rng_tracker.start()
         self._callback_sync = CallbackSync(
-            self.callback_handler, self._get_parallel, self.accelerator.step_state, self._before_event
+            self.callback_handler,
+            self._get_parallel,
+            self.accelerator.step_state,
+            self._before_event,
+            self._showing_whole_model,
         )
         self._patches.set(self.callback_handler, "call_event", self._callback_sync, "all ranks follow one's decision")
         # On the instance, so that they wrap a subclass's override whether or not it calls super().
@@ -111,8 +117,11 @@ class AutoParallelTrainer(Resuming):
         topology = self.accelerator.topology
         self._wrap("TRL logs the metrics of its own micro-batches", **self._groups.outer_wrappers())
         self._wrap("TRL logs one process's metrics", **self._trl.outer_wrappers(topology.layout))
-        self._watchdog = watchdog = Watchdog(
-            topology.cpu_world, self._options.absent_rank_timeout, self.args.ddp_timeout
+        overridden = unknown_overrides(self, BETWEEN_STEPS)
+        self._wrap("it sees the whole model", **dict.fromkeys(overridden, self._call_on_whole_model))
+        state = self.accelerator.step_state
+        self._watchdog = Lockstep.of(topology).watchdog = watchdog = Watchdog(
+            topology.cpu_world, self._options.absent_rank_timeout, self.args.ddp_timeout, lambda: bool(state.backward)
         )
         for name in (*_COLLECTIVE_METHODS, *["save_model", "gather_model"] * topology.layout.splits_model):
             self._patches.set(self, name, watchdog.collective(getattr(self, name)), "to notice a rank that is absent")
@@ -162,6 +171,7 @@ class AutoParallelTrainer(Resuming):
         self._options = ParallelOptions.of(args)
         super().create_accelerator_and_postprocess()
         topology = self._connect_ranks(layout)
+        Lockstep.of(topology).watchdog = self._watchdog
         self.accelerator = ReplicaAccelerator.adopt(
             self.accelerator, self._patches, topology, self._get_parallel, self._place_model
         )
@@ -265,6 +275,8 @@ class AutoParallelTrainer(Resuming):
                 self._strategy_logs |= strategy.logs()
         if self.control.should_log:
             self._check_gradient_norm(grad_norm)
+        if self.state.global_step % STEPS_BETWEEN_CHECKS == 0:
+            check_equal_copies(self._placements_at_rest())
         counts = self._get_parallel().fast_paths.counts
         self._strategy_logs |= counts.end_step(logs_loss)
         if self._preemption:
@@ -322,7 +334,10 @@ class AutoParallelTrainer(Resuming):
             self._skeleton = Skeleton(model)
             parallel = parallelize(plan, self.args, topology)
             self._trl.fit_head(parallel.split)
-            self._steps = steps = Steps(self, self.accelerator, parallel, overrides, self._frozen.cut)
+            frozen = self._frozen
+            self._steps = steps = Steps(
+                self, self.accelerator, parallel, overrides, frozen.cut, lambda: frozen.parallels
+            )
             all_stages = steps.pipeline.all_stages if steps.pipeline else None
             self._generation = Generation(steps.calls, self.args, self._watched, all_stages)
             self._outline = outline_of(model)
@@ -359,6 +374,18 @@ class AutoParallelTrainer(Resuming):
         if self._watchdog is None or self.accelerator.step_state.shares_batches:
             return function
         return self._watchdog.collective(function)
+
+    def _showing_whole_model(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, a user's code sees whole weights and gradients. A loss has the weight guard in place of this."""
+        steps = self._steps
+        if steps is None or steps.calls.is_managed or steps.topology.layout.is_plain:
+            return contextlib.nullcontext()
+        has_parts = steps.topology.layout.splits_model or steps.is_open
+        return steps.users.view.active() if has_parts else contextlib.nullcontext()
+
+    def _call_on_whole_model(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._showing_whole_model():
+            return method(*args, **kwargs)
 
     def _place_model(self, model: nn.Module, is_frozen: bool) -> bool:
         if model is self.model:
@@ -423,8 +450,10 @@ class AutoParallelTrainer(Resuming):
         elif event == "on_pre_optimizer_step":
             steps.state.batch = None
             self._frozen.release()
-        elif event == "on_step_end" and steps.epoch_share is not None and state.epoch:
-            state.epoch = math.ceil(state.epoch) - 1 + steps.epoch_share
+        elif event == "on_step_end":
+            steps.parallel.produced = set()
+            if steps.epoch_share is not None and state.epoch:
+                state.epoch = math.ceil(state.epoch) - 1 + steps.epoch_share
         elif event == "on_train_end":
             steps.abandon()
             self._frozen.release()

@@ -3,8 +3,6 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from recipes.common.mistakes import Mistake
@@ -22,14 +20,8 @@ class StopOnDivergence(TrainerCallback):
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         trainer: Any = self._trainer
-        total = torch.zeros((), device=args.device)
-        for weight in trainer.model.parameters():
-            if weight.requires_grad and not weight.is_meta:  # another stage's are on the meta device
-                part = weight.to_local() if isinstance(weight, DTensor) else weight
-                total += part.detach().sum(dtype=torch.float32)
-        if dist.is_initialized():
-            dist.all_reduce(total)
-        if not total.isfinite():
+        weights = [weight.detach() for weight in trainer.model.parameters() if weight.requires_grad]
+        if not torch.nn.utils.get_total_norm(weights, torch.inf).isfinite():
             getattr(trainer, "wait_for_checkpoint", lambda: None)()
             raise Mistake(
                 f"Training diverged: after step {state.global_step} the weights are not finite, so the model was not "

@@ -19,6 +19,7 @@ from strategies.refusal import Refusal
 from strategies.tensors.host_copy import to_device
 from strategies.tensors.lazy_rows import LazyRows
 from strategies.tensors.prefixes import SharedTokens, merge_equal_labels
+from strategies.tensors.shared_reads import SharedReads
 
 
 class Head(SplitLayer):
@@ -59,11 +60,19 @@ class Head(SplitLayer):
             logits = JoinAlong.apply(group, logits, 1, self.ranges) if group.size > 1 else logits
             return logits.view(shape)
 
-        def read_late(*inputs: Any) -> Tensor:
+        def gather(*inputs: Any) -> Tensor:
             self.was_read = True
             return full_logits(*inputs)
 
+        def read_late(*inputs: Any) -> Tensor:
+            if announce is not None and compat.running_backward() == -1:
+                announce()
+            return gather(*inputs)
+
         if self.is_lazy and (torch.is_grad_enabled() or self.is_for_loss_only):
+            announce = None
+            if SharedReads.current is not None and (share or group.size > 1):
+                announce = SharedReads.current.offer("reads the logits", lambda: gather(hidden, weight, bias))
             return LazyLogits.of(LogitsSpec(hidden, weight, bias, read_late, share=share), shape, hidden.dtype)
         return full_logits(hidden, weight, bias)
 

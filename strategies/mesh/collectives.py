@@ -1,7 +1,9 @@
 """Collectives over one group of ranks. Each starts at once and returns something to wait on."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Self
 
 import torch
@@ -24,6 +26,13 @@ class Pending:
         self.works = ()
         for work in works:
             work.wait()
+
+    def ends_within(self, seconds: float) -> bool:
+        """For gloo's own collectives, which go on if this gives up. `wait` raises the error of one that failed."""
+        for work in self.works:
+            with contextlib.suppress(RuntimeError):
+                work.wait(timedelta(seconds=seconds))
+        return all(work.is_completed() for work in self.works)
 
     def wait(self) -> Tensor:
         self.wait_for_transfers()

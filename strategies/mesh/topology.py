@@ -47,13 +47,16 @@ class Topology:
         """The world rank that differs from this one in these coordinates alone."""
         return self.layout.rank_at(None, **self.layout.coordinates(self.rank) | coordinates)
 
+    def ranks_along(self, axes: Sequence[str]) -> tuple[int, ...]:
+        """The world ranks that differ from this one on `axes` alone."""
+        return next(each for each in self._partition(axes) if self.rank in each)
+
     def mesh_over(self, **dims: Sequence[str]) -> DeviceMesh:
         """A mesh through this rank, each of whose dims spans some axes. Collective."""
         layout = self.layout
         spans = list(dims.values())
         ranks = torch.empty([layout.size(axes) for axes in spans], dtype=torch.int, device=CPU)
-        members = next(each for each in self._partition([*itertools.chain(*spans)]) if self.rank in each)
-        for rank in members:
+        for rank in self.ranks_along([*itertools.chain(*spans)]):
             ranks[tuple(layout.rank_at(axes, **layout.coordinates(rank)) for axes in spans)] = rank
         groups: list[Any] = [self.along(axes).process_group or group_of_one(self.device) for axes in spans]
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(dims))

@@ -17,6 +17,7 @@ from strategies.ops.functions import JoinAlong
 from strategies.ops.products import LayerState
 from strategies.parameters.placements import Placements, Slot, Span, is_placeholder
 from strategies.tensor.split import cut_linear
+from strategies.tensors.shared_reads import SharedReads
 
 
 class GatherOnRead:
@@ -55,6 +56,10 @@ class GatherOnRead:
             value: Any = nn.Module.__getattr__(owner, name)
             if not self.is_active or name not in ("weight", "bias") or value is None or is_placeholder(value):
                 return value
+            if getattr(compat.current_function_mode(), "shows_whole_weights", False):  # and their gradients too
+                return value
+            if SharedReads.current is not None:
+                SharedReads.current.offer(f"reads the {name} of {type(owner).__name__}")()
             with compat.without_torch_function():  # this read of the local part is ours, not the user's
                 whole = JoinAlong.apply(group, value, 0, runs)
                 self._reads.append((value, whole.data[runs[group.rank].start : runs[group.rank].stop]))

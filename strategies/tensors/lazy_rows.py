@@ -9,6 +9,7 @@ from torch import Tensor
 
 from strategies import compat
 from strategies.parameters.placements import placeholder
+from strategies.tensors.shared_reads import SharedReads
 from strategies.tensors.stand_in import StandIn
 
 
@@ -43,6 +44,7 @@ class LazyRows(StandIn):
     own: Tensor
     share: TokenShard
     joined: Tensor | None
+    announce: Callable[[], None] | None = None
 
     @classmethod
     def of(cls, own: Tensor, share: TokenShard) -> "LazyRows":
@@ -50,10 +52,14 @@ class LazyRows(StandIn):
         rows.own = own
         rows.share = share
         rows.joined = None
+        if SharedReads.current is not None:
+            rows.announce = SharedReads.current.offer("reads a hidden state", rows.whole)
         return rows
 
     def whole(self) -> Tensor:
         if self.joined is None:
+            if self.announce is not None:
+                self.announce()
             with torch.enable_grad():  # the first reader may be a metric under no_grad, and the next a loss
                 self.joined = self.share.join(self.own)
         return self.joined

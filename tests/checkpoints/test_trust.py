@@ -201,7 +201,7 @@ def test_of_runs_that_start_together_one_goes_on(tmp_path):
 
 class Poisons(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, model, **kwargs):
-        if state.global_step == 2 and not model.lm_head.weight.is_meta:
+        if state.global_step == 2:
             model.lm_head.weight.data[3, 3] = torch.nan if args.save_strategy == "steps" else torch.inf
 
 

@@ -44,6 +44,18 @@ def with_hook(name, hook):
     return build
 
 
+def penalised_layers():
+    class Penalised(transformers.models.llama.modeling_llama.LlamaDecoderLayer):
+        def forward(self, *args, **kwargs):
+            self.penalty = self.mlp.up_proj.weight.square().sum()
+            return super().forward(*args, **kwargs)
+
+    model = tiny_model()
+    for layer in model.model.layers:
+        layer.__class__ = Penalised
+    return model
+
+
 def add_penalty(model, _, outputs):
     outputs.loss = None if outputs.loss is None else outputs.loss + penalty(model)
 
@@ -67,6 +79,7 @@ def test_a_part_of_a_weight_is_refused_wherever_it_is_read():
         (Script(subclassed(lambda model: model.model.layers[0].input_layernorm.weight.sum())), SP2, "layernorm"),
         (Script(with_hook("", add_penalty)), TP2, "`penalty` reads"),
         (Script(scales), TP2, "up_proj.weight"),
+        (Script(penalised_layers, args={"torch_compile": True, "torch_compile_backend": "eager"}), TP2, "up_proj"),
         (Script(run=on_the_instance), TP2, "up_proj.weight"),
         *((Script(adalora), layout, "`AdaLoraModel.forward` reads") for layout in (STAGE2, PP2)),
     ]

@@ -47,13 +47,8 @@ class KnownGradients(transformers.TrainerCallback):
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()) + state.global_step)
             return torch.randn(shape, generator=generator).to(args.device)
 
-        if not hasattr(self.trainer.accelerator, "get_parallel"):
-            for name, weight in model.named_parameters():
-                weight.grad = noise(name, weight.shape)
-            return
-        placements = self.trainer.accelerator.get_parallel().placements
-        for each in filter(placements.is_held, placements.parameters):
-            each.tensor.grad = placements.localize(each, noise(each.name, each.shape))
+        for name, weight in model.named_parameters():
+            weight.grad = noise(name, weight.shape)
 
 
 def assert_same_bits(script, layouts, folder, ranks=2):

@@ -307,7 +307,7 @@ def test_fp16_has_one_scale_and_one_decision_to_skip(layout):
 
         class Watch(transformers.TrainerCallback):
             def on_step_end(self, args, state, control, model, **kwargs):
-                weights.append(torch.cat([local_part(p).flatten() for p in model.parameters() if not p.is_meta]))
+                weights.append(torch.cat([p.flatten() for p in model.parameters()]))
                 scales.append(scaler.get_scale())
 
         trainer.accelerator.unscale_gradients = overflow_on_one_rank

@@ -25,8 +25,8 @@ ROOM = ROOT / "trainer_ext" / "upstream"
 SOURCES = {path: path.read_text() for each in ("trainer_ext", "strategies") for path in (ROOT / each).rglob("*.py")}
 LISTED = {name for parts in PARTS.values() for part in parts for name in (part.name, *part.parameters)}
 # TRL's running metrics are saved and restored where a trainer has them, so a missing one breaks nothing.
-# Likewise its question whether to multiply labelled tokens alone.
-OPTIONAL = {"_stored_metrics", "_use_triton"}
+# Likewise its question whether to multiply labelled tokens alone, and the methods whose overrides see the whole model.
+OPTIONAL = {"_stored_metrics", "_use_triton", "_clip_grad_norm", "_get_grad_norm"}
 # These are `Overlay`'s, FSDP2's and DTensor's, and by chance those libraries' too.
 NAMESAKES = {"_target", "_pre_forward", "_spec"}
 PRIVATE = re.compile(r"_[a-zA-Z]\w*")

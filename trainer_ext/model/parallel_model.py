@@ -43,6 +43,7 @@ class ParallelModel:
         self._hooks = WholeGradientHooks(split)
         self._reduces_early = True
         self._had_late_gradients = False
+        self.produced: set[Placement] = set()  # those that have a gradient on any rank, until the update is over
         self._left_over: dict[Placement, Tensor] = {}
 
     @property
@@ -128,6 +129,7 @@ class ParallelModel:
         )
         produced = set() if is_spoiled else set(itertools.compress(parameters, flags))
         gradient_sync.complete_gradients(self.placements, produced)
+        self.produced |= produced
         while self._left_over:
             placement, earlier = self._left_over.popitem()
             placement.tensor.grad = earlier if placement.tensor.grad is None else placement.tensor.grad.add_(earlier)

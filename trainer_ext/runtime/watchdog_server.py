@@ -43,7 +43,7 @@ def receive(connection: Connection) -> dict[str, Any] | None:
         return None
 
 
-def connect(cpu_group: Group, timeout: float, beat_seconds: float) -> Connection | None:
+def connect(cpu_group: Group, beat_seconds: float) -> Connection | None:
     """This rank's connection, or None on all ranks if one of them cannot reach rank 0. Collective."""
     master = os.environ.get("MASTER_ADDR", "")
     is_local = os.environ.get("LOCAL_WORLD_SIZE") == str(cpu_group.size) or is_loopback(master)
@@ -65,7 +65,7 @@ def connect(cpu_group: Group, timeout: float, beat_seconds: float) -> Connection
     if cpu_group.any([own is None or (cpu_group.rank == 0 and len(connections) < cpu_group.size)])[0]:
         return None
     if connections:
-        server = _Server(connections, timeout, beat_seconds)
+        server = _Server(connections, beat_seconds)
         threading.Thread(target=server.run, name="trainer-ext-watchdog-server", daemon=True).start()
     return _connection_over(own) if own else None
 
@@ -81,16 +81,18 @@ class _Pulse:
 class _Server:
     """Answers `barrier` once every rank has sent the same one, echoes `place`, and relays `failed`.
 
-    A barrier either starts a call, or `ends` the call of that number.
+    A barrier either starts a call, or `ends` the call of that number. `meets` is a barrier `among` some ranks. A rank
+    that has waited long `polls` the others, and may then say that it `gives_up`.
     """
 
-    def __init__(self, connections: dict[int, Connection], timeout: float, beat_seconds: float) -> None:
+    def __init__(self, connections: dict[int, Connection], beat_seconds: float) -> None:
         self.connections = connections
-        self.timeout = timeout
         self.size = len(connections)
         self.waiting: dict[int, dict[str, Any]] = {}
         self.first_to_fail: dict[int | None, int] = {}  # by call, whose end nobody waits for; None for a death
-        self.deadline = float("inf")
+        self.meetings: dict[tuple[int, ...], dict[int, str]] = defaultdict(dict)  # who has come, and for what
+        self.pollers: list[int] = []
+        self.are_stuck: dict[int, bool] = {}  # the answers to the running poll
         self.pulses = {rank: _Pulse() for rank in connections}
         self.beat_seconds = beat_seconds
         self.selector = selectors.DefaultSelector()
@@ -100,13 +102,11 @@ class _Server:
     def run(self) -> None:
         next_beat = time.monotonic() + self.beat_seconds
         while 0 in self.connections:
-            ready = self.selector.select(min(self.deadline, next_beat) - time.monotonic())
+            ready = self.selector.select(next_beat - time.monotonic())
             messages = {key.data: receive(self.connections[key.data]) for key, _ in ready}
             # A death comes first: it is the cause of the errors that arrive with it.
             for rank, message in sorted(messages.items(), key=lambda item: item[1] is not None):
                 self._handle(rank, message)
-            if time.monotonic() >= self.deadline:
-                self._answer(absent=[rank for rank in range(self.size) if rank not in self.waiting])
             if time.monotonic() >= next_beat:
                 next_beat = time.monotonic() + self.beat_seconds
                 self._look_for_frozen_ranks()
@@ -128,19 +128,51 @@ class _Server:
             send(self.connections[rank], place=None)
         elif "failed" in message:
             self._relay(rank, **message)
+        elif "meets" in message:
+            among = tuple(message["among"])
+            self.meetings[among][rank] = message["meets"]
+            if len(self.meetings[among]) == len(among):
+                self._end_meeting(among)
+        elif "gives_up" in message:
+            self._give_up(rank)
+        elif "polls" in message:
+            for connection in () if self.pollers else self.connections.values():
+                send(connection, asks=message["polls"])
+            self.pollers.append(rank)
+        elif "is_stuck" in message:
+            self.are_stuck[rank] = message["is_stuck"]
         elif not (message["ends"] and message["ends"] in self.first_to_fail):
             self.waiting[rank] = message
-            # Rank 0 often has chores of its own, so it may be late. When it is alone, the script is wrong.
-            if rank == 0 and not message["ends"]:
-                self.deadline = time.monotonic() + self.timeout
+        if self.pollers and self.are_stuck.keys() >= self.connections.keys():
+            self._end_poll()
         if len(self.waiting) == self.size:
             barriers = [each for _, each in sorted(self.waiting.items())]
             first = next((each for each in barriers if not each["ends"]), barriers[0])
             self._answer(absent=[other for other, each in enumerate(barriers) if each != first])
 
+    def _end_meeting(self, among: tuple[int, ...]) -> None:
+        came = self.meetings.pop(among)
+        for rank in sorted(came.keys() & self.connections.keys(), reverse=True):  # rank 0 last, as it may exit at once
+            send(self.connections[rank], absent=[other for other in among if came.get(other) != came[rank]])
+
+    def _give_up(self, rank: int) -> None:
+        """Does nothing if the answer is on its way already."""
+        if rank in self.waiting:
+            self._answer(absent=[other for other in range(self.size) if other not in self.waiting])
+        for among in [among for among, came in self.meetings.items() if rank in came]:
+            self._end_meeting(among)
+
+    def _end_poll(self) -> None:
+        for rank in self.connections.keys() & set(self.pollers):
+            send(self.connections[rank], all_stuck=all(self.are_stuck.values()))
+        self.pollers = []
+        self.are_stuck = {}
+
     def _relay(self, rank: int, failed: int | None, **news: Any) -> None:
         """Only first failures and their ranks' exits, or all ranks would hear of all."""
-        self._stop_waiting(rank)
+        self.waiting.pop(rank, None)
+        for came in self.meetings.values():
+            came.pop(rank, None)
         if failed not in self.first_to_fail or (failed is None and rank in self.first_to_fail.values()):
             self.first_to_fail.setdefault(failed, rank)
             self.waiting = {other: each for other, each in self.waiting.items() if not failed or each["ends"] != failed}
@@ -172,12 +204,7 @@ class _Server:
         for rank in sorted(self.waiting, reverse=True):  # rank 0 last, as it may exit at once
             if not (absent and self.waiting[rank]["ends"]):
                 send(self.connections[rank], absent=absent)
-                self._stop_waiting(rank)
-
-    def _stop_waiting(self, rank: int) -> None:
-        self.waiting.pop(rank, None)
-        if rank == 0:
-            self.deadline = float("inf")
+                del self.waiting[rank]
 
 
 def _connect_to(addresses: list[str], port: int, handshake: bytes) -> socket.socket | None:

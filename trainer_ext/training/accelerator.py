@@ -17,6 +17,7 @@ from strategies.parameters import gradient_sync
 from strategies.pipeline.remote_tensor import results_are_discarded
 from strategies.refusal import Refusal
 from trainer_ext.model.full_state import full_state_dict
+from trainer_ext.model.guards.lockstep import Lockstep
 from trainer_ext.model.guards.refusals import is_split
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.runtime.rng import RngTracker
@@ -107,6 +108,7 @@ class ReplicaAccelerator(Accelerator):
         is_part = self.topology.layout.splits_model and model in set(self.get_parallel().model.modules())
         if not (is_part or is_split(model)):
             return super().get_state_dict(model, unwrap)
+        Lockstep.of(self.topology).meet("calls get_state_dict")
         return full_state_dict(model, self.get_parallel())
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
@@ -121,11 +123,13 @@ class ReplicaAccelerator(Accelerator):
         placements = self.get_parallel().placements
         if self.topology.layout.is_plain:
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
-        if self.step_state.backward is not None:
-            raise Refusal("Inside training_step, gradients are not yet summed over the ranks. Use max_grad_norm.")
-        self.unscale_gradients()
         given = {parameters} if isinstance(parameters, Tensor) else set(parameters)
-        chosen = [placement for placement in placements.parameters if placement.tensor in given]
+        as_gathered = set()
+        if self.step_state.complete_gradients is not None:  # after which sharding has swapped the parameters
+            as_gathered = {placement for placement in placements.parameters if placement.tensor in given}
+            self.step_state.complete_gradients()
+        self.unscale_gradients()
+        chosen = [each for each in placements.parameters if each.tensor in given or each in as_gathered]
         norm = gradient_sync.gradient_norm(placements, chosen, float(norm_type))
         if max_norm != torch.inf:
             gradient_sync.clip_gradients(chosen, max_norm, norm)

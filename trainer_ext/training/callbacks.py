@@ -1,6 +1,7 @@
 """Synchronises `TrainerControl` across ranks, so that all stop, save or evaluate when a callback asks on one."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
@@ -28,6 +29,12 @@ def may_decide(trainer: Trainer) -> bool:
     return _listens(others, _AROUND_UPDATE) or any(getattr(trainer.control, name) for name in _FLAGS)
 
 
+def _users_events(callbacks: list[Any]) -> set[str]:
+    """TRL's callbacks count as a user's, since they are written for whole weights too."""
+    users = [each for each in callbacks if not type(each).__module__.startswith(("transformers.", "trainer_ext."))]
+    return {name for name in vars(TrainerCallback) if name.startswith("on_") and _listens(users, (name,))}
+
+
 def _listens(callbacks: list[Any], events: tuple[str, ...]) -> bool:
     return any(
         getattr(getattr(callback, event, None), "__func__", None) is not getattr(TrainerCallback, event)
@@ -45,11 +52,15 @@ class CallbackSync:
         get_parallel: Callable[[], ParallelModel],
         step_state: StepState,
         before_event: Callable[[str], None],
+        showing_whole_model: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.handler = handler
         self.call_event = handler.call_event
         self.get_parallel = get_parallel
         self.before_event = before_event
+        self.showing_whole_model = showing_whole_model
+        self._callbacks: list[Any] = []
+        self._users_events: set[str] = set()  # those that the user's among `_callbacks` listen to
         self.expects_report = False  # all ranks are about to log the upstream loop's loss or metrics
         self.is_in_epoch = False
         self._watches_substeps = False
@@ -68,7 +79,14 @@ class CallbackSync:
             self.is_in_epoch = event == "on_epoch_begin"
         self.before_event(event)
         skips_sync = event == "on_step_end" and self._defer_late_flags(control)
-        control = self.call_event(event, args, state, control, **kwargs)
+        if self.handler.callbacks != self._callbacks:
+            self._callbacks = list(self.handler.callbacks)
+            self._users_events = _users_events(self._callbacks)
+        if event in self._users_events:
+            with self.showing_whole_model():
+                control = self.call_event(event, args, state, control, **kwargs)
+        else:
+            control = self.call_event(event, args, state, control, **kwargs)
         if (
             is_report
             or (event in _COLLECTIVE and not skips_sync)

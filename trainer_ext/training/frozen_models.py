@@ -19,6 +19,7 @@ from strategies.strategy import SplitModel
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.model.guards.calls import ModelCalls
 from trainer_ext.model.guards.refusals import is_split
+from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.parallelize import parallelize
 from trainer_ext.model.planning.plan import ParallelPlan, plan_model
 from trainer_ext.runtime.logs import logger
@@ -39,6 +40,10 @@ class FrozenModels:
     def models(self) -> list[nn.Module]:
         """Those that are split."""
         return [calls.parallel.model for calls in self._all_calls]
+
+    @property
+    def parallels(self) -> list[ParallelModel]:
+        return [calls.parallel for calls in self._all_calls]
 
     @property
     def _all_calls(self) -> list[ModelCalls]:

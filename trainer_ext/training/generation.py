@@ -58,7 +58,8 @@ class Generation:
                 layer.unshard()
         self._is_gathered = True
         try:
-            yield
+            with self.calls.lockstep.suspended():
+                yield
         finally:
             self._is_gathered = False
             with self.calls.unguarded():
@@ -74,11 +75,18 @@ class Generation:
                 return rehearsed_generation()
             run = functools.wraps(generate)(functools.partial(self._through_pipeline, self.all_stages, run))
         if self.calls.is_managed:
-            return run()
+            lockstep = self.calls.lockstep
+            if lockstep.is_voting:
+                lockstep.before_call("calls generate", needs_replicas=self.calls.forward_needs_replicas)
+            with lockstep.suspended():
+                return run()
         is_shared = self.parallel.plan.data_parallel.is_sharded or layout.experts_span_replicas
         needs_all_ranks = is_shared or layout.num_replicas == 1
         run = functools.wraps(generate)(functools.partial(self._outside_steps, run))
-        return self.watched(run)() if needs_all_ranks else run()
+        if needs_all_ranks:
+            return self.watched(run)()
+        self.calls.lockstep.meet("calls generate", tuple(layout.model_axes))
+        return run()
 
     def _outside_steps(self, run: Callable[[], Any]) -> Any:
         parallel = self.parallel

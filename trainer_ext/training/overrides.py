@@ -21,6 +21,12 @@ _STEP_METHODS = ("compute_loss", "training_step", "prediction_step")
 _TRL_READERS = {"scores": Reader.ANY_OUTPUT, "next tokens": Reader.NEXT_TOKENS, "padding": Reader.EVERY_POSITION}
 
 
+def unknown_overrides(trainer: Trainer, names: tuple[str, ...]) -> list[str]:
+    """Those of the methods for which some class of the trainer has code that is no library's."""
+    classes = [vars(each) for each in type(trainer).__mro__]
+    return [name for name in names if not all(is_known_function(each[name]) for each in classes if name in each)]
+
+
 @dataclass(frozen=True)
 class UserOverrides:
     trainer: Any
@@ -37,9 +43,8 @@ class UserOverrides:
         is_patched = "compute_loss" in vars(trainer) or Trainer.compute_loss.__module__ != Trainer.__module__
         overrides_loss = is_patched or any(map(owners, _STEP_METHODS))
         has_own_loss = overrides_loss or compute_loss_func is not None
-        functions = [vars(owner)[name] for name in _STEP_METHODS for owner in owners(name)]
-        functions += filter(None, [compute_loss_func])
-        is_unknown = is_patched or not all(map(is_known_function, functions))
+        has_unknown_func = compute_loss_func is not None and not is_known_function(compute_loss_func)
+        is_unknown = is_patched or has_unknown_func or bool(unknown_overrides(trainer, _STEP_METHODS))
         return cls(trainer, has_own_loss, owners("training_step"), bool(owners("get_batch_samples")), is_unknown)
 
     @property

@@ -24,6 +24,7 @@ class BatchInfo(NamedTuple):
 class StepState:
     batch: BatchInfo | None = None  # the round that is running
     backward: Callable[..., None] | None = None  # what `accelerator.backward` does, inside a training step
+    complete_gradients: Callable[[], None] | None = None  # likewise: it sums them over the ranks, ahead of time
     shares_batches: bool = False  # loaders hand out the batch of their replica's first rank; that is collective
     is_collecting: bool = False  # the evaluation loop is gathering what a prediction step returned
     is_local: bool = False  # gathers and reductions see this replica only

@@ -28,9 +28,11 @@ from trainer_ext.training.pipeline.all_stages import AllStagesForward
 from trainer_ext.training.pipeline.chunk_runner import fresh_copy
 from trainer_ext.training.pipeline.runner import Pipeline
 from trainer_ext.training.state import BatchInfo
-from trainer_ext.training.weightless import WeightlessBackward
+from trainer_ext.training.users_step import UsersStep
 from trainer_ext.upstream import activation_checkpointing
 from trainer_ext.upstream.trainer import IGNORES_TP_SIZE
+
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class _NoLossYet(Tensor):
@@ -50,6 +52,7 @@ class Steps:
         parallel: ParallelModel,
         overrides: UserOverrides,
         frozen: list[AllStagesForward],
+        frozen_parallels: Callable[[], list[ParallelModel]],
     ) -> None:
         self.trainer = trainer
         self.accelerator = accelerator
@@ -64,13 +67,18 @@ class Steps:
         self._queue: list[Callable[[], Tensor]] = []
         self._losses: dict[int, Tensor] = {}  # by micro-batch
         self._num_started = 0
-        self._is_open = False  # between a step's first forward and the end of its gradient reduction
+        self.is_open = False  # between a step's first forward and the end of its gradient reduction
         self._is_as_one = False
+        self.users = UsersStep(self, frozen_parallels, lambda: getattr(trainer, "optimizer", None))
 
     @property
     def is_next_the_last(self) -> bool:
         """Of the step's micro-batches."""
         return self._num_started + 1 == len(self.batch_infos)
+
+    @property
+    def is_at_last_micro_batch(self) -> bool:
+        return self._num_started == len(self.batch_infos)
 
     def place_in_step(self) -> tuple[int, int]:
         """The number of this replica's latest micro-batch, and how many the step has."""
@@ -120,21 +128,24 @@ class Steps:
             self._num_started = 0
         index = self._num_started
         self._num_started += 1
-        if not self._is_open:
-            self._begin()
+        if not self.is_open:
+            self.begin()
         is_last = self._num_started == len(self.batch_infos)
         pipeline = self.pipeline
         if pipeline is None:
-            self._queue.append(lambda: training_step(model, inputs, *args, **kwargs))
+            step = functools.partial(training_step, model, inputs, *args, **kwargs)
+            if self.overrides.has_unknown_loss and not self.topology.layout.is_plain:
+                step = functools.partial(self.users.train, step, self.overrides.has_own_step)
+            self._queue.append(step)
             with self.as_one_process(), self.parallel.fast_paths.active():
                 self._run_unpipelined(index)
-            if is_last:
-                self._finish()
+            if is_last and self.is_open:
+                self.finish()
         else:
             inputs = self._prepared(pipeline, inputs, index)
             self._queue.append(lambda: training_step(model, fresh_copy(inputs), *args, **kwargs))
             while is_last and not self._run_pipeline(pipeline):
-                self._begin()
+                self.begin()
         self.state.batch = self.batch_infos[index]  # the upstream loop goes on to count this batch's tokens
         return self._step_loss() if is_last else torch.zeros((), device=self.topology.device).as_subclass(_NoLossYet)
 
@@ -145,7 +156,7 @@ class Steps:
             inputs = self._prepared(self.pipeline, inputs, None)
         # The logits of a row that needs several ranks would fit on none.
         is_loss_only = kwargs.get("prediction_loss_only", args and args[0]) is True
-        is_lazy = is_loss_only and self.topology.context.size > 1 and not (self.overrides.has_own_loss or self._is_open)
+        is_lazy = is_loss_only and self.topology.context.size > 1 and not (self.overrides.has_own_loss or self.is_open)
         loss = self.parallel.fast_paths.loss.without_logits() if is_lazy else contextlib.nullcontext()
         fast_paths = self.parallel.fast_paths.evaluating(self.overrides.reader, returns_outputs=not is_loss_only)
         with self.state.restored(), self.as_one_process(), fast_paths, loss:
@@ -153,11 +164,15 @@ class Steps:
             if self.pipeline is None:
                 with self.accelerator.rng_tracker.replica.active():
                     step = functools.partial(prediction_step, model, inputs, *args, **kwargs)
+                    if self.overrides.has_unknown_loss:
+                        step = functools.partial(self.users.predict, step)
                     return self.calls.run(self.parallel.chunks[0], step, is_guarded=self.overrides.has_own_loss)
             kind = getattr(prediction_step, "__name__", None), repr((args, kwargs))
-            return self.pipeline.predict(
-                kind, lambda batch: prediction_step(model, batch, *args, **kwargs), inputs, self.overrides.has_own_loss
-            )
+            has_own_loss = self.overrides.has_own_loss
+            with self.users.voting() if self.overrides.has_unknown_loss else _NO_CONTEXT:
+                return self.pipeline.predict(
+                    kind, lambda batch: prediction_step(model, batch, *args, **kwargs), inputs, has_own_loss
+                )
 
     @contextlib.contextmanager
     def as_one_process(self) -> Iterator[None]:
@@ -181,8 +196,8 @@ class Steps:
 
     def close(self) -> None:
         """Completes the gradients of the micro-batches so far. Any that follow add to them."""
-        if self._is_open:
-            self._is_open = False
+        if self.is_open:
+            self.is_open = False
             self.parallel.finish_step(())
 
     def go_on_from(self, earlier: "Steps") -> None:
@@ -195,15 +210,16 @@ class Steps:
 
     def abandon(self) -> None:
         """Drop a step that a callback or an error broke off."""
-        if self._is_open:
+        if self.is_open:
             self.close()
             self.parallel.model.zero_grad()
+        self.parallel.produced = set()
         self.batch_infos = []
         self._queue = []
         self._losses = {}
         self._num_started = 0
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
         # The last backward may start the reduction only if it reaches each weight once.
         is_plain = not self.overrides.has_own_step and not (
             self.overrides.has_own_loss and activation_checkpointing.is_on(self.parallel.core)
@@ -218,7 +234,7 @@ class Steps:
         self.parallel.fast_paths.begin_step(has_own_loss, has_code_within_step, self.overrides.reader)
         if self.overrides.has_unknown_loss or self.parallel.fast_paths.code.is_present:
             self.parallel.expect_user_code()
-        self._is_open = True
+        self.is_open = True
 
     def _prepared(self, pipeline: Pipeline, inputs: Any, index: int | None) -> Any:
         """A trainer that generates its batch does so on all stages at once, before the pipeline starts."""
@@ -262,11 +278,7 @@ class Steps:
         with self.state.restored(), recording:
             self.state.backward = weighted_backward
             self.state.batch = info
-            if info.is_padding and self.overrides.has_unknown_loss:
-                with WeightlessBackward():
-                    loss = self._queue[index]()
-            else:
-                loss = self._queue[index]()
+            loss = self._queue[index]()
         if not num_calls and not self.topology.layout.is_plain:
             raise Refusal(
                 "training_step must run backward through self.accelerator.backward(loss), which weights and sums it."
@@ -278,14 +290,11 @@ class Steps:
         chunk = self.parallel.chunks[0]
 
         def backward(loss: Tensor, **kwargs: Any) -> None:
-            if self.overrides.has_unknown_loss and not self.calls.num_calls:
-                self.parallel.skip_forward(chunk)
             self.parallel.backward(chunk, loss, **kwargs)
             if self.overrides.has_own_step:  # which may go on to call the model again
                 self.parallel.gather_root_weights(chunk)
 
         step = functools.partial(self._run_micro_batch, index, backward)
-        self.calls.num_calls = 0
         with self.accelerator.rng_tracker.replica.active():
             self.calls.run(chunk, step, is_guarded=self.overrides.has_own_loss)
 
@@ -299,10 +308,11 @@ class Steps:
 
         rng_state = pipeline.rng.state
         restore_metrics = pipeline.trl.saved_metrics()
-        with self.as_one_process(), self.parallel.fast_paths.active():
+        voting = self.users.voting() if self.overrides.has_unknown_loss else _NO_CONTEXT
+        with self.as_one_process(), self.parallel.fast_paths.active(), voting:
             findings, logs = pipeline.train(step, len(self.batch_infos), self.overrides.has_own_loss)
         has_logs = self._is_reporter and bool(logs)
-        (has_findings, has_logs), needs_rerun = self._finish(
+        (has_findings, has_logs), needs_rerun = self.finish(
             findings.has_news, has_logs, needs_rerun=findings.needs_rerun
         )
         if has_findings:
@@ -320,8 +330,8 @@ class Steps:
     def _is_reporter(self) -> bool:
         return self.topology.cpu_model.rank == self.parallel.reporter
 
-    def _finish(self, *flags: bool, needs_rerun: bool = False) -> tuple[list[bool], bool]:
-        self._is_open = False
+    def finish(self, *flags: bool, needs_rerun: bool = False) -> tuple[list[bool], bool]:
+        self.is_open = False
         has_news = self.overrides.has_own_loss or self.state.has_late_flags or may_decide(self.trainer)
         callbacks = self.trainer.callback_handler.callbacks
         may_differ = self.overrides.has_own_loss or not all(is_known_function(type(each)) for each in callbacks)

@@ -20,6 +20,8 @@ _HAS_RESUMED_DATALOADER = hasattr(Trainer, "get_resumed_dataloader")
 # To undo DDP's averaging, `compute_loss` multiplies by the number of processes, and we sum. Newer versions divide that
 # by `get_tp_size()`, which we override. Older ones do it unless `average_tokens_across_devices` is off.
 IGNORES_TP_SIZE = "get_tp_size" not in Trainer.compute_loss.__code__.co_names
+# The methods in whose overrides users look at weights and gradients. One that a version lacks is never overridden.
+BETWEEN_STEPS = ("log", "evaluate", "predict", "_maybe_log_save_evaluate", "_clip_grad_norm", "_get_grad_norm")
 
 
 @dataclasses.dataclass

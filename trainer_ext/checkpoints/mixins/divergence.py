@@ -1,4 +1,7 @@
-"""Stops training once a weight is no longer finite, so that it never replaces a good checkpoint."""
+"""Stops training once a weight is no longer finite, so that it never replaces a good checkpoint.
+
+So it does where the ranks' copies of a weight differ.
+"""
 
 import math
 from typing import Any
@@ -7,6 +10,7 @@ import torch
 
 from strategies.parameters.placements import Placements, local_part
 from trainer_ext.checkpoints.mixins.model_saving import ModelSaving
+from trainer_ext.model.guards.equal_copies import check_equal_copies
 from trainer_ext.runtime.logs import logger
 
 
@@ -42,6 +46,8 @@ class DivergenceGuard(ModelSaving):
                     f"After step {self.state.global_step}, {name} is no longer finite. Training stops, and saves no "
                     "more checkpoints, so the last good one is kept. Try a lower learning_rate, or check the data."
                 )
+        if not self._has_diverged:
+            check_equal_copies(self._placements_at_rest())
         self.control.should_training_stop |= self._has_diverged
         return self._has_diverged
 

@@ -13,6 +13,7 @@ from strategies.modules.patches import Patches
 from strategies.parameters.placements import Placements
 from trainer_ext.checkpoints import local_files
 from trainer_ext.checkpoints.export import is_weights, replacing_model_in, write_weights_together
+from trainer_ext.model.guards.equal_copies import check_equal_copies
 from trainer_ext.model.guards.refusals import Gathered
 from trainer_ext.runtime.credentials import pickled_without_credentials
 from trainer_ext.training.accelerator import ReplicaAccelerator
@@ -87,6 +88,7 @@ class ModelSaving(TrainerAdapter):
         if destination and folder == destination.local:
             destination.written.update(self._write_model(folder, destination.for_weights))
         elif topology.layout.splits_model:
+            check_equal_copies(self._placements_at_rest())
             with replacing_model_in(folder, topology.cpu_world) as (staging, written):
                 written |= self._write_model(staging, staging)
         else:

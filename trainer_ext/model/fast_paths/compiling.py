@@ -36,6 +36,7 @@ class CompiledForward(SplitLayer):
         self.own_forward = vars(module).get("forward")
         self.settings = settings
         self.__signature__ = inspect.signature(module.forward)  # Trainer chooses a batch's columns by it
+        self.is_eager = False  # the weight guard must see its calls
         self._compiled: Any = None
 
     def wrap(self, own_forward: Any) -> None:
@@ -45,7 +46,8 @@ class CompiledForward(SplitLayer):
         return vars(self) | {"_compiled": None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.module in self.state.whole:  # its modules change between calls, and the graph would not notice
+        # The modules of a layer that runs whole change between calls, and the graph would not notice.
+        if self.is_eager or self.module in self.state.whole:
             return _forward(self, (), args, kwargs)
         if self._compiled is None:
             compat.reinsert_hooks(self.module)

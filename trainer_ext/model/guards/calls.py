@@ -4,16 +4,20 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from strategies import compat
 from strategies.modules.layer_hooks import Party, after_layer, before_layer
 from strategies.modules.patches import Patches
 from strategies.refusal import PipelineRefusal, Refusal
+from strategies.sharding.base import SHARD_AXES
 from strategies.strategy import Chunk
 from trainer_ext.model.fast_paths.compiling import CompiledForward
+from trainer_ext.model.guards.lockstep import LAYER_AXES, Lockstep
 from trainer_ext.model.guards.weight_guard import WeightGuard
+from trainer_ext.model.guards.weight_view import WeightView, stepping_aside
 from trainer_ext.model.own_code import holders_of_own_code
 from trainer_ext.model.parallel_model import ParallelModel
 
@@ -25,7 +29,16 @@ class ModelCalls:
         self.is_managed = False  # the trainer is running the model; otherwise a user called it directly
         self._partial_outputs = parallel.plan.partial_outputs
         self.num_calls = 0  # of the model, since whoever reads this has set it to zero
-        self._nested_call: contextlib.ExitStack | None = None
+        self.lockstep = Lockstep.of(parallel.topology)
+        policy = parallel.plan.data_parallel.policy
+        has_replicas = self.layout.num_replicas > 1
+        is_trained = any(placement.tensor.requires_grad for placement in parallel.placements.parameters)
+        is_gathered_anew = getattr(policy, "gathers_for_each_use", False) and self.layout.sharding > 1
+        self.forward_needs_replicas = is_gathered_anew or self.layout.experts_span_replicas
+        self.backward_needs_replicas = (
+            has_replicas and is_trained and getattr(policy, "reduces_each_micro_batch", False)
+        )
+        self._around_call: contextlib.ExitStack | None = None
         self._depth = 0
         self._guard: WeightGuard | None = None
         self._guards: dict[Chunk, WeightGuard] = {}
@@ -40,7 +53,9 @@ class ModelCalls:
         self._around_layers = {model, *(m for m in model.modules() if not layers.isdisjoint(m.modules()))}
         for module in dict.fromkeys([model, *(m for m in model.modules() if isinstance(m, PreTrainedModel))]):
             why = "a direct call gathers weights, or is refused"
-            parallel.split.patches.keep(module.register_forward_pre_hook(self._enter, with_kwargs=True), why)
+            parallel.split.patches.keep(
+                module.register_forward_pre_hook(self._enter, with_kwargs=True, prepend=True), why
+            )
             parallel.split.patches.keep(module.register_forward_hook(self._leave, always_call=True), why)
 
     def run(self, chunk: Chunk, function: Callable[[], Any], *, is_guarded: bool) -> Any:
@@ -83,6 +98,12 @@ class ModelCalls:
         finally:
             self._num_pauses, self._guard = outer
 
+    def meet(self, action: str) -> None:
+        """Outside the steps, with the ranks that a forward needs."""
+        axes = {"tensor", "pipeline", *(LAYER_AXES if self.layout.pipeline > 1 else ())}
+        axes |= {*SHARD_AXES} if self.parallel.plan.data_parallel.is_sharded else set()
+        self.lockstep.meet(action, None if self.layout.expert > 1 else tuple(sorted(axes)))
+
     def forget_own_code(self) -> None:
         """The user may have set a hook or a forward since we last looked."""
         self._own_code = None
@@ -92,7 +113,11 @@ class ModelCalls:
         before = self.is_managed
         self.is_managed = True
         try:
-            yield
+            if WeightView.current is None:
+                yield
+            else:
+                with stepping_aside():
+                    yield
         finally:
             self.is_managed = before
 
@@ -114,8 +139,10 @@ class ModelCalls:
         self._own_code = holders_of_own_code(self.parallel.model)
         self._layer_hooks.undo()
         for layer in self.parallel.split.structure.layers if self._own_code else ():
-            is_compiled = isinstance(vars(layer).get("forward"), CompiledForward)  # a guard would break its graph
-            if layer not in self._own_code or is_compiled or not any(p.splits for p in placements.within(layer)):
+            is_guarded = layer in self._own_code and any(p.splits for p in placements.within(layer))
+            if isinstance(forward := vars(layer).get("forward"), CompiledForward):
+                forward.is_eager = is_guarded  # the guard cannot see into a graph
+            if not is_guarded:
                 why = "the weight guard pauses"
                 self._layer_hooks.keep(before_layer(layer, Party.WEIGHT_GUARD, self._pause), why)
                 self._layer_hooks.keep(after_layer(layer, Party.WEIGHT_GUARD, self._resume, always_call=True), why)
@@ -131,19 +158,30 @@ class ModelCalls:
         if self._num_pauses == 0 and self._guard is not None:
             self._guard.resume()
 
-    def _enter(self, module: nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._depth += 1
+        is_outermost = self._depth == 1
+        if is_outermost and WeightView.current is not None:
+            self._until_call_ends(stepping_aside())
         if module not in (self._own_code or ()):
             self._pause()
-        elif self._guards_model_only and self._depth == 1:
+        elif self._guards_model_only and is_outermost:
             self._resume()
         if module in self._around_layers:  # a tower is whole
             self._refuse_partial_outputs(getattr(module, "config", None), kwargs)
-        if self._depth > 1:
+        if not is_outermost:
             return
         self.num_calls += 1
-        if compat.running_backward() != -1:
-            self._enter_from_backward()
+        is_nested = compat.running_backward() != -1
+        if is_nested and self.layout.pipeline > 1:
+            raise PipelineRefusal(
+                "The model is called from inside backward, as gradient caching does, and a pipeline's other stages "
+                "cannot join that call. Call it in compute_loss alone."
+            )
+        if self.lockstep.is_voting:
+            self._vote_on_call([*args, *kwargs.values()], is_nested)
+        if is_nested:
+            self._until_call_ends(self.parallel.nested_call())
         if self.is_managed:
             return
         if self.layout.pipeline > 1:
@@ -151,28 +189,33 @@ class ModelCalls:
                 "This rank holds one stage of the model, which cannot run by itself. Call trainer.generate, "
                 "trainer.predict or trainer.evaluate on all ranks."
             )
+        self.meet("calls the model")
         self.parallel.gather_root_weights(self.parallel.chunks[0])
 
-    def _enter_from_backward(self) -> None:
-        if self.layout.pipeline > 1:
-            raise PipelineRefusal(
-                "The model is called from inside backward, as gradient caching does, and a pipeline's other stages "
-                "cannot join that call. Call it in compute_loss alone."
-            )
-        self._nested_call = contextlib.ExitStack()
-        self._nested_call.enter_context(self.parallel.nested_call())
+    def _vote_on_call(self, arguments: list[Any], is_nested: bool) -> None:
+        shape = next((tuple(each.shape) for each in arguments if isinstance(each, Tensor)), ())
+        adds_pass = self.backward_needs_replicas and torch.is_grad_enabled()
+        self.lockstep.before_call(
+            f"calls the model on an input of shape {shape}" + " without gradients" * (not torch.is_grad_enabled()),
+            needs_replicas=self.forward_needs_replicas or (adds_pass and is_nested),
+            adds_pass=adds_pass,
+        )
+
+    def _until_call_ends(self, context: contextlib.AbstractContextManager[None]) -> None:
+        self._around_call = self._around_call or contextlib.ExitStack()
+        self._around_call.enter_context(context)
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
         self._depth -= 1
-        if self._nested_call is not None and self._depth == 0:
-            self._nested_call.close()
-            self._nested_call = None
         if module not in (self._own_code or ()):
             self._resume()
         elif self._guards_model_only and self._depth == 0:
             self._pause()
         if not self.is_managed and self._depth == 0:
             self.parallel.release()
+        if self._around_call is not None and self._depth == 0:
+            self._around_call.close()
+            self._around_call = None
 
     def _refuse_partial_outputs(self, config: Any, kwargs: dict[str, Any]) -> None:
         for name, instead in self._partial_outputs.items():

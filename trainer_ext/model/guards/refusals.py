@@ -11,6 +11,7 @@ from strategies import compat
 from strategies.modules.patches import Patches
 from strategies.parameters.placements import Placements, named_slots
 from strategies.refusal import Refusal
+from trainer_ext.model.guards.weight_view import WeightView
 
 _MERGES = ("merge_and_unload", "merge_adapter", "unload", "add_weighted_adapter")
 
@@ -57,7 +58,7 @@ def _guards_of(module: nn.Module, placements: Placements, is_root: bool) -> dict
     is_on_other_stage = not all(placements.is_held(each) for each in inside if each.is_parameter)
     # A sharded weight is a DTensor, which says that it is a part. peft asks a module on another stage for its keys.
     if is_cut or (is_on_other_stage and is_model):
-        guards["state_dict"] = _refuse_state_dict
+        guards["state_dict"] = functools.partial(_state_dict_if_whole, module)
     if is_cut or is_sharded or is_on_other_stage or is_root:
         guards["__deepcopy__"] = guards["__reduce_ex__"] = _refuse_copy
     return guards
@@ -88,7 +89,9 @@ def _save_if_full(model: Any, shapes: dict[str, torch.Size], *args: Any, **kwarg
     type(model).save_pretrained(model, *args, **kwargs)
 
 
-def _refuse_state_dict(*_: Any, **__: Any) -> Any:
+def _state_dict_if_whole(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if (view := WeightView.current) is not None and not view.is_paused:  # there each part knows that it is one
+        return view.state_dict(module, *args, **kwargs)
     raise Refusal(
         "This rank holds a part of the model, so its state dict would pass parts off as whole tensors. Call "
         "trainer.accelerator.get_state_dict(model) or trainer.save_model(folder) on all ranks."

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from strategies import compat
@@ -18,6 +17,7 @@ from strategies.pipeline.remote_tensor import RemoteTensor, results_are_discarde
 from strategies.refusal import Refusal
 from strategies.strategy import Chunk
 from strategies.tensors.stand_in import AUTOGRAD, MEMORY, arguments_read, reads_no_values
+from trainer_ext.model.guards.pausing import PausableMode
 from trainer_ext.model.parallel_model import ParallelModel
 
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}  # the properties that give values
@@ -26,7 +26,7 @@ _ALSO_HARMLESS = (MEMORY | AUTOGRAD) - {"untyped_storage"} | {"new_tensor"}
 _KNOWS_THE_SPLIT = ("strategies.", "trainer_ext.", "transformers.", "torch.distributed.")
 
 
-class WeightGuard(TorchFunctionMode):
+class WeightGuard(PausableMode):
     """Sees each torch call while it is not paused, and looks closer at those that take one of the model's weights."""
 
     def __init__(self, parallel: ParallelModel, chunk: Chunk | None) -> None:
@@ -45,28 +45,10 @@ class WeightGuard(TorchFunctionMode):
             m for m in structure.model.modules() if m not in owners and not owners.isdisjoint(m.modules())
         }
         self._placement_of = WeakIdKeyDictionary()
-        self._is_paused = self._is_popped = False
-
-    def pause(self) -> None:
-        # Off the stack where possible: there it would slow every call of the model down.
-        self._is_paused = True
-        self._is_popped = compat.current_function_mode() is self
-        if self._is_popped:
-            super().__exit__(None, None, None)
-
-    def resume(self) -> None:
-        if self._is_popped:
-            super().__enter__()
-        self._is_paused = self._is_popped = False
-
-    def __exit__(self, *error: Any) -> None:
-        if not self._is_popped:
-            super().__exit__(*error)
-        self._is_paused = self._is_popped = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = compat.called_name(func)
-        if self._is_paused or results_are_discarded():
+        if self.is_paused or results_are_discarded():
             pass
         elif name in _SIZES:
             placement = self._find(args[0]) if args else None

@@ -96,6 +96,8 @@ class AllStagesForward:
     def _call(self, parent: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_in_chunk():
             return run(*args, **kwargs)
+        if not self.calls.is_managed:
+            self.calls.meet("calls the model")
         if self.on_call is not None:
             self.on_call(args, kwargs)
         cache = StageCache(kwargs, self.pipeline.chunk_modules)

@@ -66,12 +66,15 @@ class ChunkRunner:
         for calls in self.models:
             is_guarded = self.is_guarded and (calls is self.models[0] or calls.layout.tensor > 1)
             function = functools.partial(calls.run, calls.parallel.chunks[chunk], function, is_guarded=is_guarded)
+        lockstep = self.models[0].lockstep
         rng = RngScope(self.device)
         rng.state = record.rng_state  # so that the user's code draws on every chunk what it drew on the first
         result = None
         try:
             with rng.active():
                 result = chunk_pass.run(function)
+            if lockstep.is_voting:
+                lockstep.leave("ends its part of the loss")
             if chunk_pass.missed_weights:
                 raise PipelineRefusal(
                     f"This batch or this loss needs {chunk_pass.missed_weights[0]} on a pipeline stage that doesn't "

@@ -1,0 +1,157 @@
+"""Callbacks and overrides see the whole model's weights and gradients, on every layout."""
+
+import copy
+import functools
+import math
+
+import pytest
+import torch
+import transformers
+from parity import ADAMW, CP2, PP2, STAGE1, STAGE3, TP2, Script, assert_refused, compare_all, family, tiny_model
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
+
+pytestmark = pytest.mark.parity
+
+small = functools.partial(tiny_model, num_hidden_layers=2)
+
+
+def returning(callback):
+    def run(trainer):
+        trainer.add_callback(watcher := callback())
+        watcher.seen = []
+        trainer.train()
+        return watcher.seen
+
+    return Script(small, run=run, micro_batches=2)
+
+
+class Measures(transformers.TrainerCallback):
+    def on_pre_optimizer_step(self, *_, model, **__):
+        layer = model.model.layers[1]
+        for weight in (layer.self_attn.k_proj.weight, layer.input_layernorm.weight, model.model.embed_tokens.weight):
+            for each in (weight, weight.grad):
+                values = [each.norm(), each.norm(1), each.data.norm(p=math.inf), torch.linalg.norm(each), each.sum()]
+                values += [each.abs().max(), each.min(), (each**2).mean(), (each > 0).sum(), each.isnan().any()]
+                values += [each.std(), each.view(-1)[7], each.detach().cpu().numpy().sum(), each.sum(0).sum()]
+                self.seen.append([float(value) for value in values] + [each.numel(), *each.shape])
+        self.seen.append(float(get_total_norm([each.grad for each in model.parameters()])))
+        self.seen.append(model.num_parameters())
+
+    def on_step_end(self, *_, model, **__):
+        self.seen.append([each.grad is None for each in model.parameters()])
+
+
+class Edits(transformers.TrainerCallback):
+    def on_pre_optimizer_step(self, *_, model, **__):
+        self.seen.append(float(clip_grad_norm_(model.parameters(), 1.0)))
+        clip_grad_value_(model.parameters(), 0.02)
+        mlp = model.model.layers[0].mlp
+        model.lm_head.weight.grad[:40] = 0
+        mlp.down_proj.weight.grad[3].mul_(5)
+        mlp.up_proj.weight.grad *= torch.arange(44, device=model.device)[:, None] % 3
+        mlp.gate_proj.weight.grad = torch.sign(mlp.gate_proj.weight.grad) * mlp.gate_proj.weight.data / 10
+        model.model.norm.weight.grad = None
+
+    @torch.no_grad()
+    def on_step_end(self, *_, model, **__):
+        for weight in model.parameters():
+            weight.mul_(1 / weight.norm().clamp(min=2) * 2)
+
+
+class Averages(transformers.TrainerCallback):
+    """Evaluates with a moving average, by swapping `.data`."""
+
+    def on_train_begin(self, *_, model, **__):
+        self.average = {name: each.data.clone() for name, each in model.named_parameters()}
+        self.start = copy.deepcopy(model.state_dict())
+
+    def on_step_end(self, *_, model, **__):
+        kept = {}
+        for name, weight in model.named_parameters():
+            self.average[name] = 0.5 * self.average[name] + 0.5 * weight.data
+            kept[name], weight.data = weight.data, self.average[name]
+        self.seen.append(float(model.lm_head.weight.data.sum()))
+        for name, weight in model.named_parameters():
+            weight.data = kept[name]
+
+    def on_train_end(self, *_, model, **__):
+        self.seen.append([float((each - self.start[name]).norm()) for name, each in model.state_dict().items()])
+        self.seen.append(self.average["model.layers.0.mlp.up_proj.weight"].cpu().tolist())
+
+
+class ReadsMoments(transformers.TrainerCallback):
+    def on_step_end(self, *_, model, optimizer, **__):
+        self.seen.append([float(optimizer.state[each]["exp_avg"].norm()) for each in model.parameters()])
+
+
+class LogsNorms:
+    def training_step(self, model, *args, **kwargs):
+        loss = super().training_step(model, *args, **kwargs)
+        if self.accelerator.sync_gradients:
+            self.norm = float(sum(each.grad.square().sum() for each in model.parameters()).sqrt())
+            self.accelerator.clip_grad_norm_(model.parameters(), 0.5)
+        return loss
+
+    def log(self, logs, *args, **kwargs):
+        largest = max(float(each.abs().max()) for each in self.model.parameters())
+        super().log(logs | {"norm": self.norm, "largest": largest}, *args, **kwargs)
+
+
+class Adversarial:
+    """Moves the embeddings along their gradient for a second pass."""
+
+    def training_step(self, model, inputs, *args, **kwargs):
+        loss = super().training_step(model, dict(inputs), *args, **kwargs)
+        weight = model.get_input_embeddings().weight
+        step = weight.grad / weight.grad.norm()
+        weight.data.add_(step)
+        super().training_step(model, inputs, *args, **kwargs)
+        weight.data.sub_(step)
+        return loss
+
+
+def bema():
+    import trl
+
+    class Bema(trl.BEMACallback):
+        def on_train_end(self, *args, **kwargs):
+            self.seen += [each.tolist() for each in self.running_model.parameters()]
+
+    return Bema(update_freq=1)
+
+
+CALLBACKS = {each.__name__: returning(each) for each in (Measures, Edits, Averages)}
+OWN_STEPS = {"moments": returning(ReadsMoments).but(args=ADAMW), "logs": Script(small, mixin=LogsNorms)}
+SCRIPTS = CALLBACKS | OWN_STEPS | {"bema": returning(bema), "adversarial": Script(small, mixin=Adversarial)}
+LAYOUTS = {"data": {}, "stage1": STAGE1, "stage3": STAGE3, "tensor": TP2, "pipeline": PP2, "context": CP2}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.wide(but=["tensor", "pipeline"])
+def test_code_between_steps_sees_the_whole_model(layout, tmp_path):
+    compare_all(CALLBACKS | ({} if layout == "pipeline" else OWN_STEPS), [LAYOUTS[layout]], tmp_path, ranks=2)
+
+
+@pytest.mark.wide
+def test_on_several_axes_and_with_experts(tmp_path):
+    compare_all(CALLBACKS, [STAGE3 | TP2, STAGE1 | PP2, TP2 | PP2], tmp_path / "dense", ranks=4)
+
+    class Clips(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            self.seen.append(float(clip_grad_norm_(model.parameters(), 0.5)))
+
+    mixture = returning(Clips).but(model=family("mixtral", num_hidden_layers=2, num_local_experts=4).model)
+    experts = {"expert_parallel_degree": 2}
+    compare_all({"mixture": mixture}, [experts, experts | STAGE3], tmp_path, ranks=2)
+
+
+@pytest.mark.wide
+def test_trls_moving_average(tmp_path):
+    compare_all({"bema": SCRIPTS["bema"]}, [STAGE3, TP2, PP2], tmp_path, ranks=2)
+
+
+@pytest.mark.wide
+def test_a_step_may_use_each_micro_batchs_gradient_where_there_is_one_replica(tmp_path):
+    compare_all({"adversarial": SCRIPTS["adversarial"]}, [TP2, CP2], tmp_path, ranks=2)
+    assert_refused(SCRIPTS["adversarial"], {}, "weight.grad / weight.grad.norm()", "on_pre_optimizer_step")
+    assert_refused(SCRIPTS["adversarial"].but(micro_batches=2), {}, "goes on at", "one replica")
