@@ -23,8 +23,8 @@ def _storage_bytes(tensors: Iterable[torch.Tensor | None]) -> int:
     """Views of one storage count once, and a storage that FSDP2 has resized to nothing counts nothing."""
     with torch.no_grad():
         local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors)
-        storages = [tensor.untyped_storage() for tensor in local if tensor is not None and not tensor.is_meta]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        storages = [tensor.untyped_storage() for tensor in local if tensor is not None]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.device.type != "meta"}.values())
 
 
 def live_tensor_bytes() -> int:

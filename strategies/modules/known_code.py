@@ -181,6 +181,8 @@ class _Judge:
         """What a library's wrapper, such as `torch.no_grad()`, was given to call, and what a function calls by name."""
         if isinstance(function, MethodType):
             yield function.__self__ if _is_plug_in(function.__self__) else function.__func__
+            if isinstance(function.__self__, type):  # as with the `apply` of a user's autograd function
+                yield function.__self__
         elif isinstance(function, functools.partial):
             yield function.func
             yield from filter(_is_function, (*function.args, *function.keywords.values()))

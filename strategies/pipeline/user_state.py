@@ -25,7 +25,7 @@ _MAX_ENTRIES = 10_000  # a larger mapping is data, such as a vocabulary
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _PLAIN = (Tensor, bool, int, float, str, type(None), np.ndarray, np.generic)
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers"}
-_MISSING: Any = object()
+MISSING: Any = object()
 
 
 class Kept(NamedTuple):
@@ -58,7 +58,7 @@ class UserState:
         self._snapshots: list[_Snapshot] = []
         queue: list[tuple[tuple[Any, ...], Any]] = [((names[module],), module) for module in modules]
         # Another library's objects are left alone, unless the hook itself is that library's.
-        packages = {_package(each) for _, module in queue for each in (module, *_own_hooks(module))}
+        packages = {package_of(each) for _, module in queue for each in (module, *_own_hooks(module))}
         seen = set()
         for path, holder in queue:  # it grows on the way
             if id(holder) in seen:
@@ -67,11 +67,11 @@ class UserState:
             if isinstance(holder, list):
                 self._snapshots.append(_Snapshot(path, holder, len(holder), {}))
                 continue
-            entries = _entries(holder)
+            entries = entries_of(holder)
             versions = {key: _version(each) for key, each in entries.items()}
             self._snapshots.append(_Snapshot(path, holder, entries, versions))
             if len(path) < _MAX_DEPTH:
-                queue += [((*path, key), each) for key, each in entries.items() if _may_hold(each, packages)]
+                queue += [((*path, key), each) for key, each in entries.items() if may_hold(each, packages)]
 
     def writes(self) -> dict[Kept, dict[Any, Any]]:
         """What has changed since, in a form that can be sent."""
@@ -95,7 +95,7 @@ class UserState:
                 if everything or appends or _has_graph(value):
                     del holder[key]
             elif everything or _has_graph(value):
-                _assign(holder, key, snapshot.before.get(key, _MISSING))
+                assign(holder, key, snapshot.before.get(key, MISSING))
 
     def _changes(self) -> Iterator[tuple[_Snapshot, Any, Any]]:
         for snapshot in self._snapshots:
@@ -103,8 +103,8 @@ class UserState:
             if isinstance(holder, list):
                 yield from ((snapshot, index, holder[index]) for index in range(snapshot.before, len(holder)))
                 continue
-            for key, value in _entries(holder).items():
-                is_same = value is snapshot.before.get(key, _MISSING) and _version(value) == snapshot.versions.get(key)
+            for key, value in entries_of(holder).items():
+                is_same = value is snapshot.before.get(key, MISSING) and _version(value) == snapshot.versions.get(key)
                 if not is_same and not callable(value):
                     yield snapshot, key, value
 
@@ -132,17 +132,17 @@ def repeat_write(place: Kept, entries: dict[Any, Any], names: Mapping[nn.Module,
     for depth, key in enumerate(keys, 1):
         if isinstance(holder, dict) and key not in holder:  # the loss has emptied it
             holder[key] = [] if place.is_list and depth == len(keys) else {}
-        holder = _entries(holder).get(key)
+        holder = entries_of(holder).get(key)
         if holder is None:
             return
     for key, value in entries.items():
         if place.is_list:
             holder.append(value)
         else:
-            _assign(holder, modules[key.name] if isinstance(key, _ModuleKey) else key, value)
+            assign(holder, modules[key.name] if isinstance(key, _ModuleKey) else key, value)
 
 
-def _entries(holder: Any) -> dict[Any, Any]:
+def entries_of(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, dict):
         return dict(holder) if len(holder) < _MAX_ENTRIES else {}
     if isinstance(holder, MethodType):
@@ -160,17 +160,17 @@ def _entries(holder: Any) -> dict[Any, Any]:
     return entries if isinstance(holder, type) else entries | {"__class__": type(holder)}
 
 
-def _assign(holder: Any, key: Any, value: Any) -> None:
+def assign(holder: Any, key: Any, value: Any) -> None:
     if isinstance(holder, type):
-        delattr(holder, key) if value is _MISSING else setattr(holder, key, value)
+        delattr(holder, key) if value is MISSING else setattr(holder, key, value)
         return
     if isinstance(holder, FunctionType) and key in holder.__code__.co_freevars:
         cell: Any = (holder.__closure__ or ())[holder.__code__.co_freevars.index(key)]
-        cell.cell_contents = None if value is _MISSING else value
+        cell.cell_contents = None if value is MISSING else value
         return
     entries = holder.__globals__ if isinstance(holder, FunctionType) else holder
     entries = entries if isinstance(entries, dict) else vars(entries)
-    if value is _MISSING:
+    if value is MISSING:
         del entries[key]
     else:
         entries[key] = value
@@ -180,16 +180,16 @@ def _own_hooks(module: nn.Module) -> list[Any]:
     return [hook for hook in hooks_of(module) if not is_known_function(hook)]
 
 
-def _may_hold(value: Any, packages: set[str]) -> bool:
+def may_hold(value: Any, packages: set[str]) -> bool:
     if isinstance(value, list | dict | SimpleNamespace | MethodType | functools.partial | nn.Module):
         return True
     if isinstance(value, _PLAIN) or is_known_function(value if isinstance(value, FunctionType | type) else type(value)):
         return False
-    file = getattr(sys.modules.get(_package(value)), "__file__", None) or ""
-    return _package(value) in packages or not file.startswith(_INSTALLED)
+    file = getattr(sys.modules.get(package_of(value)), "__file__", None) or ""
+    return package_of(value) in packages or not file.startswith(_INSTALLED)
 
 
-def _package(value: Any) -> str:
+def package_of(value: Any) -> str:
     return str(getattr(value, "__module__", "")).partition(".")[0]
 
 

@@ -39,9 +39,6 @@ def muon(model):
 class KnownGradients(transformers.TrainerCallback):
     """Rounding to 8 or 16 bits would blow up the layouts' rounding. With the same gradients, every bit must agree."""
 
-    def __init__(self, trainer):
-        self.trainer = trainer
-
     def on_pre_optimizer_step(self, args, state, control, model, **_):
         def noise(name, shape):
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()) + state.global_step)
@@ -58,7 +55,7 @@ def assert_same_bits(script, layouts, folder, ranks=2):
 
     def run(checkpoint, trainer):
         bucketed_step.BUCKET_BYTES = 20_000
-        trainer.add_callback(KnownGradients(trainer))
+        trainer.add_callback(KnownGradients())
         trainer.train(resume_from_checkpoint=checkpoint and str(folder / checkpoint))
 
     def relay():

@@ -168,10 +168,10 @@ class Steps:
                         step = functools.partial(self.users.predict, step)
                     return self.calls.run(self.parallel.chunks[0], step, is_guarded=self.overrides.has_own_loss)
             kind = getattr(prediction_step, "__name__", None), repr((args, kwargs))
-            has_own_loss = self.overrides.has_own_loss
-            with self.users.voting() if self.overrides.has_unknown_loss else _NO_CONTEXT:
+            has_own_loss, is_users = self.overrides.has_own_loss, self.overrides.has_unknown_loss
+            with self.users.voting() if is_users else _NO_CONTEXT:
                 return self.pipeline.predict(
-                    kind, lambda batch: prediction_step(model, batch, *args, **kwargs), inputs, has_own_loss
+                    kind, lambda batch: prediction_step(model, batch, *args, **kwargs), inputs, has_own_loss, is_users
                 )
 
     @contextlib.contextmanager
@@ -308,13 +308,21 @@ class Steps:
 
         rng_state = pipeline.rng.state
         restore_metrics = pipeline.trl.saved_metrics()
-        voting = self.users.voting() if self.overrides.has_unknown_loss else _NO_CONTEXT
+        voting: Any = _NO_CONTEXT
+        if self.overrides.has_unknown_loss:
+            voting = self.users.voting()
+            pipeline.watch_loss_state()
         with self.as_one_process(), self.parallel.fast_paths.active(), voting:
             findings, logs = pipeline.train(step, len(self.batch_infos), self.overrides.has_own_loss)
         has_logs = self._is_reporter and bool(logs)
-        (has_findings, has_logs), needs_rerun = self.finish(
-            findings.has_news, has_logs, needs_rerun=findings.needs_rerun
+        changes = pipeline.loss_state_changes() if pipeline.loss_state and self._is_reporter else {}
+        (has_findings, has_logs, has_changes), needs_rerun = self.finish(
+            findings.has_news, has_logs, bool(changes), needs_rerun=findings.needs_rerun
         )
+        if pipeline.loss_state:
+            if needs_rerun:
+                pipeline.loss_state.roll_back()
+            pipeline.end_loss_state(changes, has_changes and not needs_rerun)
         if has_findings:
             pipeline.learn(findings)
         if needs_rerun:

@@ -1,5 +1,6 @@
 """Runs a function that calls the model, such as the trainer's step, for one chunk and with the right RNG state."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -17,8 +18,11 @@ from strategies.refusal import PipelineRefusal, Refusal
 from strategies.tensors.checksum import tensor_checksum
 from strategies.tensors.host_copy import known_values, note_values
 from trainer_ext.model.guards.calls import ModelCalls
+from trainer_ext.runtime.callers import users_line
 from trainer_ext.runtime.rng import RngScope, RngState
+from trainer_ext.training.pipeline.loss_state import LossState
 
+_NO_CONTEXT = contextlib.nullcontext()
 _PLAIN_TYPES = (Tensor, bool, int, float, str, type(None))
 
 
@@ -45,6 +49,8 @@ class ChunkRunner:
         self.loss_pattern = loss_pattern
         self.is_guarded = is_guarded
         self.sends_eagerly = sends_eagerly
+        self.loss_state: LossState | None = None
+        self.compares_first_call = False  # its arguments may depend on state that differs between the chunks
         self.parallel = models[0].parallel
         self.device = models[0].parallel.topology.device
 
@@ -59,7 +65,7 @@ class ChunkRunner:
     ) -> tuple[ChunkPass, Any]:
         """`seeds(n)` seeds the layers' RNG in the n-th call of a model."""
         chunk_modules = [calls.parallel.pipeline.chunk_modules[chunk] for calls in self.models]
-        listener = _Listener(self, chunk, seeds, rehearsal)
+        listener = _Listener(self, chunk, seeds, rehearsal, record)
         chunk_pass = ChunkPass(chunk_modules, self.loss_pattern, record, received, listener, self.sends_eagerly)
         if record.is_abandoned:
             return chunk_pass, None
@@ -71,7 +77,7 @@ class ChunkRunner:
         rng.state = record.rng_state  # so that the user's code draws on every chunk what it drew on the first
         result = None
         try:
-            with rng.active():
+            with rng.active(), self.loss_state.of_chunk(chunk) if self.loss_state else _NO_CONTEXT:
                 result = chunk_pass.run(function)
             if lockstep.is_voting:
                 lockstep.leave("ends its part of the loss")
@@ -93,9 +99,15 @@ class _Listener:
     """Gives the user's code one stream of random numbers on all chunks, and each chunk's layers one of their own."""
 
     def __init__(
-        self, runner: ChunkRunner, chunk: int, seeds: Callable[[int], object], rehearsal: Rehearsal | None
+        self,
+        runner: ChunkRunner,
+        chunk: int,
+        seeds: Callable[[int], object],
+        rehearsal: Rehearsal | None,
+        record: MicroBatchRecord,
     ) -> None:
         self.runner = runner
+        self.record = record
         self.chunk = chunk
         self.seeds = seeds
         self.rehearsal = rehearsal
@@ -105,12 +117,29 @@ class _Listener:
     def begin_call(self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, Any]:
         self._is_in_layers = False
         arguments = (args, kwargs)
-        if number == 0:  # nothing has differed between the chunks yet
+        if number == 0:  # nothing has differed between the chunks yet, but for the loss's own state
+            if self.runner.compares_first_call:
+                self._compare_with_first_chunk(arguments)
             return arguments, (None, None)
         if self.rehearsal is not None and number < len(self.rehearsal.arguments):
             arguments = _as_rehearsed(arguments, self.rehearsal.arguments[number])
         form, values = _fingerprint(arguments)
         return arguments, (form, [*values, *(_modes(each.parallel.model) for each in self.runner.models)])
+
+    def _compare_with_first_chunk(self, arguments: Arguments) -> None:
+        own = {
+            index: tensor_checksum(leaf) if isinstance(leaf, Tensor) else repr(leaf)
+            for index, leaf in enumerate(tree_leaves(arguments))
+            if type(leaf) in _PLAIN_TYPES and not getattr(leaf, "requires_grad", False)
+        }
+        first = self.record.notes.setdefault("first call", own)
+        if any(own[index] != first[index] for index in own.keys() & first.keys()):
+            raise PipelineRefusal(
+                f"The model's inputs at {users_line()} differ between the pipeline's stages. The first stage starts a "
+                "micro-batch before the loss of the one before is known, so they cannot depend on what compute_loss "
+                "notes after its call of the model, nor on an unseeded generator. Update that state in the callback "
+                "on_step_end."
+            )
 
     def enter_stack(self, number: int, call: ModelCall, hidden: Tensor) -> None:
         device = self.runner.device

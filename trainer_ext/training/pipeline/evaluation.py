@@ -37,6 +37,10 @@ class EvalQueue:
         self._tick = 0
 
     @property
+    def is_started(self) -> bool:
+        return self._due > 0
+
+    @property
     def is_served(self) -> bool:
         """Whether the batch that is due has passed the last chunk."""
         return self._executor is not None and self._tick == self._due + len(self._executor.rank_of)

@@ -16,6 +16,7 @@ from trainer_ext.training.data.dataloader import ReplicaLoader
 from trainer_ext.training.pipeline.all_stages import AllStagesForward, from_stage
 from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, fresh_copy, is_in_last_chunk
 from trainer_ext.training.pipeline.evaluation import EvalBatch, EvalQueue, ReadAheadLoader
+from trainer_ext.training.pipeline.loss_state import LossState
 from trainer_ext.training.pipeline.training import Findings, TrainingWork, on_all_stages, rehearse
 from trainer_ext.upstream.trl_rules import TrlRules
 
@@ -44,6 +45,29 @@ class Pipeline:
         """The loss may have changed."""
         self._training = LossPattern(skips=self.parallel.pipeline.probed.loss_pattern.skips)
         self._evaluation: dict[Any, LossPattern] = {}
+        self.loss_state: LossState | None = None  # of the running step or evaluation, if the loss is a user's
+        self._has_state = False
+        self._first_step: int | None = None
+
+    def watch_loss_state(self) -> None:
+        skipped = {module for each in self._models for module in each.parallel.model.modules()}
+        skipped -= {each.parallel.model for each in self._models}
+        self.loss_state = LossState(self.trainer, skipped, max(self.parallel.chunks))
+
+    def loss_state_changes(self) -> dict[Any, Any]:
+        """TRL's own records are left to its rules."""
+        changes = self.loss_state.changes() if self.loss_state else {}
+        is_trls = self.trl.name is not None
+        return {place: each for place, each in changes.items() if not (is_trls and _is_private_attribute(*place))}
+
+    def end_loss_state(self, changes: dict[Any, Any], has_changes: bool) -> None:
+        """Gives all stages the last one's `changes`. Collective, if there are any."""
+        if has_changes and self.loss_state:
+            changes = self.topology.cpu_model.broadcast_object(changes, self.parallel.reporter)
+            self._has_state |= bool(changes)
+            if self.topology.pipeline.rank != self.parallel.last_stage:
+                self.loss_state.adopt(changes, self.topology.device)
+        self.loss_state = None
 
     def train(self, step: Callable[[int], Tensor], count: int, is_guarded: bool) -> tuple[Findings, Logs]:
         """Forward and backward of `count` micro-batches."""
@@ -53,7 +77,14 @@ class Pipeline:
             for index in range(count):
                 with self._holding_logs(), self.trl.metrics_restored(), self.together(index, is_guarded):
                     rehearsals.append(rehearse(self._models, loss_pattern, functools.partial(step, index)))
-        work = TrainingWork(self._runner(loss_pattern, is_guarded), step, self.rng, self._key, rehearsals)
+            if self.loss_state:
+                self.loss_state.roll_back()
+        runner = self._runner(loss_pattern, is_guarded)
+        step_number = self.trainer.state.global_step
+        self._first_step = step_number if self._first_step is None else self._first_step
+        # It waits for the device, so it stops once a step has shown that the loss keeps nothing.
+        runner.compares_first_call = bool(self.loss_state) and (self._has_state or self._first_step == step_number)
+        work = TrainingWork(runner, step, self.rng, self._key, rehearsals)
         strategy = self.parallel.pipeline
         self.last_executor = Executor(strategy.stage_of, self.topology, work)
         with self._holding_logs() as logs:
@@ -64,11 +95,16 @@ class Pipeline:
         """Adds what a step showed of the loss. Collective. Raises what a chunk refused."""
         self._training = findings.settle(self._training, self.topology, self.parallel.plan.instead())
 
-    def predict(self, kind: Any, step: Callable[[Any], Any], inputs: Any, is_guarded: bool) -> Any:
+    def predict(self, kind: Any, step: Callable[[Any], Any], inputs: Any, is_guarded: bool, is_users: bool) -> Any:
         """Every stage gets `step(inputs)`. Steps of one `kind` call the model alike. Collective."""
         queue = self._queue
         if queue is None or not queue.batches or queue.batches[0].inputs is not inputs or queue.is_served:
             queue = EvalQueue([EvalBatch(inputs, self.state.batch)])
+
+        if is_users and (self.loss_state is None or not queue.is_started):
+            self.watch_loss_state()
+        elif self.loss_state:
+            self.loss_state.mark()
 
         def run(batch: EvalBatch) -> Any:
             with self.state.restored(), self._holding_logs() as logs:
@@ -82,12 +118,16 @@ class Pipeline:
                 result, logs = from_stage(self.topology, self.parallel.last_stage, result)
                 if len(queue.batches) == 1:
                     self._share_rng_state()
+                    if self.loss_state:
+                        self.end_loss_state(self.loss_state_changes(), has_changes=True)
                 for entry in logs:
                     self.trainer.log(entry)
                 return result
             # A chunk lacked something. All ranks learn of it, and the batch runs again.
             queue.restart(self.rng)
             restore_metrics()
+            if self.loss_state:
+                self.loss_state.roll_back()
             self._evaluation[kind] = findings.settle(loss_pattern, self.topology, self.parallel.plan.instead())
             self._share_rng_state()
         with self.together(0, is_guarded):  # the loss's calls depend on each other
@@ -118,7 +158,9 @@ class Pipeline:
         return self.trainer.args.seed, self.trainer.state.global_step, self.topology.batch.rank
 
     def _runner(self, loss_pattern: LossPattern, is_guarded: bool) -> ChunkRunner:
-        return ChunkRunner([each.calls for each in self._models], loss_pattern, is_guarded)
+        runner = ChunkRunner([each.calls for each in self._models], loss_pattern, is_guarded)
+        runner.loss_state = self.loss_state
+        return runner
 
     def _share_rng_state(self) -> None:
         """Broadcasts it from the first chunk's stage, which alone has advanced it through the batches."""
@@ -134,3 +176,8 @@ class Pipeline:
             yield self._held_logs
         finally:
             self._held_logs = before
+
+
+def _is_private_attribute(path: tuple[Any, ...], key: Any) -> bool:
+    root, name, *_ = (*path, key)
+    return root == 0 and str(name).startswith("_")
