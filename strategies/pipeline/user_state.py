@@ -127,7 +127,8 @@ def repeat_write(place: Kept, entries: dict[Any, Any], names: Mapping[nn.Module,
     if not names:
         return
     modules = {name: module for module, name in names.items()}
-    name, *keys = (modules[key.name] if isinstance(key, _ModuleKey) else key for key in place.path)
+    name, *path = place.path
+    keys = [modules[key.name] if isinstance(key, _ModuleKey) else key for key in path]
     holder: Any = modules[name]
     for depth, key in enumerate(keys, 1):
         if isinstance(holder, dict) and key not in holder:  # the loss has emptied it

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from instruments import count_as_known
-from parity import PP2, SP2, STAGE2, STAGE3, TP2, Script, assert_matches_reference, tiny_model
+from parity import PP2, SP2, STAGE2, STAGE3, TP2, Script, assert_matches_reference, compare_all, tiny_model
 from ranks import run_ranks
 from torch.overrides import _get_current_function_mode
 
@@ -44,15 +44,14 @@ def with_hook(name, hook):
     return build
 
 
-def penalised_layers():
-    class Penalised(transformers.models.llama.modeling_llama.LlamaDecoderLayer):
+def scaled_layers():
+    class Scaled(transformers.models.llama.modeling_llama.LlamaDecoderLayer):
         def forward(self, *args, **kwargs):
-            self.penalty = self.mlp.up_proj.weight.square().sum()
-            return super().forward(*args, **kwargs)
+            return super().forward(*args, **kwargs) / self.mlp.up_proj.weight.norm()
 
     model = tiny_model()
     for layer in model.model.layers:
-        layer.__class__ = Penalised
+        layer.__class__ = Scaled
     return model
 
 
@@ -72,14 +71,11 @@ def adalora():
 
 
 def test_a_part_of_a_weight_is_refused_wherever_it_is_read():
-    scales = with_hook("model.layers.1.mlp.up_proj", lambda linear, _, output: output / linear.weight.norm())
     cases = [
         *((Script(subclassed(penalty)), layout, "up_proj.weight") for layout in (STAGE3, TP2, PP2)),
         (Script(subclassed(lambda model: model.model.embed_tokens.weight.sum())), PP2, "embed_tokens.weight"),
         (Script(subclassed(lambda model: model.model.layers[0].input_layernorm.weight.sum())), SP2, "layernorm"),
         (Script(with_hook("", add_penalty)), TP2, "`penalty` reads"),
-        (Script(scales), TP2, "up_proj.weight"),
-        (Script(penalised_layers, args={"torch_compile": True, "torch_compile_backend": "eager"}), TP2, "up_proj"),
         (Script(run=on_the_instance), TP2, "up_proj.weight"),
         *((Script(adalora), layout, "`AdaLoraModel.forward` reads") for layout in (STAGE2, PP2)),
     ]
@@ -93,6 +89,13 @@ def test_a_part_of_a_weight_is_refused_wherever_it_is_read():
 
     with tempfile.TemporaryDirectory() as folder:
         run_ranks(2, attempts, folder)
+
+
+@pytest.mark.wide
+def test_code_in_a_layer_reads_its_whole_weights(tmp_path):
+    scales = with_hook("model.layers.1.mlp.up_proj", lambda linear, _, output: output / linear.weight.norm())
+    scripts = {"hook": Script(scales), "subclass": Script(scaled_layers)}
+    compare_all(scripts, [TP2, TP2 | {"torch_compile": True, "torch_compile_backend": "eager"}], tmp_path, ranks=2)
 
 
 def test_whole_weights_and_metadata_are_not_refused():
