@@ -32,7 +32,7 @@ def remembering(num_calls):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             nonlocal total
             self.calls += 1
-            total += 2
+            total = 2 if self.calls == 1 else total + 2
             self.lengths.append(inputs["input_ids"].shape[1])
             inputs["labels"][:, 1 + self.generator.integers(3)] = -100
             weight = self.calls * total / next(self.ticks) / sum(self.lengths)
@@ -44,12 +44,10 @@ def remembering(num_calls):
             return (loss, outputs) if return_outputs else loss
 
     def run(trainer):
-        nonlocal total
-        total = 0
         vars(trainer).update(lengths=collections.deque(maxlen=3), ticks=itertools.count(1), smoothed=Smoothed())
         vars(trainer).update(generator=np.random.default_rng(0), history=collections.defaultdict(list))
         trainer.train()
-        return trainer.calls, total, trainer.history["loss"], trainer.smoothed.mean.item()
+        return trainer.calls, trainer.history["loss"], trainer.smoothed.mean.item()
 
     args = {"eval_strategy": "steps", "eval_steps": 1, "prediction_loss_only": True}
     return Script(mixin=Remembers, run=run, args=args, extras={"eval_dataset": text_rows(6, seed=1)})

@@ -40,9 +40,9 @@ class _Count(NamedTuple):
 
 
 class LossState:
-    """All that the trainer's own code can reach, from now on. `skipped` are modules with a chunk of their own."""
+    """All that the trainer's own code can reach, from now on, but for `skipped`: data, and the chunks' own modules."""
 
-    def __init__(self, trainer: Any, skipped: set[nn.Module], main_chunk: int) -> None:
+    def __init__(self, trainer: Any, skipped: Iterable[object], main_chunk: int) -> None:
         self._main_chunk = main_chunk  # this rank's last, whose values stay in place between the runs
         self._holders = dict(_search(trainer, skipped))
         self._at_start = self._at_mark = self._read()
@@ -127,7 +127,7 @@ class _OnDevice:
         self.on_host = on_host
 
 
-def _search(trainer: Any, skipped: set[nn.Module]) -> Iterator[tuple[Path, Any]]:
+def _search(trainer: Any, skipped: Iterable[object]) -> Iterator[tuple[Path, Any]]:
     """Every rank runs the same script, so a path leads to the same holder on all."""
     classes = [each for each in type(trainer).__mro__ if not is_known_function(each)]
     packages = set(map(package_of, classes))

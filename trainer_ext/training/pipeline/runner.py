@@ -52,7 +52,8 @@ class Pipeline:
     def watch_loss_state(self) -> None:
         skipped = {module for each in self._models for module in each.parallel.model.modules()}
         skipped -= {each.parallel.model for each in self._models}
-        self.loss_state = LossState(self.trainer, skipped, max(self.parallel.chunks))
+        datasets = [self.trainer.train_dataset, self.trainer.eval_dataset]
+        self.loss_state = LossState(self.trainer, [*skipped, *datasets], max(self.parallel.chunks))
 
     def loss_state_changes(self) -> dict[Any, Any]:
         """TRL's own records are left to its rules."""
@@ -83,7 +84,7 @@ class Pipeline:
         step_number = self.trainer.state.global_step
         self._first_step = step_number if self._first_step is None else self._first_step
         # It waits for the device, so it stops once a step has shown that the loss keeps nothing.
-        runner.compares_first_call = bool(self.loss_state) and (self._has_state or self._first_step == step_number)
+        runner.compares_first_call &= self._has_state or self._first_step == step_number
         work = TrainingWork(runner, step, self.rng, self._key, rehearsals)
         strategy = self.parallel.pipeline
         self.last_executor = Executor(strategy.stage_of, self.topology, work)
@@ -160,6 +161,7 @@ class Pipeline:
     def _runner(self, loss_pattern: LossPattern, is_guarded: bool) -> ChunkRunner:
         runner = ChunkRunner([each.calls for each in self._models], loss_pattern, is_guarded)
         runner.loss_state = self.loss_state
+        runner.compares_first_call = self.loss_state is not None
         return runner
 
     def _share_rng_state(self) -> None:
