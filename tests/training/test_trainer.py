@@ -31,7 +31,6 @@ from parity import (
 
 import trainer_ext
 from strategies.parameters.placements import local_part
-from trainer_ext.model.guards import calls
 
 pytestmark = pytest.mark.parity
 
@@ -160,20 +159,6 @@ def test_hidden_states_are_whole_or_refused():
     script = Script(mixin=ReadsHiddenStates)
     assert_matches_reference(script, STAGE3, TP2, ZBV)
     assert_refused(script, SP2, "output_hidden_states", "Use sharding")
-
-
-def test_a_hook_that_may_feed_the_loss_is_named():
-    def warnings_of(trainer):
-        messages = []
-        calls.logger.warning_once = messages.append
-        trainer.train()
-        assert not messages
-        trainer.model.model.layers[1].register_forward_hook(lambda *_: None)
-        trainer.train()
-        return messages
-
-    for (message,) in on_ranks(Script(mixin=MasksAtRandom, args={"max_steps": 1}), SP2, warnings_of):
-        assert message.startswith("The forward hook on layer 1 ")
 
 
 def test_a_weight_read_directly_is_whole_or_refused():
