@@ -1,7 +1,8 @@
 """Saving and loading over S3 beside a plain transfer of the same bytes, and resuming a stream early and late.
 
-    python -m benchmarks.resuming s3        # starts moto's server on the loopback
-    python -m benchmarks.resuming streams
+python -m benchmarks.resuming s3        # starts moto's server on the loopback
+python -m benchmarks.resuming s3 8333   # takes a server of yours there, with the tests' bucket and any keys
+python -m benchmarks.resuming streams
 """
 
 import functools
@@ -10,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 import transformers
 
-from tests.support.object_store import S3Server, use_s3
+from tests.support.object_store import BUCKET, S3Server, use_s3
 from trainer_ext import AutoParallelArguments, AutoParallelTrainer, launch
 
 NUM_REPEATS = 3
@@ -80,11 +82,10 @@ def over_s3(port: int, url: str) -> dict[str, float]:
     return seconds | {"MB": sum(sizes.values()) / 1e6}
 
 
-def s3() -> None:
-    server = S3Server()
-    port, urls = server.port, [server.new_url() for _ in range(NUM_REPEATS)]
+def s3(given_port: str | None = None) -> None:
+    port = int(given_port or S3Server().port)
+    urls = [f"s3://{BUCKET}/{uuid.uuid4().hex}" for _ in range(NUM_REPEATS)]
     runs = launch(lambda: [over_s3(port, url) for url in urls], nproc=2)[0]
-    server.stop()
     print("| | trainer, s | plain, s | ratio | ratios of the runs |\n" + "| --- " * 5 + "|")
     for ours, plain in (("save", "upload"), ("load", "download")):
         times = [statistics.median(run[key] for run in runs) for key in (ours, plain)]
@@ -129,4 +130,5 @@ def streams() -> None:
 
 
 if __name__ == "__main__":
-    {"s3": s3, "streams": streams}[sys.argv[1]]()
+    commands: dict[str, Callable[..., None]] = {"s3": s3, "streams": streams}
+    commands[sys.argv[1]](*sys.argv[2:])

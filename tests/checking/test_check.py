@@ -106,7 +106,7 @@ def test_the_command_runs_a_recipes_own_script(forked, llama_70b, tmp_path, caps
 def test_llama_3_70b_dry_runs_for_1024_ranks(forked, llama_70b, tmp_path, capsys):
     (tmp_path / "rows.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(60)))
     flags = [f"--model_name_or_path={llama_70b}", f"--train_file={tmp_path / 'rows.txt'}"]
-    cli.main(["check", "llama3-70b", *flags, "--dry-run", "--world-size=1024"])
+    cli.main(["check", "llama3-70b", *flags, "--global_batch_size=768", "--dry-run", "--world-size=1024"])
     lines = capsys.readouterr().out.splitlines()
     assert "70,553,706,496 parameters" in lines[0]
     rows = [dict(zip(lines[2].split(), line.split(), strict=False)) for line in lines[3:6]]
@@ -116,7 +116,7 @@ def test_llama_3_70b_dry_runs_for_1024_ranks(forked, llama_70b, tmp_path, capsys
     for row, end in zip(rows, ends, strict=True):
         first, last = map(int, row["layers"].split("-"))
         assert int(row["parameters"].replace(",", "")) == (last - first + 1) * layer + end
-    assert "1F1B is complete and free of deadlock" in lines[7]
+    assert "With 24 micro-batches, 1F1B is complete and free of deadlock" in lines[7]
 
 
 @pytest.mark.wide

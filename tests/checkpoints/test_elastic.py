@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch.distributed as dist
+import transformers
 from object_store import S3Server, use_s3
 from parity import ADAMW, STAGE3, TP2, TRAINING, Script, assert_same_updates, collate, text_rows, tiny_model
 from ranks import ROOT, free_port, run_ranks
@@ -56,6 +58,10 @@ def test_a_batch_that_cannot_be_had_names_what_can():
     assert "[2, 4, 6, 12]" in problem and "batch_size can be 2" in problem and "batch_size can be 32" in problem
     with pytest.raises(ValueError, match="global_batch_size=0 is impossible"):
         AutoParallelArguments("out", global_batch_size=0, use_cpu=True)
+    accumulates = {"gradient_accumulation_kwargs": {"num_steps": 2}}
+    for rival in ({"auto_find_batch_size": True}, {"accelerator_config": accumulates}):
+        with pytest.raises(ValueError, match="would change the batch that global_batch_size fixes"):
+            AutoParallelArguments("out", global_batch_size=8, use_cpu=True, **rival)
 
 
 def test_a_launch_is_known_when_none_of_its_first_machines_is_left(tmp_path):
@@ -64,8 +70,6 @@ def test_a_launch_is_known_when_none_of_its_first_machines_is_left(tmp_path):
         error_file.parent.mkdir(parents=True, exist_ok=True)
         os.environ["TORCHELASTIC_ERROR_FILE"] = str(error_file)
         AutoParallelArguments("out", use_cpu=True)
-        import torch.distributed as dist
-
         return set(launch_marks(Group(dist.group.WORLD) if dist.is_initialized() else Group()))
 
     (first,) = run_ranks(1, marks, 0, "a")
@@ -75,65 +79,85 @@ def test_a_launch_is_known_when_none_of_its_first_machines_is_left(tmp_path):
     assert not first & run_ranks(1, marks, 0, "c")[0]
 
 
-@contextlib.contextmanager
-def machine(folder, port, server, url, max_restarts):
-    """A torchrun agent with one rank, in a working folder of its own. At the end both are killed."""
-    folder.mkdir()
-    options = ["--nnodes=1:2", "--nproc-per-node=1", f"--max-restarts={max_restarts}", "--local-addr=127.0.0.1"]
-    options += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=run"]
-    options += ["--rdzv-conf=last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=8"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, __file__, str(server.port), url]
-    path = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
-    environment = os.environ | {"PYTHONPATH": path, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # see docs/clusters.md
-    agent = psutil.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL)
-    try:
-        yield agent
-    finally:
+class Cluster(contextlib.ExitStack):
+    """torchrun's agents under `--nnodes 1:2`, with one rank and a working folder each, and their S3 server."""
+
+    def __init__(self, folder, **environment):
+        super().__init__()
+        self.folder, self.port, self.server = folder, free_port(), S3Server()
+        self.callback(self.server.stop)
+        self.url = self.server.new_url()
+        path = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
+        self.environment = os.environ | {"PYTHONPATH": path} | environment
+        (folder / "steps").touch()
+
+    def start(self, name, max_restarts, patience=1):
+        (self.folder / name).mkdir()
+        options = ["--nnodes", "1:2", "--nproc-per-node=1", f"--max-restarts={max_restarts}", "--local-addr=127.0.0.1"]
+        options += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{self.port}", "--rdzv-id=run"]
+        timing = f"last_call_timeout={patience},keep_alive_interval=1,keep_alive_max_attempt=8"
+        options += [f"--rdzv-conf=is_host={name == 'first'},{timing}"]
+        command = [sys.executable, "-m", "torch.distributed.run", *options, __file__, str(self.server.port), self.url]
+        with (self.folder / name / "log").open("w") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            agent = psutil.Popen(command, cwd=self.folder / name, env=self.environment, **streams)
+        self.callback(self.kill, agent)
+        return agent
+
+    def kill(self, agent):
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in [*agent.children(recursive=True), agent]:
                 process.kill()
         agent.wait()
 
+    def log(self):
+        return (self.folder / "first/log").read_text()
 
-@pytest.mark.wide
-@pytest.mark.parametrize("loses_it_again", [False, True])
-def test_a_run_under_torchrun_gains_a_machine(tmp_path, loses_it_again):
-    def steps():
-        return [json.loads(line) for line in (tmp_path / "steps").read_text().split("\n")[:-1]]
+    def steps_on(self, world_size):
+        lines = (self.folder / "steps").read_text().split("\n")[:-1]
+        return [step for step, size in map(json.loads, lines) if size == world_size]
 
-    def wait_for(step, world_size):
+    def hold_at(self, step, world_size):
+        (self.folder / f"hold-{step}-{world_size}").touch()
+
+    def wait_for(self, step, world_size):
         deadline = time.monotonic() + 240
-        while [step, world_size] not in steps():
-            assert time.monotonic() < deadline and first.poll() is None
+        while step not in self.steps_on(world_size):
+            assert time.monotonic() < deadline, self.log()
             time.sleep(0.05)
 
-    server = S3Server()
-    (tmp_path / "steps").touch()
-    (tmp_path / "hold-2-1").touch()
-    # Gaining a machine doesn't count as a restart.
-    start = functools.partial(machine, port=free_port(), server=server, url=server.new_url())
-    with contextlib.ExitStack() as stack:
-        stack.callback(server.stop)
-        first = stack.enter_context(start(tmp_path / "first", max_restarts=int(loses_it_again)))
-        wait_for(2, 1)
-        if loses_it_again:
-            (tmp_path / "hold-6-2").touch()
-            with start(tmp_path / "second", max_restarts=1):
-                wait_for(6, 2)
-            (tmp_path / "hold-6-2").unlink()
-        else:
-            stack.enter_context(start(tmp_path / "second", max_restarts=0))
-        assert first.wait(240) == 0
-    alone, together = ([step for step, size in steps() if size == count] for count in (1, 2))
-    assert (alone, together) == (
-        ([0, 1, 2, 6, 7, 8], [2, 3, 4, 5, 6]) if loses_it_again else ([0, 1, 2], [2, 3, 4, 5, 6, 7, 8])
-    )
-    run_ranks(1, SCRIPT.outcome, None, tmp_path / "twin")
-    assert_same_updates(tmp_path, tmp_path / "twin", 1e-3)
+    def assert_ends_as_an_unbroken_run(self, agent):
+        assert agent.wait(240) == 0, self.log()
+        run_ranks(1, SCRIPT.outcome, None, self.folder / "twin")
+        assert_same_updates(self.folder, self.folder / "twin", 1e-3)
+
+
+@pytest.mark.wide
+def test_a_run_under_torchrun_gains_a_machine(tmp_path):
+    # Without that variable, torchrun's late agent never starts its ranks. Gaining a machine counts as no restart.
+    with Cluster(tmp_path, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1") as cluster:
+        cluster.hold_at(2, 1)
+        first = cluster.start("first", max_restarts=0)
+        cluster.wait_for(2, 1)
+        cluster.start("second", max_restarts=0)
+        cluster.assert_ends_as_an_unbroken_run(first)
+    assert (cluster.steps_on(1), cluster.steps_on(2)) == ([0, 1, 2], [2, 3, 4, 5, 6, 7, 8])
+    assert "joins this run later" not in cluster.log()
+
+
+@pytest.mark.wide
+def test_a_run_under_torchrun_loses_a_machine(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.hold_at(6, 2)
+        first, second = (cluster.start(name, max_restarts=1, patience=15) for name in ("first", "second"))
+        cluster.wait_for(6, 2)
+        cluster.kill(second)
+        cluster.assert_ends_as_an_unbroken_run(first)
+    assert (cluster.steps_on(2), cluster.steps_on(1)) == ([0, 1, 2, 3, 4, 5, 6], [6, 7, 8])
+    assert "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in cluster.log()
 
 
 if __name__ == "__main__":
-    import transformers
 
     class Progress(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **kwargs):

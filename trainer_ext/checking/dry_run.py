@@ -18,6 +18,7 @@ from strategies.mesh.topology import Topology
 from strategies.parameters.placements import local_part
 from strategies.pipeline.schedule.jobs import COMPUTE_KINDS
 from strategies.refusal import Refusal
+from trainer_ext.config.global_batch import fit_accumulation
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.parallelize import parallelize
@@ -55,10 +56,11 @@ def dry_run(
     """`small` is the model as the script built it, from a shrunk `config`. Trial forwards run on that."""
     world_size = target.world_size
     options = ParallelOptions.of(args)
-    count = args.gradient_accumulation_steps
     if options.auto_parallel:
         raise Refusal("auto_parallel needs the real ranks. For a dry run, give the flags from `trainer-ext plan`.")
-    layout = options.resolve(world_size, count, refused_fields(args, world_size))
+    problems = refused_fields(args, world_size) + fit_accumulation(args, world_size)
+    count = args.gradient_accumulation_steps
+    layout = options.resolve(world_size, count, problems)
     trial = plan_model(small, options, layout, styles, overrides.problems(layout), args, overrides.may_refuse)
     middle = layout.rank_at(None, **{axis: getattr(layout, axis) // 2 for axis in layout.axes})
     rows = [["rank", *layout.axes, "layers", "parameters", "trained", "weights", "jobs", "transfers"]]

@@ -6,6 +6,7 @@ from typing import Any
 
 from strategies.mesh.layout import Layout
 from trainer_ext.config.options import ParallelOptions, divisors
+from trainer_ext.config.unsupported import accelerator_option
 from trainer_ext.runtime.logs import logger
 
 
@@ -22,6 +23,8 @@ def fit_accumulation(args: Any, world_size: int) -> list[str]:
     assert size is not None
     if args.auto_find_batch_size:
         return ["auto_find_batch_size would change the batch that global_batch_size fixes. Leave one of them out."]
+    if "num_steps" in (accelerator_option("gradient_accumulation_kwargs")(args.accelerator_config) or {}):
+        return ["accelerator_config's num_steps would change the batch that global_batch_size fixes. Leave one out."]
     if size % (num_rows * num_replicas):
         return [_why_not(size, num_rows, num_replicas, replica_size)]
     count = size // (num_rows * num_replicas)

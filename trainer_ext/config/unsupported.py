@@ -27,7 +27,7 @@ class Rule(NamedTuple):
     advice: str
 
 
-def _accelerator_option(name: str) -> Callable[[Any], object]:
+def accelerator_option(name: str) -> Callable[[Any], object]:
     return lambda config: config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
 
 
@@ -46,13 +46,13 @@ RULES = [
     Rule(
         "accelerator_config",
         REPLICAS,
-        _accelerator_option("split_batches"),
+        accelerator_option("split_batches"),
         "With split_batches a replica would get a part of a micro-batch. Divide per_device_train_batch_size instead.",
     ),
     Rule(
         "accelerator_config",
         PROCESSES,
-        _accelerator_option("dispatch_batches"),
+        accelerator_option("dispatch_batches"),
         "Each replica reads its own batches. Leave dispatch_batches out.",
     ),
     Rule(

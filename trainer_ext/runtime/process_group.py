@@ -15,6 +15,7 @@ from strategies.mesh.process_groups import explaining_gloo_failures
 from strategies.refusal import refuse
 from trainer_ext.runtime.logs import logger
 from trainer_ext.runtime.network import choose_gloo_interface
+from trainer_ext.runtime.restarts import may_gain_machines, warn_if_machines_cannot_join
 from trainer_ext.upstream.processes import forget_device, use_one_gpu
 
 
@@ -64,6 +65,7 @@ def joining(args: TrainingArguments) -> Iterator[None]:
     if launched_world_size() > 1 and not dist.is_initialized():
         choose_gloo_interface()
         _allow_enough_sockets(launched_world_size())
+    warn_if_machines_cannot_join()
     with explaining_gloo_failures():
         join_this_attempt(args)
         yield
@@ -99,9 +101,8 @@ def join_this_attempt(args: TrainingArguments) -> None:
     predecessor. Each attempt therefore gets keys of its own. Restart counts cannot name them: they differ by machine.
     """
     env = os.environ
-    is_restartable = (
-        env.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    )
+    may_restart = env.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" or may_gain_machines()
+    is_restartable = may_restart and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if not is_restartable or dist.is_initialized() or env.get("WORLD_SIZE", "1") == "1":
         return
     timeout = timedelta(seconds=args.ddp_timeout)

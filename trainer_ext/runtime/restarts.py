@@ -1,14 +1,17 @@
-"""Tells a script that torchrun has restarted from one that a user has started anew."""
+"""What a rank can know of torchrun's restarts: whether it is part of one, and whether machines may come and go."""
 
 import contextlib
+import functools
 import itertools
 import os
+import re
 import zlib
 from pathlib import Path
 
 import psutil
 
 from strategies.mesh.collectives import Group
+from trainer_ext.runtime.logs import logger
 
 _train_calls = itertools.count()
 _AGENT_MARK = "trainer-ext-agent-"
@@ -39,6 +42,27 @@ def launch_marks(cpu_group: Group) -> list[str]:
             if scratch:
                 (scratch / f"{_AGENT_MARK}{agent_id}").touch()
     return sorted(f"{agent_id}-{call}" for agent_id in agents)
+
+
+def may_gain_machines() -> bool:
+    """Whether torchrun was given a range, as in `--nnodes 1:4`. It tells its ranks nothing of that."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return False
+    words = ["--nnodes", os.environ.get("PET_NNODES", "1")]
+    with contextlib.suppress(psutil.Error):
+        words += psutil.Process(os.getppid()).cmdline()
+    return any(least != most for least, most in re.findall(r"--nnodes[= ](\d+):(\d+)", " ".join(words)))
+
+
+@functools.cache
+def warn_if_machines_cannot_join() -> None:
+    """An agent that comes late waits for the shared store's address, which only the first rendezvous publishes."""
+    shares_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if shares_store and os.environ.get("RANK") == "0" and may_gain_machines():
+        logger.warning(
+            "A machine that joins this run later may make torchrun itself time out. To prevent that, start every "
+            "torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 in its environment."
+        )
 
 
 def _id_of(agent: object) -> str:

@@ -5,12 +5,14 @@ many offsets, and any range between two of them can be checked by itself.
 """
 
 import bisect
+import itertools
 import json
 import math
 import warnings
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -21,8 +23,8 @@ from trainer_ext.weights.files import Progress
 from trainer_ext.weights.remote import RemotePath
 from trainer_ext.weights.tensor_files import DTYPES, Box
 
-_REQUEST_BYTES = 16 * 2**20  # S3's guide advises ranges of 8 to 16 MB, side by side
-_REQUESTS_AT_ONCE = 16
+_REQUEST_BYTES = 64 * 2**20  # about an upload's parts, as S3's guide advises
+_REQUESTS_AT_ONCE = 8
 
 
 class _Rows(NamedTuple):
@@ -51,23 +53,21 @@ class RangeReader:
         if progress:
             self._data_start = progress[0][0]
         else:
-            self._data_start = 8 + int.from_bytes(self._fetch([(0, 8)])[0], "little")
-        self._header = json.loads(self._fetch([(0, self._data_start)])[0][8:])
+            self._data_start = 8 + int.from_bytes(self._fetch(0, 8), "little")
+        self._header = json.loads(self._fetch(0, self._data_start)[8:])
 
     def read(self, boxes: Iterable[tuple[str, Box, Tensor]]) -> None:
         """Takes each tensor's key, the box of it that is wanted, and where to put that."""
         wanted = sorted((rows for box in boxes for rows in self._rows_of(*box)), key=lambda rows: rows.start)
-        requests = deque(self._requests(wanted))
-        while requests:
-            batch = [requests.popleft() for _ in range(min(len(requests), _REQUESTS_AT_ONCE))]
-            for request, data in zip(batch, self._fetch([(each.start, each.end) for each in batch]), strict=True):
-                with warnings.catch_warnings(action="ignore"):  # that bytes are read-only
-                    fetched = torch.frombuffer(data, dtype=torch.uint8)
-                for rows in request.rows:
-                    stored = fetched[rows.start - request.start : rows.end - request.start]
-                    if stored.storage_offset() % rows.dtype.itemsize:
-                        stored = stored.clone()  # a view must be aligned
-                    rows.out.copy_(stored.view(rows.dtype).view(rows.shape)[:, *rows.columns])
+        requests = self._requests(wanted)
+        num_at_once = _REQUESTS_AT_ONCE if self.file.takes_requests_at_once else 1
+        # Threads fetch and check. The copies stay in this one, whose stream and autograd mode are the caller's.
+        with ThreadPoolExecutor(num_at_once) as pool:
+            fetches = (pool.submit(self._fetch, request.start, request.end) for request in requests)
+            under_way = deque(itertools.islice(fetches, num_at_once))
+            for request in requests:
+                _copy_out(request, under_way.popleft().result())
+                under_way.extend(itertools.islice(fetches, 1))
 
     def _rows_of(self, key: str, box: Box, out: Tensor) -> Iterator[_Rows]:
         entry = self._header[key]
@@ -98,12 +98,21 @@ class RangeReader:
                 requests.append(_Request(start, end, [rows]))
         return requests
 
-    def _fetch(self, ranges: list[tuple[int, int]]) -> list[bytes]:
-        blocks = self.file.read_ranges(ranges)
-        for (start, end), block in zip(ranges, blocks, strict=True):
-            is_changed = self._checksums and zlib.crc32(block, self._checksums[start]) != self._checksums[end]
-            if is_changed or len(block) != end - start:
-                raise Damaged(
-                    f"{self.file} has changed since it was saved. Restore that file, or use an earlier checkpoint."
-                )
-        return blocks
+    def _fetch(self, start: int, end: int) -> bytes:
+        (data,) = self.file.read_ranges([(start, end)])
+        is_changed = self._checksums and zlib.crc32(data, self._checksums[start]) != self._checksums[end]
+        if is_changed or len(data) != end - start:
+            raise Damaged(
+                f"{self.file} has changed since it was saved. Restore that file, or use an earlier checkpoint."
+            )
+        return data
+
+
+def _copy_out(request: _Request, data: bytes) -> None:
+    with warnings.catch_warnings(action="ignore"):  # that bytes are read-only
+        fetched = torch.frombuffer(data, dtype=torch.uint8)
+    for rows in request.rows:
+        stored = fetched[rows.start - request.start : rows.end - request.start]
+        if stored.storage_offset() % rows.dtype.itemsize:
+            stored = stored.clone()  # a view must be aligned
+        rows.out.copy_(stored.view(rows.dtype).view(rows.shape)[:, *rows.columns])

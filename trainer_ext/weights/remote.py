@@ -43,6 +43,11 @@ class RemotePath:
     def parent(self) -> Self:
         return dataclasses.replace(self, url=posixpath.dirname(self.url), path=posixpath.dirname(self.path))
 
+    @property
+    def takes_requests_at_once(self) -> bool:
+        """Other clients may share one connection between their threads."""
+        return self.file_system.async_impl
+
     def with_name(self, name: str) -> Self:
         return self.parent / name
 
