@@ -42,6 +42,8 @@ from trainer_ext.training.callbacks import CallbackSync
 from trainer_ext.training.data import rebalance
 from trainer_ext.training.data.dataloader import ReplicaLoader
 from trainer_ext.training.data.own_batches import alike_on_all_ranks
+from trainer_ext.training.engines.continuous_batching import ContinuousBatching
+from trainer_ext.training.engines.engine import Engine
 from trainer_ext.training.frozen_models import FrozenModels
 from trainer_ext.training.frozen_tokens import FrozenTokens
 from trainer_ext.training.generation import Generation, generate_alike
@@ -56,9 +58,11 @@ from trainer_ext.training.steps import Steps
 from trainer_ext.upstream.checks import require
 from trainer_ext.upstream.parts import Feature
 from trainer_ext.upstream.trainer import BETWEEN_STEPS, TrainerAdapter
+from trainer_ext.upstream.trl.engines import engine_wrappers
 from trainer_ext.upstream.trl.groups import KeptGroups
 from trainer_ext.upstream.trl.loading import loading_with
 from trainer_ext.upstream.trl.losses import scoring_labels_alone
+from trainer_ext.upstream.trl.vllm_backend import adopting_vllm
 from trainer_ext.upstream.trl_rules import TrlRules
 from trainer_ext.weights.lazy import identify_weights
 from trainer_ext.weights.load_lazily import load_lazily_if_possible
@@ -89,7 +93,9 @@ class AutoParallelTrainer(Resuming):
             args = tuple(as_config(each, config_class) for each in args)
             kwargs = {name: as_config(each, config_class) for name, each in kwargs.items()}
         self._inputs = dict(zip(self._trl.parameter_names, args, strict=False)) | kwargs
-        with self._loading_lazily([*args, *kwargs.values()]):
+        self._engine = Engine(ContinuousBatching(self), self._get_steps, self._as_whole, self._watched)
+        vllm = adopting_vllm(type(self), self._engine) if self._trl.is_online else contextlib.nullcontext()
+        with self._loading_lazily([*args, *kwargs.values()]), vllm:
             super().__init__(*args, **kwargs)
         del self._inputs  # the planner's view of the data and the optimizer, before Trainer has stored them
         parallel = self._get_parallel()
@@ -182,11 +188,12 @@ class AutoParallelTrainer(Resuming):
             self._frozen_tokens = FrozenTokens(self._options, args)
             self._wrap("a prompt's completions stay together", **self._groups.wrappers())
             collectives = [(self, "generate"), (self.accelerator, "wait_for_everyone")]
+            collectives += [(self._engine, "generate"), (self._engine, "refresh")]
             once = OncePerReplica(topology, lambda: [self.model, *self._frozen.models], collectives)
-            for wrappers in self._trl.wrappers(layout, self._run_forward, lambda: self._generation.gathered(), once):
+            for wrappers in self._trl.wrappers(layout, self._run_forward, self._gathered, once):
                 self._wrap("it runs the model outside a step, or is written for DDP", **wrappers)
-            copy_for_inference = self._trl.copying_wrappers(self._copy_for_inference)
-            self._wrap("continuous batching casts its model, and changes its attention", **copy_for_inference)
+            if self._trl.uses_engine:
+                self._wrap("an engine generates, with whole weights", **engine_wrappers(self, self._engine))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._notice_changed_model()
@@ -358,10 +365,17 @@ class AutoParallelTrainer(Resuming):
     def _whole_model(self) -> WholeModel:
         if not self.is_in_train:
             self._notice_changed_model()
+        return self._as_whole()
+
+    def _as_whole(self) -> WholeModel:
         return WholeModel(self._get_parallel(), self._skeleton)
 
-    def _copy_for_inference(self, dtype: torch.dtype | None) -> nn.Module:
-        return WholeModel(self._get_parallel(), self._skeleton).on_device(dtype)
+    def _gathered(self) -> contextlib.AbstractContextManager:
+        """Beside an engine, only a rollout function may call the model, and few do. So memory comes first."""
+        if not self._trl.uses_engine:
+            return self._generation.gathered()
+        has_rollouts = getattr(self, "rollout_func", None) is not None
+        return self._generation.gathered_if_room() if has_rollouts else contextlib.nullcontext()
 
     def _wrap(self, why: str, **wrappers: Callable[..., Any]) -> None:
         """Each wrapper takes the method of its name, and then that method's arguments."""

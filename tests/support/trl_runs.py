@@ -155,7 +155,7 @@ class Run:
             return str(refusal)
 
 
-def compare(cases, ranks=2):
+def compare(cases, ranks=2, **device):
     """`cases` are pairs of a run and its layouts. For each layout: "yes" where it matches one process, or a refusal."""
     with tempfile.TemporaryDirectory() as root:
 
@@ -169,7 +169,8 @@ def compare(cases, ranks=2):
                 for i, (run, layouts) in enumerate(cases)
             ]
 
-        (wanted,), everyones = run_ranks(1, references, limit_s=560), run_ranks(ranks, on_layouts, limit_s=560)
+        (wanted,) = run_ranks(1, references, limit_s=560, **device)
+        everyones = run_ranks(ranks, on_layouts, limit_s=560, **device)
         verdict = functools.partial(_verdict, root, wanted, everyones)
         return [[verdict(run, i, j) for j in range(len(layouts))] for i, (run, layouts) in enumerate(cases)]
 
@@ -188,8 +189,8 @@ def _verdict(root, wanted, everyones, run, i, j):
     return "yes"
 
 
-def assert_all_match(*cases, ranks=2):
-    verdicts = compare(cases, ranks)
+def assert_all_match(*cases, ranks=2, **device):
+    verdicts = compare(cases, ranks, **device)
     assert verdicts == [["yes"] * len(layouts) for _, layouts in cases], verdicts
 
 

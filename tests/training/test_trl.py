@@ -160,17 +160,15 @@ def test_what_a_layout_would_change_is_refused(tmp_path):
             return [
                 run.attempt(layout, models, str(tmp_path))
                 for run, layout in [
-                    (Run("GRPO", args={"use_transformers_continuous_batching": True}), PP2),
-                    (Run("GRPO", args={"use_transformers_continuous_batching": True}), TP2),
+                    (Run("SFT", args={"activation_offloading": True}), PP2),
                     (Run("RLOO", args={"per_device_eval_batch_size": 3}), {}),
                 ]
             ]
 
     refusals, others = run_ranks(2, attempts)
     assert refusals == others
-    assert "needs the full model on each rank" in refusals[0]
-    assert refusals[1].endswith("checks with plain data parallelism.")
-    assert "a multiple of 2" in refusals[2]
+    assert "a pipeline has several in flight" in refusals[0]
+    assert "a multiple of 2" in refusals[1]
 
 
 def test_the_module_has_the_tables_classes_and_the_rest_of_trl(tmp_path):

@@ -214,31 +214,3 @@ def test_step_time_holds_what_a_pipeline_does_ahead(tmp_path):
             return [log["step_time"] >= 2 for log in trainer.state.log_history if "step_time" in log]
 
     assert run_ranks(2, train) == [[True, True]] * 2
-
-
-@pytest.mark.wide
-@pytest.mark.parametrize(("method", "lora"), [("GRPO", False), ("RLOO", True)])
-def test_continuous_batching_follows_the_updates_and_casts_no_trained_weight(method, lora, tmp_path):
-    def train():
-        cache = {"num_blocks": 8, "max_batch_tokens": 64, "max_memory_percent": 0.05}
-        settings = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
-
-        def greedy(trainer):
-            trainer.model.eval()
-            generated = trainer._generate_single_turn([[21, 22, 23]], None, {}, 1)
-            prompt = torch.tensor([[21, 22, 23]], device=trainer.args.device)
-            want = trainer.model.generate(prompt, generation_config=trainer.generation_config)[0, 3:].tolist()
-            assert (generated[0] if method == "GRPO" else generated) == [want]
-            return want
-
-        with tempfile.TemporaryDirectory() as models:
-            save_models(models)
-            trainer = Run(method, lora, settings | {"learning_rate": 2.0}).trainer({}, models, str(tmp_path))
-            before = greedy(trainer)
-            trainer.train()
-            assert greedy(trainer) != before
-            trainer = Run(method, lora, settings | {"bf16": True, "max_steps": 1}).trainer({}, models, str(tmp_path))
-            trainer.train()
-            return {weight.dtype for weight in trainer.model.parameters()}
-
-    assert run_ranks(2, train) == [{torch.float32}] * 2

@@ -13,11 +13,11 @@ from strategies.ops.quantized import packing_of
 from strategies.parameters.placements import Placement, named_slots
 from strategies.refusal import Refusal
 from trainer_ext.checkpoints.export import MAX_SHARD_SIZE, ModelFiles
+from trainer_ext.model import whole_weights
 from trainer_ext.model.full_state import refuse_unless_it_fits
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.model.quantization import packed_weight
 from trainer_ext.model.skeleton import Skeleton, copy_sharing_hooks
-from trainer_ext.model.whole_weights import whole_tensors
 from trainer_ext.upstream import loading
 from trainer_ext.weights.state import adapter_keys, has_adapters, learns_prompts
 
@@ -49,12 +49,22 @@ class WholeModel:
 
     def on_device(self, dtype: torch.dtype | None) -> nn.Module:
         """For inference. Of a model that is not split, it shares the tensors that need no cast."""
-        tensors = ((names, _cast(tensor, dtype)) for names, tensor in self._all_tensors())
+        tensors = ((names, _cast(tensor, dtype)) for names, tensor in self._all_tensors(dtype))
         return self.skeleton.filled(tensors, self.parallel.model).to(self.parallel.topology.device)
 
-    def _all_tensors(self) -> Iterator[tuple[list[str], Tensor]]:
+    def bytes_on_device(self, dtype: torch.dtype | None) -> int:
+        """The memory that `on_device` takes, at its peak. It is not collective."""
+        sizes = [
+            weight.numel() * (dtype or weight.dtype).itemsize
+            for name, weight in self.skeleton.model.named_parameters()
+            if not self.is_shared or name in self.skeleton.packings or dtype not in (None, weight.dtype)
+        ]
+        in_transit = 0 if self.is_shared else min(sum(sizes), max(whole_weights.BUCKET_BYTES, *sizes))
+        return sum(sizes) + in_transit
+
+    def _all_tensors(self, dtype: torch.dtype | None = None) -> Iterator[tuple[list[str], Tensor]]:
         placements = list(self.parallel.placements)
-        stream = self._read([[each.name] for each in placements])
+        stream = self._read([[each.name] for each in placements], dtype)
         return ((each.names, tensors[each.name]) for each, tensors in zip(placements, stream, strict=True))
 
     def _adapters(self) -> Iterator[Tensors]:
@@ -80,10 +90,10 @@ class WholeModel:
             merged = merging.merge(names, tensors)
             yield loading.as_saved(core, merged) if isinstance(core, PreTrainedModel) else merged
 
-    def _read(self, groups: Sequence[Sequence[str]]) -> Iterator[Tensors]:
+    def _read(self, groups: Sequence[Sequence[str]], dtype: torch.dtype | None = None) -> Iterator[Tensors]:
         """Under the names that the model has in memory, with quantized matrices unpacked."""
         placements = [[self.placement_of[name] for name in group] for group in groups]
-        for group, whole in zip(groups, whole_tensors(self.parallel, placements), strict=True):
+        for group, whole in zip(groups, whole_weights.whole_tensors(self.parallel, placements, dtype), strict=True):
             yield {name: self._unpacked(self.placement_of[name], whole[self.placement_of[name]]) for name in group}
 
     def _unpacked(self, placement: Placement, tensor: Tensor) -> Tensor:

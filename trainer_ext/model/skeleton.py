@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterable
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -78,7 +79,39 @@ class Skeleton:
 def copy_sharing_hooks(module: nn.Module, memo: dict[int, Any] | None = None) -> Any:
     """A hook may be a method of anything, such as a logger, which `deepcopy` would copy along."""
     tables = (getattr(each, name) for each in module.modules() for name in _HOOKS)
-    return copy.deepcopy(module, {id(hook): hook for table in tables for hook in table.values()} | (memo or {}))
+    memo = {id(hook): hook for table in tables for hook in table.values()} | (memo or {})
+    copied = copy.deepcopy(module, memo)
+    for each in copied.modules():
+        if "forward" in vars(each):
+            each.forward = _closed_over_copies(each.forward, memo)
+    return copied
+
+
+def _closed_over_copies(value: Any, memo: dict[int, Any]) -> Any:
+    """`deepcopy` shares functions. A `forward` that holds its module in a closure would go on running the original."""
+    if isinstance(value, nn.Module | nn.Parameter):
+        return memo.get(id(value), value)
+    if isinstance(value, MethodType):
+        return MethodType(_closed_over_copies(value.__func__, memo), _closed_over_copies(value.__self__, memo))
+    if not isinstance(value, FunctionType) or not value.__closure__:
+        return value
+    if id(value) not in memo:
+        memo[id(value)] = value  # it may call itself
+        cells = tuple(_cell_of_copy(cell, memo) for cell in value.__closure__)
+        function = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
+        function.__kwdefaults__ = value.__kwdefaults__
+        vars(function).update(vars(value))
+        memo[id(value)] = function
+    return memo[id(value)]
+
+
+def _cell_of_copy(cell: CellType, memo: dict[int, Any]) -> CellType:
+    try:
+        held = cell.cell_contents
+    except ValueError:  # the variable has not been set
+        return cell
+    copied = _closed_over_copies(held, memo)
+    return cell if copied is held else CellType(copied)
 
 
 def _without_weights(model: nn.Module, dtype: torch.dtype) -> nn.Module:

@@ -67,6 +67,11 @@ class Generation:
                     layer.set_reshard_after_forward(True, recurse=False)
                     layer.reshard()
 
+    def gathered_if_room(self) -> contextlib.AbstractContextManager:
+        """Collective."""
+        lacks_room = self.topology.cpu_world.any([not self._may_gather()])[0]
+        return contextlib.nullcontext() if lacks_room else self.gathered()
+
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         layout = self.topology.layout
         run = functools.wraps(generate)(lambda: self._in_step_with_replicas(generate, args, kwargs))

@@ -36,6 +36,7 @@ class Feature(enum.StrEnum):
     GRPO = "GRPOTrainer"
     RLOO = "RLOOTrainer"
     DISTILLATION = "DistillationTrainer"
+    VLLM = "use_vllm"
 
 
 class Use(enum.Enum):
@@ -80,6 +81,7 @@ def _attributes(owner: str, names: str) -> list[Part]:
 _TRAINER = "transformers.trainer:Trainer"
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _CONFIG = "transformers.configuration_utils:PreTrainedConfig"
+_VLLM = "trl.generation.vllm_generation:VLLMGeneration"
 _CONVERSIONS = "transformers.core_model_loading"
 
 _OUTPUT_DIR = _call(f"{_TRAINER}._get_output_dir", "trial")
@@ -243,6 +245,12 @@ PARTS: dict[Feature, list[Part]] = {
     Feature.DISTILLATION: _online_trainer(
         "trl.trainer.distillation_trainer:DistillationTrainer", f"{_TOOLS} _multi_teacher _forward_redirection"
     ),
+    Feature.VLLM: [
+        _override(f"{_VLLM}._iter_named_params"),
+        _call(f"{_VLLM}.sync_weights"),
+        _call(f"{_VLLM}.generate", "prompts images num_generations profiler"),
+        *_imports("trl.generation.vllm_generation", "gather_object broadcast_object_list"),
+    ],
 }
 
 # strategies/ cannot import this package. It names these itself, where handing them in would be longer than the use.

@@ -10,11 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import nn
-
 from strategies.mesh.layout import Layout
-from strategies.modules.patches import Patches
 from strategies.refusal import Refusal, refuse
 from strategies.strategy import SplitModel
 from trainer_ext.upstream.parts import Feature
@@ -63,12 +59,13 @@ class TrlRules:
             return []
         trainer = self.trainer
         has_pipeline = layout.pipeline > 1
+        reads_parts = layout.splits_model and not self.is_online
         problems = [
             f"{name}=True {cause}. Leave it out."
             for name, applies, cause in (
                 ("activation_offloading", has_pipeline, "keeps one micro-batch, and a pipeline has several in flight"),
-                ("use_vllm", layout.splits_model, "would hand vLLM this rank's parts of the weights"),
-                ("use_transformers_continuous_batching", layout.splits_model, "needs the full model on each rank"),
+                ("use_vllm", reads_parts, f"would have {self.name} hand vLLM this rank's parts of the weights"),
+                ("use_transformers_continuous_batching", reads_parts, f"needs a whole model in {self.name}"),
             )
             if applies and self._setting(name)
         ]
@@ -91,6 +88,11 @@ class TrlRules:
         if self._setting("use_adaptive_entropy"):
             warnings.append("Checkpoints don't hold the adapted entropy_coef. To resume, pass the last one logged.")
         return warnings
+
+    @property
+    def uses_engine(self) -> bool:
+        """Whether vLLM or continuous batching generates, and not the model as it is split."""
+        return self.is_online and any(map(self._setting, ("use_vllm", "use_transformers_continuous_batching")))
 
     @property
     def calls_teachers_unevenly(self) -> bool:
@@ -137,20 +139,6 @@ class TrlRules:
             evaluate = functools.partial(self._evaluate, layout)
             wrappers.append({"training_step": self._as_only_process, "prediction_step": evaluate})
         return wrappers
-
-    def copying_wrappers(self, copy_model: Callable[[torch.dtype | None], nn.Module]) -> Wrappers:
-        """Continuous batching gets a copy of the model. TRL would cast the trained weights to 16 bits, for good."""
-        trainer = self.trainer
-        if not (self.is_online and self._setting("use_transformers_continuous_batching")):
-            return {}
-        dtype = torch.bfloat16 if trainer.args.bf16 else torch.float16 if trainer.args.fp16 else None
-
-        def on_copy(generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with Patches() as patches:
-                patches.set(trainer, "model_wrapped", copy_model(dtype), "TRL generates with that")
-                return generate(*args, **kwargs)
-
-        return {"_generate_single_turn": on_copy}
 
     def outer_wrappers(self, layout: Layout) -> Wrappers:
         """Those that go around the layout's steps."""

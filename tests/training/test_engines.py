@@ -1,0 +1,267 @@
+"""Generation by continuous batching and by vLLM: the engine has the trained weights, and updates are one process's."""
+
+import contextlib
+import functools
+import tempfile
+from dataclasses import dataclass
+
+import pytest
+import stand_in_vllm
+import torch
+import transformers
+from parity import CP2, PP2, SP2, STAGE1, STAGE2, STAGE3, TP2
+from ranks import GPU, run_ranks
+from trl_runs import ENDS, Run, assert_all_match, reward, save_models
+
+from trainer_ext import Refusal
+
+EP2 = {"expert_parallel_degree": 2}
+OFFLOADED = STAGE3 | {"offload": "parameters"}
+LAYOUTS = [{}, STAGE1, STAGE2, STAGE3, OFFLOADED, TP2, SP2, CP2, PP2]
+PROMPTS = [[21, 22, 23], [40, 41], [50, 33, 27, 60]]
+BATCHING = {"use_transformers_continuous_batching": True}
+COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
+ENGINES = {"batching": BATCHING, "colocated": COLOCATED, "sleeping": COLOCATED | {"vllm_enable_sleep_mode": True}}
+ALL = [*ENGINES, "server"]
+
+
+@contextlib.contextmanager
+def engine(kind, policy="policy"):
+    """The trainer's arguments, and those of `run_ranks`. TRL's client insists on a GPU."""
+    if kind != "server":
+        yield ENGINES[kind], {}
+        return
+    with tempfile.TemporaryDirectory() as models:
+        save_models(models)
+        with stand_in_vllm.server(f"{models}/{policy}") as args:
+            yield args | {"use_cpu": False}, {"device": GPU}
+
+
+@dataclass
+class EngineRun(Run):
+    def trainer(self, layout, models, folder):
+        stand_in_vllm.install()
+        # With a seed, the stand-in's texts differ within a group, and depend on the prompt and the weights alone.
+        seeded = {"generation_kwargs": {"seed": 0}} if self.args.get("use_vllm") and not self.samples else {}
+        # TRL's own continuous batching evaluates in training mode, so plain `generate` is the reference.
+        left_out = BATCHING if layout is None else {}
+        args = {name: value for name, value in self.args.items() if name not in left_out} | seeded
+        return Run.trainer(Run(**vars(self) | {"args": args}), layout, models, folder)
+
+
+def engines_texts(trainer, prompts=PROMPTS, is_greedy=True):
+    if trainer.args.use_vllm:
+        trainer.vllm_generation.temperature = 0.0 if is_greedy else 1.0
+        try:
+            return trainer.vllm_generation.generate(prompts, None, 1)[1]
+        finally:
+            trainer.vllm_generation.temperature = 1.0
+    generated = trainer._generate_single_turn(prompts, None, {}, 1)
+    return generated[0] if isinstance(generated, tuple) else generated
+
+
+def models_texts(trainer):
+    """From the model as it is split, and so by none of the engine's code."""
+    settings = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": ENDS}
+    return [trainer.generate(torch.tensor([each]), **settings)[0, len(each) :].tolist() for each in PROMPTS]
+
+
+def has_trained_weights(trainer):
+    trained = models_texts(trainer)
+    assert engines_texts(trainer) == trained
+    return trained
+
+
+def on_ranks(function, run, layout, tmp_path, ranks=2, **device):
+    def with_trainer():
+        with tempfile.TemporaryDirectory() as models:
+            save_models(models)
+            return function(functools.partial(run.trainer, layout, models, str(tmp_path)))
+
+    return run_ranks(ranks, with_trainer, limit_s=400, **device)
+
+
+class ChangesItsText:
+    def train(self, *args, **kwargs):
+        texts = has_trained_weights if hasattr(self, "gather_model") else None
+        before = texts and texts(self)
+        output = super().train(*args, **kwargs)
+        assert texts is None or texts(self) != before, "The updates are too small to show a stale engine"
+        return output
+
+
+def assert_engine_keeps_the_result(kind, cases, policy="policy", ranks=2):
+    """`cases` are (method, whether it has adapters, layouts), and maybe more arguments."""
+    with engine(kind, policy) as (args, device):
+        runs = []
+        for method, lora, layouts, *more in cases:
+            settings = args | {"learning_rate": 0.5} | dict(*more)
+            runs.append((EngineRun(method, lora, settings, mixin=ChangesItsText, policy=policy), layouts))
+        assert_all_match(*runs, ranks=ranks, **device)
+
+
+@pytest.mark.parametrize(("kind", "lora", "layout"), [("batching", False, STAGE3), ("sleeping", True, TP2)])
+def test_the_engine_follows_updates_that_are_one_processs(kind, lora, layout):
+    assert_engine_keeps_the_result(kind, [("GRPO", lora, [layout])])
+
+
+@pytest.mark.trl_matrix
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("kind", ALL)
+def test_on_every_layout(kind, lora):
+    assert_engine_keeps_the_result(kind, [("GRPO", lora, LAYOUTS)])
+
+
+@pytest.mark.trl_matrix
+@pytest.mark.parametrize("kind", ["batching", "sleeping", "server"])
+def test_for_experts(kind):
+    assert_engine_keeps_the_result(kind, [("GRPO", False, [EP2])], policy="mixture")
+
+
+@pytest.mark.trl_matrix
+@pytest.mark.parametrize("kind", ["batching", "sleeping", "server"])
+def test_for_the_other_trainers_and_in_the_middle_of_a_step(kind):
+    cases = [("RLOO", True, [STAGE3, PP2]), ("GRPO", False, [STAGE1, STAGE2, STAGE3, PP2], {"steps_per_generation": 2})]
+    assert_engine_keeps_the_result(kind, cases + [("Distillation", False, [STAGE3, TP2])] * (kind != "batching"))
+
+
+@pytest.mark.trl_matrix
+@pytest.mark.parametrize("kind", ["batching", "sleeping", "server"])
+def test_on_several_replicas_of_several_ranks(kind):
+    layouts = [TP2 | STAGE3, PP2 | {"hybrid_parallel_topo_order": "sharding_first"}, PP2]
+    assert_engine_keeps_the_result(kind, [("GRPO", False, layouts)], ranks=4)
+
+
+class ChecksEachGeneration:
+    """Asks the engine where TRL would, with whatever weights it has there."""
+
+    def _generate_single_turn(self, *args, **kwargs):
+        if not vars(self).get("is_checking"):
+            self.is_checking = True
+            self.seen.append(engines_texts(self))
+            self.is_checking = False
+        return super()._generate_single_turn(*args, **kwargs)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("kind", ["batching", "colocated", "server"])
+def test_the_engine_is_never_stale(kind, tmp_path):
+    """In each case the weights change and the step's number does not, which is all that TRL looks at."""
+
+    def seen_in(trainer, call):
+        trainer.seen = []
+        call()
+        return trainer.seen
+
+    def scenario(build):
+        trainer = build()
+        texts = [models_texts(trainer)]
+
+        class Notes(transformers.TrainerCallback):
+            def on_step_end(self, *_, **__):
+                texts.append(models_texts(trainer))
+
+        trainer.add_callback(Notes)
+        start, first, second = seen_in(trainer, trainer.train)[0], *texts[1:]
+        trainer.remove_callback(Notes)
+        assert start == texts[0] != first != second
+        assert trainer.seen[-1] == second  # the evaluation after the last update
+        assert trainer.state.best_global_step == 1
+        assert {str(each) for each in seen_in(trainer, trainer.evaluate)} == {str(first)}
+        trainer.args.load_best_model_at_end = False
+        trainer.train(f"{tmp_path}/checkpoint-2")  # nothing is left to train
+        assert seen_in(trainer, trainer.evaluate)[0] == second
+        assert seen_in(trainer, functools.partial(trainer.train, f"{tmp_path}/checkpoint-1"))[0] == first
+
+    class EarlierIsBetter(ChecksEachGeneration):
+        def evaluate(self, *args, **kwargs):
+            return super().evaluate(*args, **kwargs) | {"eval_loss": self.state.global_step}
+
+    saving = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "load_best_model_at_end": True}
+    with engine(kind) as (args, device):
+        run = EngineRun("GRPO", args=args | saving | {"learning_rate": 0.5}, mixin=EarlierIsBetter)
+        on_ranks(scenario, run, STAGE3, tmp_path, **device)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("kind", ["batching", "sleeping"])
+def test_a_replicas_ranks_sample_different_texts_and_stay_in_step(kind, tmp_path):
+    def sample(build):
+        trainer = build()
+        torch.manual_seed(0)
+        first, second = (engines_texts(trainer, [PROMPTS[0]] * 16, is_greedy=False) for _ in range(2))
+        assert first[:8] != first[8:] and first != second
+        assert len({tuple(each) for each in first[:8]}) > 4
+        assert len(engines_texts(trainer, PROMPTS[:1])) == 1  # which leaves a rank without any
+        if kind == "sleeping":
+            llm = trainer.vllm_generation.llm
+            assert llm.asleep and llm.num_prompts in (16, 17)
+        return first, torch.rand(()).item()
+
+    results = on_ranks(sample, EngineRun("GRPO", args=ENGINES[kind], samples=True), TP2, tmp_path)
+    assert results[0] == results[1]
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("kind", "layout"), [("batching", PP2), ("sleeping", STAGE3), ("sleeping", TP2)])
+def test_a_rollout_function_generates_as_often_as_it_likes(kind, layout, tmp_path):
+    def rollout(prompts, trainer):
+        ids = trainer.processing_class(prompts)["input_ids"]
+        for _ in range(1 + trainer.accelerator.process_index):
+            trainer.seen = engines_texts(trainer)
+        completions = [[30 + index, 2] for index in range(len(ids))]
+        return {"prompt_ids": ids, "completion_ids": completions, "logprobs": [[-4.0, -4.0]] * len(ids)}
+
+    def train(build):
+        trainer = build()
+        texts = models_texts(trainer)
+        trainer.train()
+        assert vars(trainer).get("seen", texts) == texts
+        return "seen" in vars(trainer)
+
+    extras = {"rollout_func": rollout, "reward_funcs": reward}
+    run = EngineRun("GRPO", args=ENGINES[kind] | {"max_steps": 1}, extras=lambda _: extras)
+    assert on_ranks(train, run, layout, tmp_path) == [True, layout is STAGE3]
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("layout", "ranks"), [({}, 1), (STAGE3, 2)])
+def test_continuous_batching_casts_no_trained_weight_and_keeps_no_copy(layout, ranks, tmp_path):
+    def train(build):
+        trainer = build()
+        before = {name: tensor.clone() for name, tensor in trainer.named_weights()}
+        trainer.train()
+        torch.testing.assert_close(dict(trainer.named_weights()), before, rtol=0, atol=0)
+        assert trainer._engine.backend._copy is None
+
+    args = BATCHING | {"bf16": True, "cast_lm_head_to_fp32": True, "max_steps": 1, "learning_rate": 0.0}
+    on_ranks(train, EngineRun("GRPO", args=args), layout, tmp_path, ranks)
+
+
+@pytest.mark.wide
+def test_what_cannot_work_is_every_ranks_error(tmp_path):
+    def attempts():
+        from trainer_ext.training.engines import continuous_batching
+
+        def trainer(args):
+            return EngineRun("GRPO", args=args).trainer(TP2, models, str(tmp_path))
+
+        def fails(*_, **__):
+            raise MemoryError("no room for a batch")
+
+        with tempfile.TemporaryDirectory() as models, pytest.MonkeyPatch.context() as patches:
+            save_models(models)
+            with pytest.raises(Refusal, match=r'colocated engine has one GPU.*vllm_mode="server"'):
+                trainer(COLOCATED | {"vllm_tensor_parallel_size": 2})
+            built = trainer(BATCHING)
+            is_second = built.accelerator.topology.rank == 1
+            if is_second:  # transformers logs this, and returns what it has
+                patches.setattr(transformers.ContinuousBatchingManager, "_generation_step", fails)
+            with pytest.raises(RuntimeError, match=r"Rank 1 failed.*no room for a batch"):
+                built.train()
+            if is_second:
+                patches.setattr(continuous_batching, "free_bytes", lambda _: 1000)
+            with pytest.raises(Refusal, match=r"needs a whole copy of the model.*Use a vLLM server"):
+                built.train()
+
+    run_ranks(2, attempts)
