@@ -87,7 +87,7 @@ def _dry_run_script(start: Callable[[], object], settings: Mapping[str, Any], wo
                 dist.destroy_process_group()
             plan = kwargs.get("tensor_plan")
             length = settings["max_length"]
-            target = Target(world_size, device, length, method_of(self, model, kwargs))
+            target = Target(world_size, device, length, method_of(self, model, kwargs, device))
             raise _Finished(dry_run(model, config, args, target, plan, overrides))
 
     return _run_script(start, Interrupted, world_size, in_one_process)

@@ -28,6 +28,10 @@ def main(argv: list[str]) -> None:
     add("seq-len", "tokens in a sequence", type=int, metavar="S", required=True)
     add("global-batch", "sequences in an optimizer step", type=int, metavar="B", required=True)
     add("method", "how it is trained (default: sft). DPO's batch counts pairs", choices=["sft", "dpo", "grpo"])
+    engines = "model (the default), continuous_batching, vllm_colocate, vllm_sleep or vllm_server"
+    add("engine", f"what generates for grpo: {engines}", metavar="NAME")
+    add("completion-len", "of a sequence's tokens, those that grpo generates (default: half)", type=int, metavar="C")
+    add("vllm-gpu-memory-utilization", "a colocated engine's share of a GPU (default: 0.3)", type=float, metavar="U")
     add("device", "h100 (the default), h200, a100-40g, a100-80g, cpu, or local to measure this machine")
     add("memory-gb", "a rank's memory in GiB, of which 90%% is used", type=float, metavar="G")
     add("ranks-per-node", "ranks that share the fast link (default: 8)", type=int, metavar="K")

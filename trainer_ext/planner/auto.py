@@ -21,7 +21,7 @@ from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
 from trainer_ext.planner.choice import Choice
 from trainer_ext.planner.devices import GIB
-from trainer_ext.planner.methods import method_of
+from trainer_ext.planner.methods import ASSUMED_COMPLETION, method_of
 from trainer_ext.planner.profile import Profile
 from trainer_ext.planner.report import duration, in_words, limit_notes, method_notes, why_nothing_fits
 from trainer_ext.planner.savings import offers
@@ -112,8 +112,8 @@ class _Chooser:
             self.overrides.has_own_loss or args.label_smoothing_factor != 0,
             num_optimizer_states=0 if args.optim == "sgd" and self.optimizer is optim.SGD else 2,
             has_8bit_state="8bit" in args.optim or "8bit" in self.optimizer.__name__,
-            method=method_of(trainer, model, inputs),
             real_share=_real_share(rows) if wants_to_skip(self.options.skip_padding, self.overrides.reader) else 1,
+            method=method_of(trainer, model, inputs, device),
         )
         self.profile = Profile(model, setting, styles)
         self.given = self.options.given() | {"per_device_train_batch_size": args.per_device_train_batch_size}
@@ -224,7 +224,7 @@ def _online_lengths(trainer: Any, dataset: Any) -> tuple[int, bool, str] | None:
     trl = TrlRules(trainer)
     if not trl.is_online:
         return None
-    completion = trainer.args.max_completion_length or _ASSUMED_LENGTH
+    completion = trainer.args.max_completion_length or ASSUMED_COMPLETION
     if not hasattr(dataset, "__len__") or not len(dataset) or "prompt" not in dataset[0]:
         return _ASSUMED_LENGTH // 2 + completion, True, "a guess at a prompt, and max_completion_length"
     count = min(len(dataset), _NUM_SAMPLED_ROWS)

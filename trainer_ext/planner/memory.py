@@ -1,12 +1,11 @@
 """Predicts the peak of tensor memory on the fullest rank.
 
 For each backward of the schedule, three instants are tried: in the head, in a layer, and at the end,
-where all gradients exist and sharding reduces those of the root weights.
+where all gradients exist and sharding reduces those of the root weights. A trainer that generates has a fourth.
 """
 
 import functools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from strategies.pipeline.p2p import MAX_UNCONFIRMED
 from strategies.sharding.base import Reduction
 from strategies.sharding.replicated import MAX_IN_FLIGHT
 from trainer_ext.planner.choice import Choice, ScheduleSummary
+from trainer_ext.planner.generation import engine_memory
 from trainer_ext.planner.offload import layers_on_host, update_buffers
 from trainer_ext.planner.profile import ChunkUsage
 from trainer_ext.planner.usage import Setting, Usage, Weights
@@ -40,16 +40,24 @@ def peak_memory(chunks: Sequence[ChunkUsage], choice: Choice, setting: Setting, 
     for rank, indices in enumerate(choice.summary.chunks_of):
         alike.setdefault(tuple(chunks[index] for index in indices), []).append(rank)
     peak = Memory(0, 0, 0, 0, 0)
+    engine = engine_memory(choice, setting)
+    generating = Memory(engine.weights, 0, 0, engine.cache, engine.in_transit)
+    training = Memory(engine.weights, 0, 0, engine.cache, 0) if engine.stays else peak
     for own, ranks in alike.items():
         for rank in dict.fromkeys([ranks[0], ranks[-1]]):
-            most = max(_Rank(own, choice, setting).instants(rank), key=sum)
+            parts = [_Rank(own, choice, setting)]
             if choice.of_experts:
-                experts = _Rank(tuple(chunk.experts for chunk in own), choice.of_experts, setting)
-                most = Memory(*map(operator.add, most, max(experts.instants(rank), key=sum)))
-            peak = max(peak, most, key=sum)
+                parts.append(_Rank(tuple(chunk.experts for chunk in own), choice.of_experts, setting))
+            peak = max(peak, _added(training, *(max(each.instants(rank), key=sum) for each in parts)), key=sum)
+            if setting.method.generation:
+                peak = max(peak, _added(generating, *(each.before_forward() for each in parts)), key=sum)
             if peak.total > limit:
                 return peak
     return peak
+
+
+def _added(*parts: Memory) -> Memory:
+    return Memory(*map(sum, zip(*parts, strict=True)))
 
 
 def least_memory(model: ChunkUsage, choice: Choice, setting: Setting) -> float:
@@ -111,6 +119,11 @@ class _Rank:
             self.optimizer = 0.0
         # Stages 2 and 3 reduce in every backward, and stage 1 in the last.
         self.reduces = self.stage in ("stage2", "stage3") or (self.stage is not None and choice.num_micro_batches == 1)
+
+    def before_forward(self) -> Memory:
+        """Data parallelism allocates its buckets as the step begins."""
+        has_buckets = self.stage is None and self.choice.num_copies > 1
+        return Memory(self.at_rest, self.held.gradients * has_buckets, self.optimizer, 0, 0)
 
     def instants(self, rank: int) -> Iterator[Memory]:
         choice = self.choice

@@ -18,7 +18,7 @@ from trainer_ext.config.options import PLANNED, ParallelOptions
 from trainer_ext.model.planning.plan import plan_model
 from trainer_ext.planner.calibration import calibrate
 from trainer_ext.planner.devices import GIB, adjusted, find_device
-from trainer_ext.planner.methods import method_named
+from trainer_ext.planner.methods import generation_by, method_named
 from trainer_ext.planner.models import ModelSource, adapt, build, count_parameters, quantize, read_config, shrink
 from trainer_ext.planner.offload import host_bytes
 from trainer_ext.planner.profile import Profile, first_sentence
@@ -47,6 +47,9 @@ def plan(
     seq_len: int,
     global_batch: int,
     method: str = "sft",
+    engine: str | None = None,
+    completion_len: int | None = None,
+    vllm_gpu_memory_utilization: float | None = None,
     device: str | Device = "h100",
     memory_gb: float | None = None,
     ranks_per_node: int | None = None,
@@ -67,11 +70,16 @@ def plan(
 
     `model` is a name, a folder or a configuration, and only that is read; or it is a model, which is planned as
     it is. `given` holds any of a plan's `arguments`, which all plans then keep. docs/planner.md has the rest.
+
+    With `method="grpo"`, the last `completion_len` tokens of a row are generated, by default half of them. `engine`
+    does that: "model" (the default, the model as it is split), "continuous_batching", "vllm_colocate", "vllm_sleep"
+    (colocated, with sleep mode) or "vllm_server". A colocated one takes `vllm_gpu_memory_utilization` of the device.
     """
     counts = {"world_size": world_size, "seq_len": seq_len, "global_batch": global_batch, "top": top}
     refuse(
         _number_problems(counts | {"ranks_per_node": ranks_per_node, "lora_rank": lora_rank}, int)
         + _number_problems({"mean_len": mean_len}, int)
+        + _generation_problems(method, engine, completion_len, vllm_gpu_memory_utilization, seq_len)
         + _number_problems({"memory_gb": memory_gb, "network_gbps": network_gbps}, int | float)
         + [
             f"{name!r} is not one of {', '.join(DTYPES)}."
@@ -113,7 +121,12 @@ def plan(
             with torch.device("meta"):
                 built = build(config, DTYPES[weights or ("bf16" if is_half else "fp32")])
                 built = quantize(adapt(built, lora_rank, lora_target_modules, freeze), kind)
-        added = method_named(method, built)
+        generation = None
+        if method == "grpo":
+            num_new_tokens = completion_len or seq_len // 2
+            share = vllm_gpu_memory_utilization
+            generation = generation_by(engine or "model", num_new_tokens, built, autocast, device, share)
+        added = method_named(method, built, generation)
         profile = Profile(built, dataclasses.replace(setting, method=added, has_own_loss=added.has_fused_head))
         may_cut_rows = seq_len >= 2 * MIN_CONTEXT_TOKENS or "context_parallel_degree" in given
         for axis in ("pipeline", *["context"] * may_cut_rows):
@@ -167,6 +180,21 @@ def _read_given(given: dict[str, Any], world_size: int) -> dict[str, Any]:
     options = ParallelOptions(auto_parallel=True, **given)
     options.resolve(world_size)
     return options.given() | {name: value for name, value in others.items() if value is not None}
+
+
+def _generation_problems(
+    method: str, engine: str | None, completion_len: int | None, vllm_share: float | None, seq_len: int
+) -> list[str]:
+    if problems := _number_problems({"completion_len": completion_len, "seq_len": seq_len}, int):
+        return problems
+    applies = {
+        "engine and completion_len are for method='grpo'.": method != "grpo" and (engine or completion_len),
+        f"completion_len={completion_len} leaves no prompt in seq_len={seq_len}.": (completion_len or 0) >= seq_len,
+        "vllm_gpu_memory_utilization is a share from 0 to 1, for engine='vllm_colocate' or 'vllm_sleep'.": (
+            vllm_share is not None and not (engine in ("vllm_colocate", "vllm_sleep") and 0 < vllm_share <= 1)
+        ),
+    }
+    return [problem for problem, does_apply in applies.items() if does_apply]
 
 
 def _problem_with(axis: str, profile: Profile) -> str | None:

@@ -17,6 +17,13 @@ _COLUMNS = (
     *("data", "sharding", "context", "tensor", "expert", "pipeline", "batches", "checkpointing"),
     *("weights", "gradients", "optimizer", "activations", "buffers", "GiB", "step", "idle"),
 )
+_ENGINES = {
+    "model": "by the model as it is split",
+    "continuous_batching": "by continuous batching on a whole copy on each rank",
+    "vllm_colocate": "by vLLM on each rank, which keeps its memory during training",
+    "vllm_sleep": "by vLLM on each rank, which sleeps during training",
+    "vllm_server": "by a vLLM server that is as fast as one of these devices",
+}
 
 
 @dataclass(frozen=True)
@@ -137,7 +144,11 @@ def method_notes(method: Method) -> list[str]:
         "scoring without gradients": method.scoring_passes,
     }
     words = ", ".join(text for text, is_counted in counted.items() if is_counted)
-    return [f"Counted: {words}."] * bool(words) + ["Generation and its cache are not counted."] * method.generates
+    notes = [f"Counted: {words}."] * bool(words)
+    if generation := method.generation:
+        engine = _ENGINES[generation.engine]
+        notes.append(f"Generation and its cache are counted at {generation.num_new_tokens} new tokens a row, {engine}.")
+    return notes
 
 
 def limit_notes(profile: Profile) -> list[str]:
@@ -170,6 +181,10 @@ def why_nothing_fits(search: Search, batch_for: Callable[[int], int], offers: Se
         if size
         else "No larger world fits either. Shorten the sequences, raise the global batch, or use LoRA."
     )
+    generation = search.profile.setting.method.generation
+    if generation and generation.engine not in ("model", "vllm_server"):
+        size_gib = generation.weight_bytes / GIB
+        advice += f" The engine on each rank holds {size_gib:.3g} GiB of weights, which a vLLM server would spare."
     if offers:
         advice = "Each of these fits:\n" + "".join(f"  {line}\n" for line in offers) + advice
     return Refusal(

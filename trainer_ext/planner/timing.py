@@ -7,6 +7,7 @@ from typing import NamedTuple
 from strategies.costs import Collective, Device, JobCosts, Link, Work
 from strategies.pipeline.schedule.simulator import simulate
 from trainer_ext.planner.choice import Choice, ScheduleSummary
+from trainer_ext.planner.generation import generation_seconds
 from trainer_ext.planner.memory import held_weights
 from trainer_ext.planner.offload import pass_seconds, update_seconds
 from trainer_ext.planner.profile import ChunkUsage
@@ -54,7 +55,8 @@ class StepTimer:
         choice = self.choice
         busy = (costs.forward + costs.backward) * choice.num_micro_batches
         evenly = (busy + self._once_a_step((model,), costs.backward, is_lower_bound=True)) / choice.layout.pipeline
-        return max(evenly, costs.forward + costs.backward_input)  # one micro-batch, down the pipeline and back
+        one_micro_batch = costs.forward + costs.backward_input  # down the pipeline and back
+        return max(evenly, one_micro_batch) + self._generating((model,))
 
     def tighter_lower_bound(self, chunks: Sequence[ChunkUsage], summary: ScheduleSummary) -> float:
         """A rank is busy with its own jobs, after the first micro-batch has reached it."""
@@ -62,7 +64,7 @@ class StepTimer:
         starts = [0.0]
         for each in costs[: len(summary.chunks_of)]:
             starts.append(starts[-1] + each.forward)
-        return self._after_last_backward(chunks, summary) + max(
+        return self._outside_schedule(chunks, summary) + max(
             starts[min(indices[0], len(starts) - 1)] + busy * self.choice.num_micro_batches
             for indices, busy in zip(summary.chunks_of, _busy(costs, summary), strict=True)
         )
@@ -72,8 +74,14 @@ class StepTimer:
         count = self.choice.num_micro_batches
         busy = _busy(costs, summary)
         duration = _duration(summary, costs) + (count - summary.num_micro_batches) * max(busy)
-        seconds = duration + self._after_last_backward(chunks, summary)
+        seconds = duration + self._outside_schedule(chunks, summary)
         return Timing(seconds, max(0.0, duration - count * sum(busy) / len(busy)) / seconds)
+
+    def _outside_schedule(self, chunks: Sequence[ChunkUsage], summary: ScheduleSummary) -> float:
+        return self._generating(chunks) + self._after_last_backward(chunks, summary)
+
+    def _generating(self, chunks: Sequence[ChunkUsage]) -> float:
+        return generation_seconds(chunks, self.choice, self.device, self.setting, self.is_half)
 
     def _after_last_backward(self, chunks: Sequence[ChunkUsage], summary: ScheduleSummary) -> float:
         def tail(own: tuple[ChunkUsage, ...]) -> float:
@@ -123,7 +131,7 @@ class StepTimer:
         sending = link.send_seconds(chunk.hidden) * (self.choice.layout.pipeline > 1)
         busy = sending * (1 - link.overlap)
         method = self.setting.method
-        num_forwards = 1 + method.scoring_passes * (self.choice.layout.pipeline if method.generates else 1)
+        num_forwards = 1 + method.scoring_passes * (self.choice.layout.pipeline if method.generation else 1)
         return JobCosts(
             (forward + forward_seconds) * num_forwards + busy * (chunk.last is None),
             backward_input + input_seconds + busy * (chunk.first is None),

@@ -13,13 +13,31 @@ AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _IDLE = Work()
 
 
+# "model" is no engine: the model generates as it is split. "vllm_sleep" is colocated, and sleeps during training.
+ENGINES = ("model", "continuous_batching", "vllm_colocate", "vllm_sleep", "vllm_server")
+
+
+class Generation(NamedTuple):
+    """How a trainer generates its batches."""
+
+    engine: str
+    num_new_tokens: int
+    weight_bytes: float  # of the whole model, in the dtype that it generates in
+    cache_bytes: float  # for each token
+    needs_cast: bool  # otherwise the copy of a model that is not split shares its weights
+    device_bytes: float
+    memory_share: float  # that the engine may take
+    steps_at_once: float = 1  # the optimizer steps whose batches are generated together
+    num_uses: int = 1  # of each batch
+
+
 class Method(NamedTuple):
     """What a way of training, such as DPO, adds to a plain step."""
 
     rows_per_example: int = 1  # a pair of answers is two
     scoring_passes: float = 0  # forwards without gradients, for each one with
     frozen_share: float = 0  # the weights of reference, teacher and reward models, over the trained model's
-    generates: bool = False  # a pipeline then scores one stage at a time
+    generation: Generation | None = None  # a pipeline then scores one stage at a time
     has_fused_head: bool = False  # its loss is its own, and still builds no full logits
 
 
