@@ -110,7 +110,7 @@ def train_trl(workload: Workload, num_steps: int, meter: Meter) -> None:
     tokenizer = TokenizersBackend(tokenizer_object=words, pad_token="end", eos_token="end")
     settings = {"activation_checkpointing": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
     _train(
-        SFTTrainer, SFTConfig, _upstream_settings() | settings, workload, num_steps, meter, processing_class=tokenizer
+        SFTTrainer, SFTConfig, _upstream_settings() | settings, workload, num_steps, meter, processing_class=word_tokenizer(workload)
     )
 
 
@@ -131,11 +131,6 @@ def train_on_prompts(workload: Workload, num_steps: int, meter: Meter, is_ours: 
         build = partial(library.GRPOTrainer, reward_funcs=_reward, rollout_func=roll_out)
         sizes = {"num_generations": workload.micro_batch_size, "max_completion_length": workload.answer_lengths[1]}
         arguments = library.GRPOConfig(**settings, **sizes, shuffle_dataset=False)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(workload.vocab_size)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = TokenizersBackend(
-        tokenizer_object=words, pad_token="w0", eos_token=f"w{END}", split_special_tokens=True
-    )
     trainer = build(
         workload.build_model(),
         args=arguments,
@@ -144,6 +139,12 @@ def train_on_prompts(workload: Workload, num_steps: int, meter: Meter, is_ours: 
         callbacks=[MeterCallback(meter)],
     )
     trainer.train()
+
+
+def word_tokenizer(workload: Workload) -> TokenizersBackend:
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(workload.vocab_size)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return TokenizersBackend(tokenizer_object=words, pad_token="w0", eos_token=f"w{END}", split_special_tokens=True)
 
 
 def _as_text(ids: list[int]) -> str:
