@@ -17,7 +17,7 @@ def find_script(source: str | None) -> Path:
             return folder / entry.text()
     raise Mistake(
         f"{entry.place}: there is no script {entry.text()!r}. "
-        "Name finetune.py, lora.py, dpo.py, or a script of your own beside this file."
+        "Name finetune.py, lora.py, dpo.py, grpo.py, or a script of your own beside this file."
     )
 
 

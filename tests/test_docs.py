@@ -37,6 +37,7 @@ from recipes.__main__ import find_script
 from recipes.common import settings as settings_module
 from recipes.common.images import ImageSettings
 from recipes.dpo import DpoSettings
+from recipes.grpo import GrpoSettings
 from recipes.lora import LoraSettings
 from trainer_ext import cli
 from trainer_ext.config.options import ParallelOptions
@@ -164,9 +165,8 @@ def test_python(block, tiny_model, tmp_path, monkeypatch):
 def check_recipe(words, num_ranks):
     """As `parse_settings` does, short of starting the ranks."""
     script = find_script(words[0] if words and not words[0].startswith("-") else None).name
-    settings_class = {"lora.py": LoraSettings, "dpo.py": DpoSettings, "classify_images.py": ImageSettings}.get(
-        script, settings_module.Settings
-    )
+    classes = {"lora.py": LoraSettings, "dpo.py": DpoSettings, "grpo.py": GrpoSettings}
+    settings_class = (classes | {"classify_images.py": ImageSettings}).get(script, settings_module.Settings)
     _, values = settings_module.read_values(settings_class, words)
     options = ParallelOptions(**{name: value for name, value in values.items() if name in vars(ParallelOptions())})
     if num_ranks:

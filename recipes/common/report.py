@@ -91,7 +91,7 @@ class RunReport(TrainerCallback):
 
     def summary(self, state: TrainerState) -> dict[str, str]:
         lines = {}
-        for title, key in _CURVES.items():
+        for title, key in _curves(state).items():
             if losses := [entry[key] for entry in state.log_history if key in entry]:
                 lines[title] = f"{losses[0]:.3f} -> {losses[-1]:.3f}" if losses[1:] else f"{losses[0]:.3f}"
         if self._seconds:
@@ -101,16 +101,27 @@ class RunReport(TrainerCallback):
         return lines
 
 
-_CURVES = {"held-out loss": "eval_loss", "training loss": "loss"}
 _SHOWN = {
     "loss": "loss {:.3f}",
     "eval_loss": "held-out loss {:.3f}",
+    "reward": "reward {:.3f}",
+    "eval_reward": "held-out reward {:.3f}",
     "grad_norm": "grad norm {:.2f}",
     "learning_rate": "lr {:.1e}",
     "tokens_per_second": "{:,.0f} tokens/s",
     "mfu": "MFU {:.0%}",
     "peak_memory_gib": "peak {:.2f} GiB",
 }
+
+
+def measure_of(state: TrainerState) -> str:
+    """What shows a run's progress. A loss from rewards stays near zero, however much the model learns."""
+    return "reward" if any("reward" in entry or "eval_reward" in entry for entry in state.log_history) else "loss"
+
+
+def _curves(state: TrainerState) -> dict[str, str]:
+    measure = measure_of(state)
+    return {f"held-out {measure}": f"eval_{measure}", f"training {measure}": measure}
 
 
 def ending(state: TrainerState) -> str:
@@ -124,11 +135,11 @@ def plot_losses(state: TrainerState, path: Path) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for (title, key), style in zip(_CURVES.items(), ("o--", ".-"), strict=True):
+    for (title, key), style in zip(_curves(state).items(), ("o--", ".-"), strict=True):
         if entries := [entry for entry in state.log_history if key in entry]:
             axes.plot([entry["step"] for entry in entries], [entry[key] for entry in entries], style, label=title)
             axes.legend()
-    axes.set(xlabel="step", ylabel="loss")
+    axes.set(xlabel="step", ylabel=measure_of(state))
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.3)
     figure.savefig(path, dpi=120)

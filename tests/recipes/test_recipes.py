@@ -283,6 +283,25 @@ def test_dpo_learns_to_prefer_the_chosen_answers(models, tmp_path):
     assert after < before == pytest.approx(math.log(2))
 
 
+@pytest.mark.wide
+def test_grpo_rewards_the_last_number():
+    from recipes.grpo import is_correct
+
+    completions = [" 19\n", "12 + 7 = 19.0.", "19 or 20", "none", "-19", "20-19", [{"content": "It is 1,019"}]]
+    assert is_correct(completions, [" 19"] * 6 + ["#### 1019"]) == [1, 1, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.wide
+def test_grpo_trains_on_a_users_questions(models, tmp_path):
+    rows = [{"question": f"{n} and one", "solution": f"That is {n + 1}." if n else "Unknown"} for n in range(40)]
+    (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = [*short_run(models["llama"], tmp_path), f"--train_file={tmp_path / 'sums.jsonl'}"]
+    flags += ["--prompt_column=question", "--completion_column=solution", "--pipeline_parallel_degree=2"]
+    logs = train(2, tmp_path, "grpo", *flags)
+    assert len(logs["reward"]) == len(logs["eval_reward"]) == 2
+    assert (tmp_path / "out/reward.png").exists() and (tmp_path / "out/adapter_model.safetensors").exists()
+
+
 @pytest.mark.parametrize("name", CLUSTERS)
 @pytest.mark.wide(but=["qlora"])
 def test_cluster_settings_on_a_tiny_model(models, tmp_path, name):

@@ -8,6 +8,7 @@ from ranks import ROOT
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 SHOWN = {
     "finetune_gpt2": ["tensor 1 x pipeline 2 (1F1B)", "tensor 2 (1% of the weights whole)", "A class can implement "],
+    "grpo": ["sharding 2", "held-out reward", "12 + 7 ="],
     "schedules": ["The schedule deadlocks", "pipeline 2 (Mine)"],
     "split_layers": ["tensor 2 (sequence parallel)", "context 2", "tensor 2 (image width)"],
 }
@@ -26,8 +27,8 @@ def test_notebook_runs_and_plots(path, tmp_path):
     text = "".join(output.get("text", "") for outputs in cells for output in outputs)
     for line in SHOWN[path.stem]:
         assert line in text
-    # Each compares its layouts' losses in a cell, which would have raised.
-    assert "torch.testing.assert_close(" in path.read_text()
+    # Each compares its layouts' losses in a cell, or its rewards, which would have raised.
+    assert ("assert after >" if path.stem == "grpo" else "torch.testing.assert_close(") in path.read_text()
 
 
 def test_launch_from_cells(tmp_path):

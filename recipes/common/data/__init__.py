@@ -33,6 +33,7 @@ class Data:
     is_packed: bool
     stream_tally: Tally | None = None  # fills up during training
     collate: Callable = collate
+    is_generated: bool = False  # the rows are prompts, and the trainer counts the tokens of its completions
 
 
 def load_data(settings: Settings, args: TrainingArguments) -> Data:

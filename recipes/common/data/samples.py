@@ -2,6 +2,7 @@
 
 import builtins
 import inspect
+import itertools
 import pydoc_data.topics
 from collections.abc import Iterator
 
@@ -46,3 +47,8 @@ def docstring_pairs() -> Iterator[PlacedRow]:
         question, answer = chat["messages"]
         other = chats[index - len(chats) // 2][1]["messages"][1]
         yield place, {"prompt": [question], "chosen": [answer], "rejected": [other]}
+
+
+def sums() -> Iterator[PlacedRow]:
+    for first, second in itertools.product(range(5, 20), repeat=2):
+        yield f"{first} + {second}", {"prompt": f"{first} + {second} =", "completion": f" {first + second}"}

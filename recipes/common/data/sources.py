@@ -95,5 +95,6 @@ def _sample(kind: str, as_pairs: bool) -> Source:
         "text": ("the Python language reference", samples.reference_texts),
         "chat": ("the docstrings of Python's built-ins", samples.docstring_chats),
         "pairs": ("the docstrings of Python's built-ins", samples.docstring_pairs),
+        "sums": ("made-up sums", samples.sums),
     }[kind]
     return Source(name, sys.version, lambda tally: read_rows(records(), Columns(), tally, as_pairs))
