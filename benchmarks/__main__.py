@@ -11,6 +11,7 @@ NAMES = [
     "throughput",
     "ragged",
     "posttraining",
+    "generation",
     "balance",
     "counts",
     "memory",

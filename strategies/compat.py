@@ -306,6 +306,13 @@ def end_fsdp_iteration(root: Any) -> None:
     state._root_post_backward_final_callback()
 
 
+def spare_ungathered_from_post_backward(unit: Any) -> None:
+    """Before `end_fsdp_iteration`. With a dtype for reductions, post-backward fails on a unit that has never run."""
+    for group in _fsdp_param_groups(unit):
+        if not all(hasattr(each, "_unsharded_param") for each in group.fsdp_params):
+            group._training_state = type(group._training_state).POST_BACKWARD
+
+
 def _fsdp_param_groups(unit: Any) -> list[Any]:
     state = unit._get_fsdp_state()
     return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))

@@ -168,6 +168,7 @@ class Sharded(DataParallel):
             self._policy = None
             for unit in self._units:
                 unit.set_requires_gradient_sync(False, recurse=False)
+                compat.spare_ungathered_from_post_backward(unit)
             compat.end_fsdp_iteration(self.part)  # drops any prefetch, which the next update would make stale
         for unit in self._units:
             unit.reshard()

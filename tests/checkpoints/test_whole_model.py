@@ -88,6 +88,22 @@ def test_a_quantized_base_is_unpacked_and_merged(bits, tmp_path):
 
 
 @pytest.mark.wide
+def test_a_forward_that_holds_its_module_runs_the_copy():
+    def patched():
+        model = small()
+        own = model.lm_head.forward
+        model.lm_head.forward = lambda hidden: own(hidden) + 1
+        return model
+
+    def logits(trainer):
+        model = trainer.gather_model()
+        model.lm_head.weight.data.zero_()
+        return model(torch.tensor([[5]])).logits.unique().tolist()
+
+    assert on_ranks(Script(patched), STAGE3, logits) == [[1.0]] * 2
+
+
+@pytest.mark.wide
 def test_buckets_stay_on_the_gpu(tmp_path):
     def devices():
         trainers = (Script(small, args={"use_cpu": False}).trainer(layout, tmp_path) for layout in (OFFLOADED, PP2))

@@ -9,8 +9,10 @@ import pytest
 import stand_in_vllm
 import torch
 import transformers
-from parity import CP2, PP2, SP2, STAGE1, STAGE2, STAGE3, TP2
+from parity import CP2, PP2, SP2, STAGE1, STAGE2, STAGE3, TP2, TRAINING, tiny_model
 from ranks import GPU, run_ranks
+from recipe_models import byte_tokenizer
+from safetensors.torch import load_file
 from trl_runs import ENDS, Run, assert_all_match, reward, save_models
 
 from trainer_ext import Refusal
@@ -22,6 +24,7 @@ PROMPTS = [[21, 22, 23], [40, 41], [50, 33, 27, 60]]
 BATCHING = {"use_transformers_continuous_batching": True}
 COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
 ENGINES = {"batching": BATCHING, "colocated": COLOCATED, "sleeping": COLOCATED | {"vllm_enable_sleep_mode": True}}
+ON_GPU = {"use_cpu": False, "model_init_kwargs": {"device_map": None}}
 ALL = [*ENGINES, "server"]
 
 
@@ -34,7 +37,7 @@ def engine(kind, policy="policy"):
     with tempfile.TemporaryDirectory() as models:
         save_models(models)
         with stand_in_vllm.server(f"{models}/{policy}") as args:
-            yield args | {"use_cpu": False}, {"device": GPU}
+            yield args | ON_GPU, {"device": GPU}
 
 
 @dataclass
@@ -46,7 +49,19 @@ class EngineRun(Run):
         # TRL's own continuous batching evaluates in training mode, so plain `generate` is the reference.
         left_out = BATCHING if layout is None else {}
         args = {name: value for name, value in self.args.items() if name not in left_out} | seeded
-        return Run.trainer(Run(**vars(self) | {"args": args}), layout, models, folder)
+        if self.method == "Distillation":
+            args["teacher_model_init_kwargs"] = {"device_map": None}
+        trainer = Run.trainer(Run(**vars(self) | {"args": args}), layout, models, folder)
+        if layout is None and args.get("use_vllm") and self.policy == "mixture":  # TRL 1.20 sends its fused names
+            trainer.vllm_generation._iter_named_params = lambda: iter(as_saved(trainer).items())
+        return trainer
+
+
+def as_saved(trainer):
+    with tempfile.TemporaryDirectory() as folder:
+        trainer.model.save_pretrained(folder)
+        saved = load_file(f"{folder}/model.safetensors")
+        return {name: tensor.to(trainer.args.device) for name, tensor in saved.items()}
 
 
 def engines_texts(trainer, prompts=PROMPTS, is_greedy=True):
@@ -225,7 +240,7 @@ def test_a_rollout_function_generates_as_often_as_it_likes(kind, layout, tmp_pat
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize(("layout", "ranks"), [({}, 1), (STAGE3, 2)])
+@pytest.mark.parametrize(("layout", "ranks"), [({}, 1), (STAGE1, 2), (STAGE3, 2), (TP2, 2)])
 def test_continuous_batching_casts_no_trained_weight_and_keeps_no_copy(layout, ranks, tmp_path):
     def train(build):
         trainer = build()
@@ -236,6 +251,64 @@ def test_continuous_batching_casts_no_trained_weight_and_keeps_no_copy(layout, r
 
     args = BATCHING | {"bf16": True, "cast_lm_head_to_fp32": True, "max_steps": 1, "learning_rate": 0.0}
     on_ranks(train, EngineRun("GRPO", args=args), layout, tmp_path, ranks)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("layout", [{}, STAGE3], ids=["data", "stage3"])
+def test_continuous_batching_unpacks_a_quantized_base(layout, tmp_path):
+    def train(build):
+        trainer = build()
+        before = has_trained_weights(trainer)
+        trainer.train()
+        assert has_trained_weights(trainer) != before
+
+    def quantized(_):
+        return {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True), "reward_funcs": reward}
+
+    args = BATCHING | {"learning_rate": 2.0}
+    on_ranks(train, EngineRun("GRPO", True, args, extras=quantized), layout, tmp_path)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("kind", "layout"), [("server", STAGE3), ("sleeping", STAGE3), ("batching", TP2)])
+def test_one_replica_goes_on_calling_tools(kind, layout, tmp_path):
+    def roll() -> int:
+        """Roll a die."""
+        return 4
+
+    def train(args):
+        stand_in_vllm.install()
+        import datasets
+        from trl.chat_template_utils import qwen3_chat_template
+
+        from trainer_ext.trl import GRPOConfig, GRPOTrainer
+
+        class FirstReplicaRolls(GRPOTrainer):
+            def _generate_single_turn(self, prompt_ids, images, fields, num_generations, **kwargs):
+                if num_generations == 1 or self.accelerator.topology.batch.rank:
+                    return super()._generate_single_turn(prompt_ids, images, fields, num_generations, **kwargs)
+                super()._generate_single_turn(prompt_ids, images, fields, num_generations, **kwargs)
+                call = tokenizer('<tool_call>\n{"name": "roll", "arguments": {}}\n</tool_call><|im_end|>').input_ids
+                logprobs = [[-1.0] * len(call) for _ in prompt_ids] if self.use_vllm else None
+                return [call[:] for _ in prompt_ids], logprobs, None
+
+        tokenizer = byte_tokenizer(qwen3_chat_template)
+        tokenizer.backend_tokenizer.post_processor = None
+        tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "pad_token": "</s>"})
+        few_tokens = {"max_tokens" if kind != "batching" else "max_new_tokens": 2}
+        settings = {"num_generations": 2, "max_completion_length": 200, "generation_kwargs": few_tokens, "bf16": False}
+        config = GRPOConfig(str(tmp_path), **TRAINING | {"max_steps": 1} | settings | args | layout)
+        rows = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": "Go"}]}] * 2)
+        trainer = FirstReplicaRolls(folder, reward, config, rows, rows, tokenizer, tools=[roll])
+        trainer.train()
+        return trainer.state.log_history[0]["tools/call_frequency"], trainer.evaluate()["eval_tools/call_frequency"]
+
+    folder = str(tmp_path / "model")
+    tiny_model(num_hidden_layers=1, vocab_size=259, max_position_embeddings=2048).save_pretrained(folder)
+    with stand_in_vllm.server(folder) if kind == "server" else contextlib.nullcontext(ENGINES.get(kind)) as args:
+        args, device = (args | ON_GPU, {"device": GPU}) if kind == "server" else (args, {})
+        frequency = 1.0 if layout is TP2 else 0.5
+        assert run_ranks(2, train, args, **device) == [(frequency, frequency)] * 2
 
 
 @pytest.mark.wide

@@ -57,7 +57,8 @@ def generation_seconds(
     num_layers = sum(count for _, count in layers)
     flops = sum(usage.forward.flops * count for usage, count in layers)
     flops += sum(end.forward.flops for chunk in chunks for end in chunk.ends)
-    flops_per_token = flops * layout.tensor * layout.context / (choice.num_rows * setting.seq_len)
+    num_tokens = choice.num_rows * setting.seq_len * setting.real_share  # that those are for
+    flops_per_token = flops * layout.tensor * layout.context / num_tokens
 
     is_model = generation.engine == "model"
     degree = layout.tensor if is_model else 1  # stages take turns, so only tensor ranks share a token's work
