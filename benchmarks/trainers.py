@@ -110,7 +110,7 @@ def train_trl(workload: Workload, num_steps: int, meter: Meter) -> None:
     tokenizer = TokenizersBackend(tokenizer_object=words, pad_token="end", eos_token="end")
     settings = {"activation_checkpointing": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
     _train(
-        SFTTrainer, SFTConfig, _upstream_settings() | settings, workload, num_steps, meter, processing_class=word_tokenizer(workload)
+        SFTTrainer, SFTConfig, _upstream_settings() | settings, workload, num_steps, meter, processing_class=tokenizer
     )
 
 
@@ -135,7 +135,7 @@ def train_on_prompts(workload: Workload, num_steps: int, meter: Meter, is_ours: 
         workload.build_model(),
         args=arguments,
         train_dataset=Dataset.from_list(rows),
-        processing_class=tokenizer,
+        processing_class=word_tokenizer(workload),
         callbacks=[MeterCallback(meter)],
     )
     trainer.train()

@@ -143,7 +143,7 @@ class Run:
         trainer.save_model(f"{folder}/end")
         timed = ("_runtime", "_per_second", "_time", "flos", "/computed_share")
         logs = [{k: v for k, v in log.items() if not k.endswith(timed)} for log in trainer.state.log_history]
-        logs = [{k: v for k, v in log.items() if not k.startswith("expert")} for log in logs]  # how evenly they work
+        logs = [{k: v for k, v in log.items() if not k.startswith("experts/")} for log in logs]  # how evenly they work
         return {"logs": logs, "after": self.after and self.after(trainer)}
 
     def attempt(self, layout, models, folder):

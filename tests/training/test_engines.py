@@ -24,7 +24,8 @@ PROMPTS = [[21, 22, 23], [40, 41], [50, 33, 27, 60]]
 BATCHING = {"use_transformers_continuous_batching": True}
 COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
 ENGINES = {"batching": BATCHING, "colocated": COLOCATED, "sleeping": COLOCATED | {"vllm_enable_sleep_mode": True}}
-ON_GPU = {"use_cpu": False, "model_init_kwargs": {"device_map": None}}
+PLAIN_LOAD = {"device_map": None, "use_kernels": False}  # on a GPU, TRL would fetch kernels from the hub
+ON_GPU = {"use_cpu": False, "model_init_kwargs": PLAIN_LOAD}
 ALL = [*ENGINES, "server"]
 
 
@@ -50,7 +51,7 @@ class EngineRun(Run):
         left_out = BATCHING if layout is None else {}
         args = {name: value for name, value in self.args.items() if name not in left_out} | seeded
         if self.method == "Distillation":
-            args["teacher_model_init_kwargs"] = {"device_map": None}
+            args["teacher_model_init_kwargs"] = dict(PLAIN_LOAD)
         trainer = Run.trainer(Run(**vars(self) | {"args": args}), layout, models, folder)
         if layout is None and args.get("use_vllm") and self.policy == "mixture":  # TRL 1.20 sends its fused names
             trainer.vllm_generation._iter_named_params = lambda: iter(as_saved(trainer).items())
