@@ -26,6 +26,7 @@ class SharedTokens:
     """`documents` holds each distinct token once. A slot is a place among the rows', counted row after row."""
 
     documents: Documents
+    shape: torch.Size  # of the rows
     slots: Tensor  # on the CPU: those that the layers give a value for
     tokens: Tensor  # on the CPU: which of the layers' tokens each of those slots gets
 
@@ -65,7 +66,7 @@ def share_prefixes(documents: Documents, ids: Tensor, positions: Tensor) -> Shar
         host_order=host_order,
     )
     tokens = np.concatenate([nodes, np.arange(distinct.texts.total, len(host_order))])
-    return SharedTokens(distinct, torch.from_numpy(order), torch.from_numpy(tokens))
+    return SharedTokens(distinct, ids.shape, torch.from_numpy(order), torch.from_numpy(tokens))
 
 
 def _borrowed_prefixes(texts: list[np.ndarray]) -> list[tuple[int, int, int]]:

@@ -32,6 +32,7 @@ from strategies.modules.stack import ModelStructure
 from strategies.ops import attention, cross_entropy, tiled_attention
 from strategies.tensors import prefixes
 from strategies.tensors.token_map import find_documents
+from trainer_ext.model.fast_paths import token_counts
 from trainer_ext.model.fast_paths.token_trial import try_token_map
 from trainer_ext.model.summary import describe
 
@@ -257,6 +258,14 @@ class HooksDuringTheLoss:
             return super().compute_loss(model, *args, **kwargs)
 
 
+class PatchesDuringTheLoss:
+    def compute_loss(self, model, *args, **kwargs):
+        embedding = model.get_input_embeddings()
+        embed = embedding.forward
+        with mock.patch.object(embedding, "forward", lambda ids: shift_each_row(None, None, embed(ids))):
+            return super().compute_loss(model, *args, **kwargs)
+
+
 class PassesEmbeddings:
     def compute_loss(self, model, inputs, **kwargs):
         embeddings = shift_each_row(None, None, model.get_input_embeddings()(inputs.pop("input_ids")))
@@ -277,10 +286,55 @@ def test_a_users_code_has_to_ask_and_gets_nothing_that_it_could_tell(tmp_path):
     scripts = {
         "a hook": sharing().but(model=with_hooked_embeddings),
         "a hook during the loss": sharing().but(mixin=HooksDuringTheLoss),
+        "a patch during the loss": sharing().but(mixin=PatchesDuringTheLoss),
         "embeddings": sharing().but(mixin=PassesEmbeddings),
     }
     shares = computed_shares(scripts, [{"skip_padding": True}], tmp_path, 1)
     assert shares == dict.fromkeys(scripts, pytest.approx([REAL]))
+
+
+class ScoresAnEarlierCall:
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        first = model(**{name: each.roll(2, 0) for name, each in inputs.items()})
+        second = model(**inputs)
+        labels = inputs["labels"].roll(2, 0).clamp(max=5)
+        return second.loss + model.loss_function(first.logits, labels, VOCABULARY)
+
+
+def keeping_logits(kept):
+    def collator(rows):
+        batch = without_padding(rows)
+        columns = slice(-kept, None) if isinstance(kept, int) else kept
+        return batch | {"logits_to_keep": kept, "shift_labels": batch["labels"].clamp(max=5)[:, columns].contiguous()}
+
+    return collator
+
+
+def test_the_head_merges_labels_only_for_the_whole_rows_of_the_running_call(tmp_path):
+    scripts = {
+        "an earlier call": sharing().but(mixin=ScoresAnEarlierCall),
+        "the last columns": sharing(collator=keeping_logits(4)),
+        "columns in another order": sharing(collator=keeping_logits(torch.arange(10).flip(0))),
+    }
+    shares = computed_shares(scripts, [{"skip_padding": True}], tmp_path, 1)
+    assert all(share < 0.5 for (share,) in shares.values())
+
+
+@pytest.mark.wide
+def test_a_users_loss_that_asks_shares_on_every_layout(tmp_path):
+    layouts = [each | SHARE for each in (STAGE3, SP2, PP2, CP2)]
+    shares = computed_shares({"own": sharing().but(mixin=ReadsEveryPosition)}, layouts, tmp_path, 2)
+    assert shares["own"] == pytest.approx([DISTINCT + 1 - REAL] * 4)
+
+
+def test_the_logs_count_each_real_token_of_the_replicas_once(tmp_path):
+    def logged(layout):
+        trainer = sharing(args={"max_steps": 1}).trainer(layout, tmp_path)
+        with mock.patch.object(token_counts, "time", mock.Mock(perf_counter=itertools.count(step=2).__next__)):
+            trainer.train()
+        return trainer.state.log_history[0]["tokens/real_per_second"]
+
+    assert run_ranks(2, lambda: [logged(each) for each in ({}, TP2, PP2)]) == [[2 * 93 / 2] * 3] * 2
 
 
 def test_what_cannot_be_shared_is_refused_or_named_in_the_table(tmp_path):

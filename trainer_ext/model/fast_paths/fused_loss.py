@@ -11,6 +11,7 @@ from strategies.modules.patches import Patches
 from strategies.ops.logits import LazyLogits
 from strategies.strategy import SplitModel
 from strategies.tensors.host_copy import HostCopy
+from trainer_ext.model.fast_paths.readers import picks_columns
 from trainer_ext.model.fast_paths.token_mapper import TokenMapper
 from trainer_ext.model.fast_paths.user_code import UserCode
 from trainer_ext.upstream import internals, modeling
@@ -27,6 +28,7 @@ class FusedLoss:
         self._can_replace_loss = hasattr(type(self.core), "loss_function") and is_available(Feature.FUSED_LOSS)
         self._labels: HostCopy | None = None
         self._is_shifted = False
+        self._picks_columns = False  # the running forward gives its head other columns than the layers had
         self.code = code
 
     @property
@@ -76,6 +78,7 @@ class FusedLoss:
     def _note_labels(self, _: Any, __: Any, kwargs: dict[str, Any]) -> None:
         self._copy_labels(kwargs.get("labels"), kwargs.get("shift_labels"))
         self._set_lazy(self._labels is not None)
+        self._picks_columns = picks_columns(kwargs)
 
     def _copy_labels(self, labels: Any, shift_labels: Tensor | None) -> None:
         self._is_shifted = shift_labels is not None
@@ -102,6 +105,8 @@ class FusedLoss:
         **kwargs: Any,
     ) -> Tensor:
         self._set_lazy(False)
+        # A user's code may call this too, with the logits of an earlier call. A forward's labels are gone by then.
+        shared = self.mapper.last_shared if self._labels is not None and not self._picks_columns else None
         if self._labels is None or not self._labels.is_of(labels if shift_labels is None else shift_labels):
             self._copy_labels(labels, shift_labels)  # the model changed them on the way
         targets = self.targets(ignore_index)
@@ -110,5 +115,6 @@ class FusedLoss:
             return internals.ForCausalLMLoss(
                 logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
             )
-        total, count = self.head.summed_loss(logits, targets, ignore_index, self.mapper.last_shared)
+        has_whole_rows = shared is not None and shared.shape == targets.shape
+        total, count = self.head.summed_loss(logits, targets, ignore_index, shared if has_whole_rows else None)
         return total / (max(count, 1) if num_items_in_batch is None else num_items_in_batch)

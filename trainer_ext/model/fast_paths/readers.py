@@ -29,7 +29,7 @@ def scored_positions(
 
     `call` has the model's keyword arguments. `pooled` is the position in each row that a classifier reads.
     """
-    if reader in (Reader.USERS_CODE, Reader.EVERY_POSITION):
+    if reader in (Reader.USERS_CODE, Reader.EVERY_POSITION) or picks_columns(call):
         return None
     labels, shift_labels = call.get("labels"), call.get("shift_labels")
     if pooled is not None and labels is None:
@@ -46,6 +46,11 @@ def scored_positions(
     # Shifted or not, since some decoders take their labels as shifted already.
     has_label = read_on_host(given[0]) != _IGNORED
     return has_label | _one_earlier(has_label)
+
+
+def picks_columns(call: dict[str, Any]) -> bool:
+    """Whether a model's keyword arguments list the columns for its head, which its labels then follow."""
+    return isinstance(call.get("logits_to_keep"), Tensor)
 
 
 def pooled_positions(ids: Tensor, pad_token_id: int | None) -> Tensor:

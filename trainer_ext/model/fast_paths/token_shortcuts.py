@@ -9,10 +9,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from strategies.mesh.collectives import Group
 from strategies.modules.dropouts import Dropouts
-from strategies.modules.known_code import is_known_function
+from strategies.modules.known_code import is_known_function, unknown_modules
 from strategies.modules.outline import all_modules
 from strategies.modules.patches import Patches
-from strategies.modules.stack import ModelStructure, has_users_hooks
+from strategies.modules.stack import ModelStructure
 from strategies.refusal import Refusal
 from strategies.tensors.token_map import TokenMap
 from trainer_ext.config.options import ParallelOptions
@@ -122,9 +122,9 @@ class TokenShortcuts:
             return Shortcuts()
 
         def may_share() -> bool:
-            # A user's loss may have hooked the model since its code was judged.
-            is_hooked = reader is Reader.USERS_CODE and has_users_hooks(all_modules(self.structure.model))
-            return not is_hooked and self._why_tokens_differ(None) is None
+            # A user's loss may have hooked or patched the model since its code was judged.
+            has_changed = reader is Reader.USERS_CODE and unknown_modules(self.structure.model)
+            return not has_changed and self._why_tokens_differ(None) is None
 
         reads = Reader.ANY_OUTPUT if returns_outputs else Reader.NEXT_TOKENS if self.skip_padding else reader
         looks = self._why_not_to_look(reader) is None
