@@ -189,7 +189,7 @@ class _Judge:
         elif isinstance(function, FunctionType):
             yield from filter(_is_function, closure_of(function).values())
             if function.__globals__.get("__name__", "").startswith(_FILES_TO_FOLLOW):
-                yield from self._named_in(function.__globals__, names_in(function.__code__), depth=2)
+                yield from self._named_in(function.__globals__, names_in(function.__code__), depth=3)
         elif isinstance(function, nn.Module):  # as the kernels package wraps a function
             yield type(function).forward
         elif (wrapped := getattr(function, "__dict__", {}).get("__wrapped__")) is not None:

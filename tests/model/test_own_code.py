@@ -10,6 +10,8 @@ from parity import CP2, PP2, SP2, STAGE3, TP2, Script, assert_matches_reference,
 from ranks import GPU, run_ranks
 from torch import nn
 
+from strategies.modules.known_code import CodeWatch
+
 EP2 = {"expert_parallel_degree": 2}
 ZBH1 = PP2 | {"pipeline_schedule_mode": "ZBH1"}
 SMALL = functools.partial(tiny_model, num_hidden_layers=2)
@@ -246,3 +248,15 @@ def test_a_buffer_that_forward_updates_is_refused_with_replicas():
         return model
 
     assert_refused(Script(build), {}, "model.norm.1.largest", "ddp_broadcast_buffers=True")
+
+
+@pytest.mark.parametrize("name", ["scaled_dot_product_attention", "linear", "embedding", "silu"])
+def test_a_patched_function_of_torch_is_noticed_however_it_is_reached(name, monkeypatch):
+    watch = CodeWatch(SMALL())
+    functions = {"attention": transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"]}
+    watch.refresh(functions)
+    assert not watch.modules and watch.functions["attention"]
+    own = getattr(F, name)
+    monkeypatch.setattr(F, name, functools.wraps(own)(lambda *args, **kwargs: own(*args, **kwargs)))
+    watch.refresh(functions)
+    assert watch.modules or not watch.functions["attention"]
