@@ -16,10 +16,9 @@ from trainer_ext.checkpoints.export import is_weights, replacing_model_in, write
 from trainer_ext.model.guards.equal_copies import check_equal_copies
 from trainer_ext.model.guards.refusals import Gathered
 from trainer_ext.runtime.credentials import pickled_without_credentials
-from trainer_ext.training.accelerator import ReplicaAccelerator
+from trainer_ext.training.applied_layout import AppliedLayout
 from trainer_ext.upstream.checks import require
 from trainer_ext.upstream.parts import Feature
-from trainer_ext.upstream.trainer import TrainerAdapter
 from trainer_ext.weights.errors import sharing_errors
 from trainer_ext.weights.files import FileRecords, copy_file, files_in
 from trainer_ext.weights.gathering import gathered
@@ -36,8 +35,7 @@ class _Destination(NamedTuple):
     written: FileRecords  # this rank's files of those
 
 
-class ModelSaving(TrainerAdapter):
-    accelerator: ReplicaAccelerator
+class ModelSaving(AppliedLayout):
     _patches: Patches
     _destination: _Destination | None = None
 
