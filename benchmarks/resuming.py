@@ -63,10 +63,10 @@ def over_s3(port: int, url: str) -> dict[str, float]:
     seconds = {}
     with tempfile.TemporaryDirectory() as folder:
         settings = {"output_dir": folder, "checkpoint_dir": url, "sharding": "stage3", "max_steps": 1, "save_steps": 1}
-        trainer, times = build(1024, 4, rows, **settings)
+        trainer, times = build(1024, 2, rows, **settings)
         trainer.train()
         seconds["save"] = times["on_save"] - times["on_step_end"]
-        trainer, times = build(1024, 4, rows, **settings)
+        trainer, times = build(1024, 2, rows, **settings)
         start = time.perf_counter()
         trainer.train(True)
         seconds["load"] = times["on_train_begin"] - start
