@@ -79,6 +79,8 @@ def over_s3(port: int, url: str) -> dict[str, float]:
         seconds["download"] = timed(lambda: (client.get(own, local), together()))
         seconds["upload"] = timed(lambda: (client.put(local, [f"{name}.plain" for name in own]), together()))
         client.rm([*own, *(f"{name}.plain" for name in own)])
+    if os.environ["RANK"] == "0":
+        print(", ".join(f"{name} {each:.2f} s" for name, each in seconds.items()), flush=True)
     return seconds | {"MB": sum(sizes.values()) / 1e6}
 
 
