@@ -35,6 +35,7 @@ def _serve(workload: Workload, layout: dict[str, Any], has_engine: bool, parent:
         report_to="none",
         num_generations=group_size,
         max_completion_length=num_new_tokens,
+        generation_kwargs={"use_cache": True},  # the workload's model has it off, for training
         use_transformers_continuous_batching=has_engine,
         **layout,
     )

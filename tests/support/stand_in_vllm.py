@@ -5,7 +5,9 @@ refuse what would crash vLLM or make it stale: an unknown name, another shape, w
 """
 
 import contextlib
+import functools
 import importlib.machinery
+import inspect
 import json
 import os
 import sys
@@ -38,6 +40,11 @@ def install():
     for name, attributes in contents.items():
         module = sys.modules.setdefault(name, ModuleType(name))
         vars(module).update(attributes, __spec__=importlib.machinery.ModuleSpec(name, None))
+    if not torch.cuda.is_available():  # TRL's client insists on one for NCCL, which a socket replaces here
+        from trl.generation.vllm_client import VLLMClient
+
+        join = inspect.unwrap(VLLMClient.init_communicator)
+        VLLMClient.init_communicator = functools.wraps(join)(lambda self, device: join(self, "cuda"))
 
 
 def sampling_params(max_tokens, n=1, temperature=1.0, logprobs=None, seed=None, stop_token_ids=(), **_):
@@ -139,7 +146,7 @@ def _accept_server(init_info):
 
 def _send_weights(iterator, group, src, post_iter_func):
     for tensor in map(post_iter_func, iterator):
-        assert tensor.device.type == "cuda", "NCCL sends tensors on the GPU"
+        assert tensor.device.type == ranks.DEVICE, "NCCL sends tensors on the GPU"
         group.connection.send_bytes(tensor.cpu().flatten().view(torch.uint8).numpy().tobytes())
 
 

@@ -31,14 +31,14 @@ ALL = [*ENGINES, "server"]
 
 @contextlib.contextmanager
 def engine(kind, policy="policy"):
-    """The trainer's arguments, and those of `run_ranks`. TRL's client insists on a GPU."""
+    """The trainer's arguments."""
     if kind != "server":
-        yield ENGINES[kind], {}
+        yield ENGINES[kind]
         return
     with tempfile.TemporaryDirectory() as models:
         save_models(models)
         with stand_in_vllm.server(f"{models}/{policy}") as args:
-            yield args | ON_GPU, {"device": GPU}
+            yield args
 
 
 @dataclass
@@ -50,8 +50,6 @@ class EngineRun(Run):
         # TRL's own continuous batching evaluates in training mode, so plain `generate` is the reference.
         left_out = BATCHING if layout is None else {}
         args = {name: value for name, value in self.args.items() if name not in left_out} | seeded
-        if self.method == "Distillation":
-            args["teacher_model_init_kwargs"] = dict(PLAIN_LOAD)
         trainer = Run.trainer(Run(**vars(self) | {"args": args}), layout, models, folder)
         if layout is None and args.get("use_vllm") and self.policy == "mixture":  # TRL 1.20 sends its fused names
             trainer.vllm_generation._iter_named_params = lambda: iter(as_saved(trainer).items())
@@ -88,13 +86,13 @@ def has_trained_weights(trainer):
     return trained
 
 
-def on_ranks(function, run, layout, tmp_path, ranks=2, **device):
+def on_ranks(function, run, layout, tmp_path, ranks=2):
     def with_trainer():
         with tempfile.TemporaryDirectory() as models:
             save_models(models)
             return function(functools.partial(run.trainer, layout, models, str(tmp_path)))
 
-    return run_ranks(ranks, with_trainer, limit_s=400, **device)
+    return run_ranks(ranks, with_trainer, limit_s=400)
 
 
 class ChangesItsText:
@@ -106,9 +104,9 @@ class ChangesItsText:
         return output
 
 
-def assert_engine_keeps_the_result(kind, cases, policy="policy", ranks=2):
+def assert_engine_keeps_the_result(kind, cases, policy="policy", ranks=2, **device):
     """`cases` are (method, whether it has adapters, layouts), and maybe more arguments."""
-    with engine(kind, policy) as (args, device):
+    with engine(kind, policy) as args:
         runs = []
         for method, lora, layouts, *more in cases:
             settings = args | {"learning_rate": 0.5} | dict(*more)
@@ -119,6 +117,12 @@ def assert_engine_keeps_the_result(kind, cases, policy="policy", ranks=2):
 @pytest.mark.parametrize(("kind", "lora", "layout"), [("batching", False, STAGE3), ("sleeping", True, TP2)])
 def test_the_engine_follows_updates_that_are_one_processs(kind, lora, layout):
     assert_engine_keeps_the_result(kind, [("GRPO", lora, [layout])])
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("kind", "layout"), [("server", OFFLOADED), ("sleeping", PP2)])
+def test_vllm_gets_its_weights_on_the_gpu(kind, layout):
+    assert_engine_keeps_the_result(kind, [("GRPO", True, [layout], ON_GPU)], device=GPU)
 
 
 @pytest.mark.trl_matrix
@@ -194,9 +198,9 @@ def test_the_engine_is_never_stale(kind, tmp_path):
             return super().evaluate(*args, **kwargs) | {"eval_loss": self.state.global_step}
 
     saving = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "load_best_model_at_end": True}
-    with engine(kind) as (args, device):
+    with engine(kind) as args:
         run = EngineRun("GRPO", args=args | saving | {"learning_rate": 0.5}, mixin=EarlierIsBetter)
-        on_ranks(scenario, run, STAGE3, tmp_path, **device)
+        on_ranks(scenario, run, STAGE3, tmp_path)
 
 
 @pytest.mark.wide
@@ -307,9 +311,8 @@ def test_one_replica_goes_on_calling_tools(kind, layout, tmp_path):
     folder = str(tmp_path / "model")
     tiny_model(num_hidden_layers=1, vocab_size=259, max_position_embeddings=2048).save_pretrained(folder)
     with stand_in_vllm.server(folder) if kind == "server" else contextlib.nullcontext(ENGINES.get(kind)) as args:
-        args, device = (args | ON_GPU, {"device": GPU}) if kind == "server" else (args, {})
         frequency = 1.0 if layout is TP2 else 0.5
-        assert run_ranks(2, train, args, **device) == [(frequency, frequency)] * 2
+        assert run_ranks(2, train, args) == [(frequency, frequency)] * 2
 
 
 @pytest.mark.wide
