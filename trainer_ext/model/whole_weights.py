@@ -5,7 +5,7 @@ under sharding, one all-gather moves a bucket. Otherwise, as under a pipeline, t
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -55,7 +55,7 @@ def _buckets(groups: Iterable[Sequence[Placement]]) -> Iterator[list[Sequence[Pl
 
 
 def _gather(
-    pieces: dict[Placement, Sequence[list[Piece]]], dtype: torch.dtype | None, group: Group, device: torch.device
+    pieces: Mapping[Placement, Sequence[list[Piece]]], dtype: torch.dtype | None, group: Group, device: torch.device
 ) -> dict[Placement, Tensor]:
     """`pieces` has each tensor's, by rank."""
     by_rank = [[(each, piece) for each in pieces for piece in pieces[each][rank]] for rank in range(group.size)]

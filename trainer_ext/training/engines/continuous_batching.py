@@ -1,10 +1,12 @@
 """transformers' continuous batching, on a copy of the model that exists only while it generates."""
 
+import contextlib
 import copy
+import gc
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -46,9 +48,10 @@ class ContinuousBatching:
         num_copies = math.gcd(*(len(list(run)) for _, run in itertools.groupby(prompts)))
         sampling.num_return_sequences = num_copies
         self._size_cache(batching, prompts, sampling.max_new_tokens)
-        outputs = self._copy.generate_batch(
-            list(prompts[::num_copies]), generation_config=sampling, continuous_batching_config=batching
-        )
+        with _collecting_new_objects_only():
+            outputs = self._copy.generate_batch(
+                list(prompts[::num_copies]), generation_config=sampling, continuous_batching_config=batching
+            )
         # It logs an error, and returns whatever it has by then.
         errors = [output.error for output in outputs.values() if output.error is not None]
         if errors or len(outputs) != len(prompts):
@@ -104,6 +107,19 @@ class ContinuousBatching:
         is_8bit = "8bit" in self.trainer.args.optim
         parts = (local_part(weight) for group in optimizer.param_groups for weight in group["params"])
         return sum(2 * (part.numel() if is_8bit else part.nbytes) for part in parts if not part.is_meta)
+
+
+@contextlib.contextmanager
+def _collecting_new_objects_only() -> Iterator[None]:
+    """It ends with a collection, to free its cache. Walking all that is imported would take a third of a second."""
+    if gc.get_freeze_count():  # the program has seen to that
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _keep_embeddings_dtype(model: Any) -> None:
