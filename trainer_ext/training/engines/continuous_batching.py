@@ -60,9 +60,9 @@ class ContinuousBatching:
         return list(outputs.values())
 
     def park(self) -> bool:
-        if self._copy is not None:
-            self._copy.to("meta")  # reference cycles would keep its memory until the next collection
-            self._copy = None
+        for weight in self._copy.parameters() if self._copy is not None else ():
+            weight.data = weight.new_empty(0)  # reference cycles would keep its memory until the next collection
+        self._copy = None
         return False
 
     def _size_cache(self, batching: Any, prompts: Sequence[list[int]], num_new_tokens: int | None) -> None:
