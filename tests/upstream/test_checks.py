@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import importlib.util
+import inspect
 import logging
 import os
 import random
@@ -119,6 +120,17 @@ def test_an_override_that_upstream_no_longer_calls_is_noticed(monkeypatch):
     monkeypatch.setattr(checks, "_attributes_in", lambda module: attributes_in(module) - {"_load_best_model"})
     (problem,) = checks.problems(Feature)
     assert "load_best_model_at_end is not available" in problem and "no longer called" in problem
+
+
+def test_a_kernel_that_we_replace_may_not_gain_an_optional_parameter(monkeypatch):
+    """TRL passes it by position, and ours would raise."""
+    kernel = importlib.import_module("trl.kernels").ChunkedLogProbFunction
+    assert checks.is_available(Feature.SPLIT_HEADS)
+    signature = inspect.signature(kernel.forward)
+    added = inspect.Parameter("added", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
+    longer = signature.replace(parameters=[*signature.parameters.values(), added])
+    monkeypatch.setattr(kernel.forward, "__signature__", longer, raising=False)
+    assert not checks.is_available(Feature.SPLIT_HEADS)
 
 
 def test_the_step_runs_once_and_leaves_no_trace(tmp_path):

@@ -65,6 +65,8 @@ def _fits(part: Part, parameters: list[inspect.Parameter]) -> bool:
     names = tuple(each.name for each in parameters)
     if part.use is Use.OVERRIDE:
         return names == part.parameters
+    if part.use is Use.REPLACED:
+        return names == part.parameters[: len(names)]
     if part.use is Use.KEYWORDS:
         return set(part.parameters) <= set(names)
     count = len(part.parameters)

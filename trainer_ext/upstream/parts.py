@@ -43,6 +43,7 @@ class Use(enum.Enum):
     OVERRIDE = "upstream must still call it, with just these parameters"
     CALL = "it must still start with these parameters, and need no others"
     LEADING = "it must still start with these parameters; we pass the others on"
+    REPLACED = "ours takes its calls, so it may have no parameters but these; earlier releases lack the last ones"
     KEYWORDS = "it must still have these parameters, in any place"
     IMPORT = "it must exist"
     ATTRIBUTE = "instances get it as they run, so the source of its owner must still use it"
@@ -64,6 +65,10 @@ def _override(path: str, parameters: str = "") -> Part:
 
 def _call(path: str, parameters: str = "") -> Part:
     return Part(Use.CALL, path, tuple(parameters.split()))
+
+
+def _replaced(path: str, parameters: str) -> Part:
+    return Part(Use.REPLACED, path, tuple(parameters.split()))
 
 
 def _keywords(path: str, parameters: str) -> Part:
@@ -218,19 +223,19 @@ PARTS: dict[Feature, list[Part]] = {
     Feature.UNPACKED_ADAPTERS: _imports("peft.tuners.lora", "Linear"),
     Feature.SPLIT_HEADS: [
         *_imports("trl.trainer.utils", "_ChunkedLogProbFunction"),
-        _call(
+        _replaced(
             "trl.kernels:ChunkedLogProbFunction.forward",
             "ctx hidden weight bias targets temperature chunk_size final_logit_softcapping logit_scale outputs "
-            "support_ids score_ids",
+            "support_ids score_ids vocab_size",
         ),
     ],
     Feature.SPLIT_DIVERGENCE: [
         *_attributes("trl.trainer.distillation_trainer:DistillationTrainer", "_compute_loss"),
-        _call(
+        _replaced(
             "trl.trainer.distillation_trainer:ChunkedDivergenceFunction.forward",
             "ctx student_hidden student_weight student_bias teacher_hidden teacher_weight teacher_bias beta "
             "temperature student_logit_scale student_final_logit_softcapping teacher_logit_scale "
-            "teacher_final_logit_softcapping",
+            "teacher_final_logit_softcapping vocab_size",
         ),
     ],
     Feature.DPO: _attributes("trl.trainer.dpo_trainer:DPOTrainer", "_precompute_ref_logps _metrics"),

@@ -50,7 +50,9 @@ class SplitHeads:
         core = split.structure.core
         if split.head is None or len(split.head.ranges) == 1 or core in self._heads:
             return
-        if is_available(Feature.SPLIT_HEADS):
+        # TRL then scores only the first rows of the head, which its own kernel alone can.
+        is_padded = getattr(core.config.get_text_config(), "unpadded_vocab_size", None) is not None
+        if is_available(Feature.SPLIT_HEADS) and not is_padded:
             self._heads[core] = split.head
             forward = functools.wraps(core.forward)(functools.partial(self._forward, core, split.head, core.forward))
             split.patches.set(core, "forward", forward, _WHY)
@@ -145,6 +147,7 @@ def _scores(
     outputs: Sequence[str],
     support_ids: None,
     score_ids: None,
+    vocab_size: None = None,
 ) -> tuple[Tensor | None, ...]:
     own = _logits(head, hidden, weight, bias, _transform(scale, softcap, temperature))
     return *token_scores(own, head.vocabulary_size, targets, outputs), None
@@ -164,6 +167,7 @@ def _divergence(
     softcap: float | None,
     teacher_scale: float,
     teacher_softcap: float | None,
+    vocab_size: None = None,
 ) -> tuple[Tensor, Tensor]:
     """TRL has checked that both have one vocabulary, so their heads are split alike."""
     student = _logits(head, hidden, weight, bias, _transform(scale, softcap, temperature))
