@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 GPU_JOBS ?= 4
 VERSIONS ?= oldest between newest
 
-.PHONY: demo test test-wide test-changes test-faults test-faults-s3 test-gpu test-gpu-lines test-trl test-memory test-families test-versions lint bench
+.PHONY: demo test test-wide test-changes test-faults test-faults-s3 test-gpu test-gpu-lines test-trl test-memory test-families test-versions lint docs bench
 
 # On the CPU, so that it runs on a machine with fewer than two GPUs.
 demo: $(INSTALLED)
@@ -48,7 +48,7 @@ test-memory: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[torchao]'
 	$(BIN)/python -m pytest -m memory_matrix
 
-# Each family on each layout. It writes the table in docs/models.md.
+# Each family on each layout. It writes the table in docs/limits.md.
 test-families: $(INSTALLED)
 	$(BIN)/python -m pytest --capture no tests/family_table.py
 
@@ -60,6 +60,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Into site/. It fails on a broken link, and `make test` builds it too.
+docs: $(INSTALLED)
+	$(BIN)/python -m mkdocs build
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.throughput

@@ -7,20 +7,8 @@ import sys
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-NAMES = [
-    "throughput",
-    "ragged",
-    "posttraining",
-    "generation",
-    "balance",
-    "counts",
-    "memory",
-    "growth",
-    "checkpoints",
-    "overlap",
-    "context",
-]
-NAMES += ["turns", "trial", "inference", "experts", "offload", "conv"]
+NAMES = ["throughput", "ragged", "counts", "memory", "overlap", "context", "turns", "inference", "experts", "conv"]
+NAMES += ["posttraining", "balance"]
 VARIANTS = {"ragged": ("throughput", "--ragged"), "turns": ("overlap", "--of", "context")}
 
 

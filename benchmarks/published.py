@@ -1,6 +1,11 @@
-"""What the planner predicts for the layouts of published runs. docs/benchmarks.md gives the sources.
+"""What the planner predicts for the layouts of published runs.
 
-Those runs used other programs, with fused kernels, so this shows the scale of the predictions and no more.
+Those runs used other programs, with fused kernels, so this shows the scale of the predictions and no more. The 13B
+layout is predicted not to fit under trainer-ext, which keeps the residual stream in fp32.
+
+The torchtitan runs are from its docs/performance.md at commit 0413364. The Megatron-LM layouts are from its
+examples/sc21/run_table_1.sh. Their rates are Table 1 of arXiv:2104.04473, as third-party notes on the paper quote it,
+turned into tokens by the paper's formula.
 """
 
 from typing import NamedTuple

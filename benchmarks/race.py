@@ -5,6 +5,7 @@ otherwise favour the side with more tries.
 """
 
 import argparse
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from statistics import median
@@ -106,4 +107,4 @@ class Race:
 
 def print_losers(races: list[Race]) -> None:
     if lines := [f"- {race.row}: {losers}" for race in races if (losers := race.describe_losers())]:
-        print("\nThose that lost a trial turn, with their tokens/s and peaks:\n", *lines, sep="\n")
+        print("\nThe slower contenders, with their tokens/s and peaks:\n", *lines, sep="\n", file=sys.stderr)

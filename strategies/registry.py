@@ -22,7 +22,26 @@ _inherited: set[tuple[str, str]] = set()
 
 
 def register(kind: str, name: str, *, replace: bool = False) -> Callable[[T], T]:
-    """A decorator that files a plug-in under `name`, which then matches in any letter case."""
+    """A decorator that files a plug-in under `name`. Use it before you build the arguments.
+
+    An installed package adds its own by naming a module in the entry-point group `trainer_ext.strategies`.
+
+    | kind | the plug-in |
+    | --- | --- |
+    | `schedule` | A function from (stages, micro-batches, chunks on a rank) to each rank's list of `Job`s. |
+    | `tensor_plan` | A function from a configuration to {pattern: style}, named after the model type. |
+    | `layer` | A class whose instance replaces one module's `forward`. |
+    | `sharding` | A subclass of `strategies.sharding.base.DataParallel`. That interface is not yet stable. |
+
+    A layer that subclasses `ColumnLinear` or `RowLinear` becomes a style. For sequence parallelism, also register a
+    subclass of it with `splits_tokens = True`, as `sequence_` and its name. The layer named `conv` splits convolutions,
+    and is built as `cls(module, ranks)`.
+
+    Args:
+        kind: One of the above.
+        name: It matches in any letter case.
+        replace: Take the place of a plug-in of that name, which is otherwise an error.
+    """
 
     def add(plug_in: T) -> T:
         is_built_in = getattr(plug_in, "__module__", None) in _BUILT_IN.get(kind, ())  # and so being imported

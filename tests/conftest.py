@@ -14,7 +14,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a process may ask whether t
 # `make test-versions` runs these beside the parity tests.
 UPSTREAM_FOLDERS = ["upstream", "weights", "checkpoints", "config", "training", "planner", "strategies/expert"]
 OPTIONAL_PACKAGES = ["bitsandbytes", "ipykernel", "nbclient", "nbformat", "peft", "tensorboard", "torchao", "trl"]
-OPTIONAL_PACKAGES += ["moto", "s3fs"]
+OPTIONAL_PACKAGES += ["mkdocs", "moto", "s3fs"]
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-"""Trains each family on each layout beside one process, and holds the result to the table in docs/models.md.
+"""Trains each family on each layout beside one process, and holds the result to the table in docs/limits.md.
 
 With WRITE_FAMILY_TABLE=1 it rewrites the table instead, for a change that is meant.
 """
@@ -15,7 +15,7 @@ from ranks import run_ranks
 from strategies.refusal import Refusal
 from strategies.tensor.experts import has_stacked_experts
 
-PAGE = Path(__file__).parent.parent / "docs" / "models.md"
+PAGE = Path(__file__).parent.parent / "docs" / "limits.md"
 LAYOUTS = {"sharding": STAGE3, "tensor": TP2, "sequence": SP2, "context": CP2, "pipeline": PP2}
 LAYOUTS["expert"] = {"expert_parallel_degree": 2}
 FAMILIES = """
@@ -34,21 +34,23 @@ def attempt(script, layout, folder):
 
 
 def read_page():
-    """The text before the table, its rows by family, and the text after it."""
+    """The text before the table, each family's cells, and the text after it. Families with equal cells share a row."""
     before, table, after = re.split(r"<!-- /?families -->", PAGE.read_text(encoding="utf-8"))
-    rows = {line.split("`")[1]: line for line in table.splitlines() if "`" in line}
-    return before, rows, after
+    rows = re.findall(r"^\| (`.*`) \| (.*) \|$", table, re.MULTILINE)
+    return before, {name.strip("`"): cells for names, cells in rows for name in names.split(", ")}, after
 
 
 def check_row(family, cells):
-    row = f"| `{family}` | {' | '.join(cells)} |"
-    before, rows, after = read_page()
+    cells = " | ".join(cells)
+    before, shown, after = read_page()
     if os.environ.get("WRITE_FAMILY_TABLE") != "1":
-        assert row == rows.get(family), "docs/models.md says otherwise. If this is meant, set WRITE_FAMILY_TABLE=1."
+        assert cells == shown.get(family), "docs/limits.md says otherwise. If this is meant, set WRITE_FAMILY_TABLE=1."
         return
-    rows[family] = row
-    header = [f"| model type | {' | '.join(LAYOUTS)} |", "| --- " * (1 + len(LAYOUTS)) + "|"]
-    table = "\n".join([*header, *(rows[name] for name in FAMILIES if name in rows)])
+    alike = {}
+    for name, each in sorted((shown | {family: cells}).items()):
+        alike.setdefault(each, []).append(f"`{name}`")
+    header = [f"| model types | {' | '.join(LAYOUTS)} |", "| --- " * (1 + len(LAYOUTS)) + "|"]
+    table = "\n".join([*header, *(f"| {', '.join(names)} | {each} |" for each, names in alike.items())])
     PAGE.write_text(f"{before}<!-- families -->\n{table}\n<!-- /families -->{after}", encoding="utf-8")
 
 

@@ -1,38 +1,49 @@
-"""The examples in the README and in docs/, found afresh on each run, so that a new one is tested too.
+"""The site, and the examples in the README and in docs/. They are found afresh, so that a new one is tested too.
 
 Python and diff blocks run on real ranks, with a tiny model under each model's name. They may use trainer_ext's names
 and transformers' classes without an import, and those in `given_names`. Every block runs: one that needs any other
-name, or that has `...` for a function's body, fails.
+name, or that has `...` for a function's body, fails. test_tutorials.py runs the tutorials' scripts.
 
-Of the `trainer-ext` commands, the quick ones run, and must print what a console block shows. For the others, which
-their own tests run, the flags are parsed and the layout is checked against the number of ranks.
+Commands run too, and must print what a console block shows. Those that train, plan or install run as wide tests, and
+otherwise only their flags are checked. `make` is only asked what it would do. A block that says "needs GPUs" gets
+only those checks, and a check of its syntax.
 """
 
 import ast
 import builtins
+import dataclasses
 import functools
 import importlib
 import inspect
+import json
 import math
 import os
 import re
 import shlex
+import shutil
+import subprocess
 import symtable
-import textwrap
+import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import datasets
+import mkdocs.commands.build
+import mkdocs.config
+import object_store
 import parity
 import pytest
 import torch
+import torch.distributed.run
 import transformers
+from doc_blocks import PAGES, TUTORIALS, assert_shown, blocks_of
 from ranks import ROOT, run_ranks
 from recipe_models import save_tiny_model
+from test_released import METHODS
 
 pytest.importorskip("trl")  # without it, the DPO recipe exits as it is imported
 
 import trainer_ext
+import trainer_ext.trl
 from recipes.__main__ import find_script
 from recipes.common import settings as settings_module
 from recipes.common.images import ImageSettings
@@ -42,29 +53,20 @@ from recipes.lora import LoraSettings
 from trainer_ext import cli
 from trainer_ext.config.options import ParallelOptions
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = [block for page in PAGES for block in blocks_of(page) if page not in TUTORIALS or block.language == "sh"]
+LANGUAGES = {"python", "diff", "sh", "bash", "console", "yaml", "json", "text"}  # text is output, or a map of files
+LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 
 
-class Block(NamedTuple):
-    place: str
-    language: str
-    text: str
-
-
-def blocks(*languages):
-    """By the first word after the fence, so that no word after it can hide a block."""
-    found = []
-    for page in PAGES:
-        text = page.read_text(encoding="utf-8")
-        for match in re.finditer(r"^ *```(.*?)\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL):
-            language = match[1].partition(" ")[0]
-            if language in languages:
-                found.append(
-                    Block(
-                        f"{page.name}:{text.count(chr(10), 0, match.start()) + 1}", language, textwrap.dedent(match[2])
-                    )
-                )
+def blocks(*languages, where=lambda block: True):
+    found = [block for block in BLOCKS if block.language in languages and where(block)]
     return pytest.mark.parametrize("block", found, ids=lambda block: block.place)
+
+
+def test_every_block_is_of_a_kind_that_is_tested():
+    assert [block.place for block in BLOCKS if block.language not in LANGUAGES] == []
+    for page in TUTORIALS:
+        assert {block.language for block in blocks_of(page)} == {"sh", "python", "diff", "console"}
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +142,7 @@ def count_ranks(source):
     return max(2, math.prod(degrees.values()), num_expert_ranks)
 
 
-@blocks("python", "py", "diff")
+@blocks("python", "diff")
 def test_python(block, tiny_model, tmp_path, monkeypatch):
     source = block.text
     if block.language == "diff":
@@ -181,24 +183,34 @@ def take_count(words, *flags):
     return None
 
 
-def run_command(words, monkeypatch):
+def check_command(words, monkeypatch):
     """Says whether it ran in full."""
-    if "-m" in words and words[words.index("-m") + 1] == "recipes":
-        check_recipe(words[words.index("-m") + 2 :], None)
-    elif words[:2] in (["trainer-ext", "train"], ["trainer-ext", "check"]) and not any("--help" in w for w in words):
-        num_ranks = take_count(words, "--nproc", "--world-size")
-        check_recipe([word for word in words[2:] if word != "--dry-run"], num_ranks)
-    elif words[0] == "trainer-ext":
-        slow = {"plan": "planner.planning.plan", "export": "checkpoints.export.export_checkpoint"}.get(words[1])
-        if slow:
-            module, _, name = f"trainer_ext.{slow}".rpartition(".")
-            function = getattr(importlib.import_module(module), name)
-            monkeypatch.setattr(f"{module}.{name}", functools.partial(bind_and_stop, function))
-        try:
-            cli.main(words[1:])
-        except SystemExit as stop:
-            assert not stop.code
-        return not slow
+    match words:
+        case ["torchrun", *_, "train.py"]:
+            torch.distributed.run.parse_args(words[1:])
+        case ["torchrun", "--nproc-per-node", count, "-m", "recipes", *settings]:
+            check_recipe(settings, int(count))
+        case ["trainer-ext", "train" | "check", *settings]:
+            num_ranks = take_count(settings, "--nproc", "--world-size")
+            check_recipe([word for word in settings if word != "--dry-run"], num_ranks)
+        case ["trainer-ext", command, *_]:
+            slow = {"plan": "planner.planning.plan", "export": "checkpoints.export.export_checkpoint"}.get(command)
+            if slow:
+                module, _, name = f"trainer_ext.{slow}".rpartition(".")
+                function = getattr(importlib.import_module(module), name)
+                monkeypatch.setattr(f"{module}.{name}", functools.partial(bind_and_stop, function))
+            try:
+                cli.main(words[1:])
+            except SystemExit as stop:
+                assert not stop.code
+            return not slow
+        case ["pip", "install", target]:
+            extras = re.fullmatch(r"\.(?:\[(.*)\])?", target)[1]
+            assert all(f"\n{name} =\n" in (ROOT / "setup.cfg").read_text() for name in re.findall(r"\w+", extras or ""))
+        case ["make", *targets]:
+            subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
+        case _:
+            pytest.fail(f"Nothing tests the command {words}.")
     return False
 
 
@@ -208,22 +220,54 @@ def bind_and_stop(function, *args, **kwargs):
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")  # this file imports what the command then starts
-@blocks("sh", "bash", "console")
+@blocks("sh", "console")
 def test_commands(block, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["trainer-ext"])
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    text = block.text.replace("\\\n", " ")
-    steps = re.split(r"^\$ ", text, flags=re.MULTILINE)[1:] if block.language == "console" else text.splitlines()
-    for step in steps:
-        command, _, shown = step.partition("\n")
-        if not re.search(r"^cat |^trainer-ext | -m recipes", command):
-            continue
-        words = shlex.split(re.split(r" [>|] ", command)[0], comments=True)
+    for command, shown in block.commands():
+        words = shlex.split(command, comments=True)
         if words[0] == "cat":
             Path(words[1]).write_text(shown, encoding="utf-8")
-        elif run_command(words, monkeypatch) and shown:
+        elif check_command(words, monkeypatch) and shown:
             assert "".join(capfd.readouterr()) == shown
+
+
+def is_slow(block):
+    return "needs GPUs" not in block.text and re.search(r"trainer-ext (train|check|plan)|pip install", block.text)
+
+
+@pytest.mark.wide
+@blocks("sh", "console", where=is_slow)
+def test_slow_commands(block, tiny_model, tmp_path, monkeypatch, request):
+    for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        shutil.copytree(tiny_model, tmp_path / name)
+    llama = transformers.LlamaConfig(**LLAMA_3_8B, max_position_embeddings=8192, architectures=["LlamaForCausalLM"])
+    llama.save_pretrained(tmp_path / "meta-llama/Meta-Llama-3-8B")
+    (tmp_path / "notes.txt").write_text("".join(f"Note {number} is short.\n" for number in range(200)))
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # which `use_s3` changes
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    if "s3://" in block.text:
+        server = object_store.S3Server()
+        request.addfinalizer(server.stop)
+        object_store.use_s3(server.port)
+
+    for command, shown in block.commands():
+        words, folder = shlex.split(command.replace("my-bucket", object_store.BUCKET), comments=True), tmp_path
+        if words[0] == "make":
+            continue
+        if words[0] == "pip":  # from a copy and beside the environment, so that neither changes
+            folder = shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".*", "build", "out"))
+            words += ["--no-deps", "--no-build-isolation", "--target", str(tmp_path / "installed")]
+        done = subprocess.run(words, cwd=folder, env=os.environ, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert_shown(shown.splitlines(), done.stdout, rel=0.05)
+
+
+@blocks("bash")
+def test_scripts_for_a_cluster(block):
+    assert "needs GPUs" in block.text
+    subprocess.run(["bash", "-n"], input=block.text, text=True, check=True)
 
 
 @blocks("yaml")
@@ -232,11 +276,39 @@ def test_settings(block, tmp_path):
     check_recipe([str(tmp_path / "my.yaml")], None)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings]
+@blocks("json")
+def test_the_index_has_the_keys_of_a_real_one(block):
+    real = json.loads((ROOT / "tests/fixtures/checkpoint-v2/shards/model.json").read_text())
+    (shown,) = json.loads(block.text)
+    assert shown.keys() == real[0].keys()
+    assert next(iter(shown["tensors"].values())).keys() == next(iter(real[0]["tensors"].values())).keys()
+
+
+def test_troubleshooting_quotes_real_messages():
+    sources = (path.read_text() for package in ("trainer_ext", "strategies") for path in (ROOT / package).rglob("*.py"))
+    strings = [node.value for each in sources for node in ast.walk(ast.parse(each)) if isinstance(node, ast.Constant)]
+    messages = "\n".join(each for each in strings if isinstance(each, str))
+    page = (ROOT / "docs" / "troubleshooting.md").read_text()
+    quotes = set(re.findall(r"(?:^\| |\*\*)`([^`]+)`", page, re.MULTILINE)) - {"CUDA out of memory"}
+    assert len(quotes) > 15
+    assert {quote for quote in quotes if quote not in messages} == set()
+
+
+def test_every_public_argument_is_described():
+    trainer = trainer_ext.AutoParallelTrainer
+    functions = [getattr(trainer_ext, name) for name in trainer_ext.__all__] + [trainer.named_weights]
+    for function in filter(inspect.isfunction, functions):
+        for name in inspect.signature(function).parameters.keys() - {"self"}:
+            assert re.search(rf"\b{name}\b", function.__doc__), f"{function.__name__}'s docstring lacks {name}"
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_the_site_builds_with_no_broken_link_and_finds_every_public_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    mkdocs.commands.build.build(mkdocs.config.load_config(str(ROOT / "mkdocs.yml"), site_dir=str(tmp_path)))
+    index = json.loads((tmp_path / "search" / "search_index.json").read_text())["docs"]
+    reference = " ".join(f"{entry['title']} {entry['text']}" for entry in index if "/reference/" in entry["location"])
+    upstream = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
+    fields = {field.name for field in dataclasses.fields(trainer_ext.AutoParallelArguments)} - upstream
+    names = {*trainer_ext.__all__, *trainer_ext.trl.__all__[1::2], *fields, *cli.SUBCOMMANDS, *METHODS.split()}
+    assert names - set(re.findall(r"\w+", reference)) == set()

@@ -124,6 +124,7 @@ class AutoParallelArguments(ParallelOptions, AnswersOtherNames, ArgumentsWithBot
 
     @property
     def data_parallel_degree(self) -> int:
+        """The world size over the sharding, context, tensor and pipeline degrees."""
         return self._layout.data
 
     @property

@@ -130,8 +130,9 @@ class AutoParallelTrainer(Resuming):
     ) -> Iterator[tuple[str, Tensor]]:
         """Each whole tensor that `save_pretrained` would write, under its name there, on this rank's device.
 
-        Of a model with adapters those are the adapters, or with `merge_adapters` the merged model. The tensors may be
-        the model's own, so don't change them. All ranks must call it, and read it to its end.
+        Of a model with adapters those are the adapters, or with `merge_adapters` the merged model. A quantized base
+        comes out unquantized, and `dtype` casts them. The tensors may be the model's own, so don't change them. All
+        ranks must call it, and read it to its end.
         """
         stream = self._whole_model().saved_tensors(merge_adapters, dtype)
 
@@ -142,7 +143,10 @@ class AutoParallelTrainer(Resuming):
         return (entry for tensors in iter(read, None) for entry in tensors.items())
 
     def gather_model(self) -> nn.Module:
-        """An ordinary, whole copy of the model in host memory, with its adapters. Call it on all ranks."""
+        """An ordinary, whole copy of the model in host memory, with its adapters. Call it on all ranks.
+
+        A quantized base comes out unquantized. It is refused if a machine cannot hold a copy for each of its ranks.
+        """
         return self._whole_model().in_host_memory()
 
     def pipeline_timeline(self) -> Timeline:

@@ -1,4 +1,10 @@
-"""TRL, with its trainers and their configurations on any layout. Import from here what you would import from `trl`."""
+"""TRL, with its trainers and their configurations on any layout. Import from here what you would import from `trl`.
+
+The tested ones are `SFTTrainer`, `DPOTrainer`, `KTOTrainer`, `ORPOTrainer`, `RewardTrainer`, `GKDTrainer`,
+`DistillationTrainer`, `GRPOTrainer` and `RLOOTrainer`. Each is TRL's class with `AutoParallelTrainer` mixed in, and
+takes TRL's arguments. Its configuration, such as `DPOConfig`, also has every field of `AutoParallelArguments`. A
+trainer that is given plain `AutoParallelArguments` fills in TRL's defaults.
+"""
 
 import importlib
 from typing import Any

@@ -1,4 +1,22 @@
-"""Reads a plan of styles by module name, as a user gives or registers it. Changes nothing, and runs nothing."""
+"""Reads a plan of styles by module name, as a user gives or registers it. Changes nothing, and runs nothing.
+
+A plan maps patterns of module names, relative to the base model, to these styles. transformers' names for them, such
+as `colwise` and `rowwise`, work too.
+
+| style | for |
+| --- | --- |
+| `column` | a linear layer split by output; in an attention module, by head |
+| `fused_column` | q, k and v, or gate and up, side by side in one matrix |
+| `row` | a linear layer split by input, which follows the column layers; the ranks sum its outputs |
+| `shared_by_heads` | a module between column and row that all heads share, such as Qwen3's q norm |
+| `norm_across_heads` | an RMS norm in that place over all heads, as in OLMo-2 |
+| `tokenwise` | any other module in a layer that may safely see a part of the tokens |
+| `gathered_column` | a linear layer split alone, by output |
+| `scattered_row` | a linear layer split alone, by input |
+
+transformers' other styles, such as those of experts, leave it to the probe at start-up how their modules are split.
+Refused are an unknown style, a pattern that matches nothing, and a plan that splits a row and not its columns.
+"""
 
 import itertools
 import re

@@ -2,19 +2,37 @@ import dataclasses
 import inspect
 import itertools
 import random
-import re
 
 import pytest
 import transformers
-from ranks import ROOT, run_ranks
+from ranks import run_ranks
 from transformers import HfArgumentParser, Trainer, TrainingArguments
 
 from strategies.mesh.layout import RANK_ORDERS, Layout, split_evenly
 from trainer_ext import AutoParallelArguments, AutoParallelTrainer
 from trainer_ext.config.options import ParallelOptions
-from trainer_ext.config.unsupported import ALWAYS, RULES
+from trainer_ext.config.unsupported import RULES
 
-DOCS = ROOT / "docs"
+# They keep their meaning on every layout, or are translated.
+KEPT_FIELDS = """
+    activation_checkpointing activation_checkpointing_kwargs adam_beta1 adam_beta2 adam_epsilon batch_eval_metrics
+    bf16 data_seed dataloader_drop_last dataloader_multiprocessing_context dataloader_num_workers
+    dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor ddp_backend ddp_broadcast_buffers
+    ddp_bucket_cap_mb ddp_find_unused_parameters ddp_timeout deepspeed disable_tqdm do_eval do_predict do_train
+    enable_jit_checkpoint eval_accumulation_steps eval_delay eval_on_start eval_steps eval_strategy
+    eval_use_gather_object fp16 fsdp fsdp_config full_determinism gradient_accumulation_steps gradient_checkpointing
+    gradient_checkpointing_kwargs greater_is_better hub_always_push hub_model_id hub_private_repo hub_revision
+    hub_strategy hub_token ignore_data_skip include_for_metrics include_num_input_tokens_seen label_names
+    label_smoothing_factor learning_rate length_column_name load_best_model_at_end local_rank log_level
+    log_level_replica log_on_each_node logging_first_step logging_nan_inf_filter logging_steps logging_strategy
+    lr_scheduler_kwargs lr_scheduler_type max_grad_norm max_steps metric_for_best_model neftune_noise_alpha
+    num_train_epochs optim_args optim_target_modules output_dir parallelism_config per_device_eval_batch_size
+    per_device_train_batch_size prediction_loss_only project push_to_hub remove_unused_columns report_to
+    restore_callback_states_from_checkpoint resume_from_checkpoint run_name save_only_model save_steps save_strategy
+    save_total_limit seed skip_memory_metrics tf32 torch_compile torch_compile_backend torch_compile_mode
+    torch_empty_cache_steps trackio_bucket_id trackio_space_id trackio_static_space_id train_sampling_strategy
+    use_cache use_cpu use_liger_kernel warmup_steps weight_decay
+"""
 
 
 @pytest.mark.parametrize(
@@ -143,17 +161,10 @@ def test_a_mixed_in_class_keeps_its_fields_and_defaults(decorate):
     assert (args.learning_rate, args.tags, args.max_length, args.tensor_parallel_degree) == (0.25, [], 9, 1)
 
 
-def test_the_docs_account_for_every_field():
-    page = (DOCS / "arguments.md").read_text()
-    ours, refused, kept = (re.findall(r"`(\w+)`", part) for part in re.split(r"## (?:Refused|Kept) .*", page))
-    for rule in RULES:
-        assert re.search(rf"^\| `{rule.field}`[^|]*\| {rule.scope} \|", page, re.MULTILINE), rule
+def test_every_upstream_field_is_kept_or_refused():
+    """A field that upstream adds fails here, until someone has decided what it means on a layout."""
     upstream = {field.name for field in dataclasses.fields(TrainingArguments)}
-    assert {field.name for field in dataclasses.fields(AutoParallelArguments)} - upstream <= set(ours)
-    # A field that upstream adds fails here, until someone has decided what it means on a layout.
-    assert upstream <= set(refused) | set(kept)
-    assert set(re.findall(r"^\| `(\w+)`", page.partition("## Refused")[2], re.MULTILINE)) == {r.field for r in RULES}
-    assert not {rule.field for rule in RULES if rule.scope == ALWAYS} & set(kept)
+    assert upstream - {rule.field for rule in RULES} - set(KEPT_FIELDS.split()) == set()
 
 
 def test_overrides_take_upstreams_parameters():

@@ -32,9 +32,21 @@ def check(
 ) -> Verdict:
     """Whether the layout in `arguments` gives, on `nproc` local ranks, the gradients of one process.
 
-    `model` is a name, a folder or a configuration, which is shrunk; or a small model, which is copied.
-    `trainer_inputs` go to `trainer_class`. Without a `train_dataset`, the rows are random tokens.
-    Registered plug-ins reach the ranks.
+    It trains three steps each way. The losses must agree, and each rank's part of every gradient and update, to 1e-3 of
+    the tensor's norm. AdamW and clipping would hide a wrong scale, so it trains in fp32 with SGD, without clipping or
+    dropout, and with noise on biases, norms and LoRA's B. It saves nothing, and takes the CPU if GPUs are too few.
+
+    Several replicas draw other random numbers than one process, so check a random collator or loss with tensor or
+    pipeline parallelism alone.
+
+    Args:
+        model: A name, a folder or a configuration of a transformer over text, which is shrunk to the same heads with
+            8 features each and a few layers. Or a small model of any kind, which is copied.
+        arguments: Fields of `arguments_class`, such as `{"tensor_parallel_degree": 2}`.
+        nproc: The number of ranks. Registered plug-ins reach them.
+        trainer_class: Your subclass of `AutoParallelTrainer`.
+        arguments_class: Your subclass of `AutoParallelArguments`.
+        **trainer_inputs: For `trainer_class`. Without a `train_dataset`, the rows are random tokens and have no images.
     """
     if not isinstance(arguments, Mapping):
         raise ValueError('arguments must be a dictionary of fields, such as {"tensor_parallel_degree": 2}.')

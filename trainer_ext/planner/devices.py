@@ -1,4 +1,12 @@
-"""Figures for common devices. docs/planner.md gives the source of each, and says which are assumed."""
+"""The planner's figures for common devices.
+
+They are from Stas Bekman's ml-engineering (compute/accelerator/README.md and network/README.md). The bf16 rate is the
+best that it measured for a matrix product, and the others are peaks. The network rates are those of the clusters in
+the Megatron-LM paper (A100) and in torchtitan's docs/performance.md (H100).
+
+Assumed are 10 µs for a call, 5 µs and 10 µs of latency inside and between nodes, and 25 GB/s each way between a
+device and its host. `cpu` is a round figure for one core; `local` measures yours.
+"""
 
 import dataclasses
 

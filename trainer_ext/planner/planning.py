@@ -68,12 +68,32 @@ def plan(
 ) -> Plans:
     """The `top` layouts that fit, fastest first. Raises a `ValueError` that says by how much, if none does.
 
-    `model` is a name, a folder or a configuration, and only that is read; or it is a model, which is planned as
-    it is. `given` holds any of a plan's `arguments`, which all plans then keep. docs/planner.md has the rest.
-
-    With `method="grpo"`, the last `completion_len` tokens of a row are generated, by default half of them. `engine`
-    does that: "model" (the default, the model as it is split), "continuous_batching", "vllm_colocate", "vllm_sleep"
-    (colocated, with sleep mode) or "vllm_server". A colocated one takes `vllm_gpu_memory_utilization` of the device.
+    Args:
+        model: A name, a folder or a configuration, of which only that is read; or a model, planned as it is.
+        world_size: The number of ranks.
+        seq_len: The tokens in a sequence. For GRPO, a prompt with its completion.
+        global_batch: The sequences in an optimizer step. For DPO, the pairs.
+        method: `sft`, `dpo` or `grpo`. The last two count a reference model, which LoRA makes unnecessary.
+        engine: What generates for GRPO: `model` (the default, as it is split), `continuous_batching`, `vllm_colocate`,
+            `vllm_sleep` (colocated, with sleep mode) or `vllm_server`, which is priced as one device. Every completion
+            counts at full length. These formulas have not been compared with a GPU.
+        completion_len: The tokens of a row that are generated, by default half of them.
+        vllm_gpu_memory_utilization: The share of the device that a colocated engine takes.
+        device: `h100`, `h200`, `a100-40g`, `a100-80g`, `cpu`, or `local` to measure this machine.
+        memory_gb: A rank's memory in GiB. 90% is used; the rest is for the driver, NCCL and fragmentation.
+        ranks_per_node: The ranks that share the fast link, by default 8.
+        network_gbps: Each rank's gigabits a second between nodes.
+        precision: Of the computation: `bf16` (the default on a GPU), `fp16` or `fp32`.
+        weights: The dtype of the loaded model. By default `fp32`, but as stored for LoRA's base in bf16.
+        quantization: Of LoRA's base: `nf4`, `fp4` or `int8`.
+        optim: One of `Trainer`'s names for AdamW, such as `adamw_bnb_8bit`.
+        padded: Batches are padded or packed. A model that needs a full mask then keeps one in each layer.
+        mean_len: The real tokens in a padded row, on average. Memory is still planned for full rows.
+        lora_rank: Train LoRA adapters of this rank on frozen weights.
+        lora_target_modules: The layers to adapt, by default all linear ones.
+        freeze: Freeze the parameters whose names contain one of these.
+        top: How many layouts to return. They differ in a degree or in the sharding stage.
+        **given: Any of a plan's `arguments`, such as `sharding` or `offload`, which all plans then keep.
     """
     counts = {"world_size": world_size, "seq_len": seq_len, "global_batch": global_batch, "top": top}
     refuse(

@@ -28,7 +28,16 @@ _ENGINES = {
 
 @dataclass(frozen=True)
 class Plan:
-    """One layout and what is predicted of it. Memory is the fullest rank's, in GiB."""
+    """One layout and what is predicted of it. Memory is the fullest rank's, in GiB.
+
+    Attributes:
+        arguments: Fields of `AutoParallelArguments`, to pass on as keywords.
+        data_parallel_degree: The ranks that the other degrees leave over.
+        memory_gb: The predicted peak.
+        memory_parts_gb: That peak by kind. `buffers` are those of collectives, and temporary tensors.
+        step_seconds: The predicted time of a step, which is a lower bound.
+        idle_share: The share of a step in which the average rank waits for another pipeline stage.
+    """
 
     arguments: dict[str, Any]  # fields of `AutoParallelArguments`
     data_parallel_degree: int

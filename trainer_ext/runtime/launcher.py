@@ -40,9 +40,19 @@ class RankFailure(RuntimeError):
 def launch(function: Callable[..., T], /, *args: Any, nproc: int, **kwargs: Any) -> list[T]:
     """Call `function(*args, **kwargs)` on `nproc` local ranks, and return their results in rank order.
 
-    Ranks get torchrun's environment and every registered plug-in. The function, its arguments and its
-    results travel by cloudpickle, so they may be defined in notebook cells. When a rank fails, the rest
-    are stopped and a `RuntimeError` carries its traceback.
+    Each rank is a fresh interpreter, so a notebook may have used torch already, and a script needs no `__main__` guard.
+    Ranks get torchrun's environment and every registered plug-in, and talk over loopback. They share out the cores,
+    unless `OMP_NUM_THREADS` is set. Their output appears as it is written.
+
+    When a rank fails, the rest are stopped and a `RuntimeError` carries its traceback. An interrupt stops all ranks,
+    and so does the end of the calling process.
+
+    Args:
+        function: It travels by cloudpickle with the globals that it uses, so it may be defined in a notebook cell.
+            `AutoParallelArguments` joins the process group; without those, call `init_process_group()` in it.
+        *args: For `function`.
+        nproc: The number of ranks. Each needs a GPU of its own, or `use_cpu=True` in the arguments.
+        **kwargs: For `function`.
     """
     if not isinstance(nproc, int) or nproc < 1:
         raise ValueError(f"nproc={nproc!r} is not a number of ranks. Pass a whole number from 1 up.")

@@ -49,7 +49,7 @@ class HeldBox(NamedTuple):
 
 
 class Index:
-    """`groups` is the stored form, which docs/checkpoint-format.md describes."""
+    """`groups` is the stored form, which docs/reference/checkpoint-format.md describes."""
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         self.groups = groups

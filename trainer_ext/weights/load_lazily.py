@@ -29,8 +29,19 @@ def load_lazily(
 ) -> PreTrainedModel:
     """`model_class.from_pretrained(name_or_path, **kwargs)`, with the weights left in their files.
 
-    `AutoParallelTrainer` then reads each rank's part alone. Until then it is an ordinary model: a weight that
-    anything else needs is read in full at that moment. Buffers and new heads are made as `from_pretrained` does.
+    `AutoParallelTrainer` then reads each rank's part alone. Until then it is an ordinary model, to which peft can add
+    adapters. A weight that anything else needs is read in full at that moment: `model.to(dtype)` reads them all, so
+    pass `dtype=` instead. Buffers and new heads are made as `from_pretrained` does, and all ranks take rank 0's.
+
+    A rank reads only its own experts. Any other tensor that transformers converts as it loads is read in full, one at
+    a time.
+
+    Args:
+        name_or_path: A name on the hub, or a folder. Files that are quantized or have adapters are refused. A model
+            without safetensors files is loaded in full, with a warning.
+        model_class: The class whose `from_pretrained` to follow.
+        **kwargs: As for `from_pretrained`, but no `device_map`. With a `BitsAndBytesConfig`, each matrix is quantized
+            as it is read.
     """
     require(Feature.LAZY_LOADING)
     refuse(

@@ -14,6 +14,15 @@ class Job(NamedTuple):
 
     A schedule lists `forward`, and then either `backward` or its two halves, `backward_input` and
     `backward_weight`. Transfers are added for it.
+
+    A chunk belongs to the rank that lists its jobs. Each rank must have `num_chunks` of them, and the same ones for any
+    number of micro-batches. A chunk runs its forwards in the micro-batches' order, so that all stages have the same RNG
+    state.
+
+    Attributes:
+        kind: `forward`, `backward`, `backward_input` or `backward_weight`.
+        micro_batch: Its number in the step, from 0.
+        chunk: The run of layers that does the work.
     """
 
     kind: str

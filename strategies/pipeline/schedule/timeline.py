@@ -31,10 +31,12 @@ class Timeline:
 
     @property
     def duration(self) -> float:
+        """From the first job to the end of the last."""
         return max(jobs[-1].end for jobs in self.ranks)
 
     @property
     def idle_share(self) -> float:
+        """The share of the step in which the average rank waits: the bubble."""
         busy = sum(end - start for jobs in self.ranks for _, start, end in jobs)
         return 1 - busy / (self.duration * len(self.ranks))
 
@@ -52,6 +54,7 @@ class Timeline:
 
     @property
     def peak_in_flight(self) -> int:
+        """The largest of `in_flight`. To compare schedules' memory, divide it by the chunks on a rank."""
         return max(self.in_flight)
 
     def __repr__(self) -> str:
@@ -86,6 +89,7 @@ class Timeline:
         return "\n\n".join([self._caption(), *pages, legend])
 
     def svg(self) -> str:
+        """The picture, as the text of an SVG file."""
         left = 56
         top = 34
         row = 26
@@ -147,6 +151,12 @@ def simulate_schedule(name: str, num_stages: int, num_micro_batches: int, num_ch
     """Prove a registered schedule free of deadlock, and time it with equal costs and free transfers.
 
     Raises a `ValueError` that says what is wrong with a schedule that fails the proof.
+
+    Args:
+        name: Such as `1F1B` or `ZBV`.
+        num_stages: The pipeline's ranks.
+        num_micro_batches: Those of one step.
+        num_chunks: The chunks on each rank, which is `virtual_pp_degree`.
     """
     if min(num_stages, num_micro_batches, num_chunks) < 1:
         raise ValueError(
