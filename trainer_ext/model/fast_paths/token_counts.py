@@ -77,7 +77,8 @@ class TokenCounts:
         self._batch = None
         if inputs is None or not (torch.is_grad_enabled() and self.is_real_batch):
             return
-        real = slots = inputs.shape[:2].numel()
+        slots = inputs.shape[:2].numel()
+        real: Tensor | int = slots
         mask = kwargs.get("attention_mask")
         if isinstance(mask, Tensor) and mask.shape == inputs.shape[:2]:
             on_host = known_values(mask)
