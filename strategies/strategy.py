@@ -51,6 +51,7 @@ class Strategy(ABC):
     """Building one plans it for a model, and changes and sends nothing."""
 
     axis: str
+    suits_any_class = False  # its parts pass for whole tensors in any `forward`, so none needs a trial
 
     def __init__(self) -> None:
         self.problems: list[str] = []  # why the model cannot take it, each with a way that works

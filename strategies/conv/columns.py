@@ -9,7 +9,8 @@
 So a full tensor has its full gradient on every rank. Weights are the exception: see `share`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,9 +34,20 @@ class WidthGroup:
     min_columns: int = 4  # on each rank; below that, a map is not worth its exchanges
     gathered_by: set[str] = field(default_factory=set)  # the operations that needed all of a wide map
     _averaged: set[Tensor] = field(default_factory=set)
+    _is_in_step: bool = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "WidthGroup":
         return self  # a copied model's weights are not among the averaged ones
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Outside, no step will complete a weight's gradient, so backward does that at once."""
+        before = self._is_in_step
+        self._is_in_step = True
+        try:
+            yield
+        finally:
+            self._is_in_step = before
 
     def can_split(self, width: int) -> bool:
         return width >= self.min_columns * self.group.size
@@ -69,7 +81,7 @@ class WidthGroup:
             return full
         if isinstance(full, nn.Parameter) and full not in self._averaged:
             self._averaged = set(self.averaged_weights())  # sharding swaps the tensors as the model runs
-        return _SumGradient.apply(full, self.group, full in self._averaged)
+        return _SumGradient.apply(full, self.group, self._is_in_step and full in self._averaged)
 
     def exchange(self, sends: dict[int, Tensor], recvs: dict[int, Tensor]) -> Callable[[], object]:
         """Start the transfers as one batch, and return the call that waits for them."""

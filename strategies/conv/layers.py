@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from strategies import registry
 from strategies.conv import columnwise, convolution, normalization, resampling  # noqa: F401  (their rules)
 from strategies.conv.columns import WidthGroup
-from strategies.conv.strip import Strip, make_full
+from strategies.conv.strip import Strip, full_views, make_full
 from strategies.modules.patches import Patches
 from strategies.parameters.placements import Placements
 
@@ -56,6 +56,19 @@ def split_width(model: nn.Module, placements: Placements, patches: Patches, over
             patches.set(module, "forward", layer, "it splits a wide feature map by width")
     patches.keep(model.register_forward_hook(_gather_output), "gathers the feature maps that the model returns")
     return ranks
+
+
+def full_maps_around(module: nn.Module) -> Patches:
+    """Until the result is undone, the module's hooks get gathered maps."""
+    patches = Patches()
+    why = "a user's hook reads full maps"
+    patches.keep(module.register_forward_pre_hook(_gather_inputs, prepend=True, with_kwargs=True), why)
+    patches.keep(module.register_forward_hook(lambda _, __, output: full_views(output), prepend=True), why)
+    return patches
+
+
+def _gather_inputs(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return full_views((args, kwargs))
 
 
 def _gather_output(_: nn.Module, __: Any, output: Any) -> Any:

@@ -194,6 +194,16 @@ def make_full(values: Any) -> Any:
     return tree_map_only(Strip, Strip.full, values) if has_strips else values
 
 
+def full_views(values: Any) -> Any:
+    """As `make_full`, but what is written to a gathered map reaches its strip."""
+
+    def view(strip: Strip) -> Tensor:
+        return _run_on_full_maps(lambda full: full.view_as(full), [strip], (strip,), {})
+
+    has_strips = any(isinstance(leaf, Strip) for leaf in tree_leaves(values))
+    return tree_map_only(Strip, view, values) if has_strips else values
+
+
 def _fits(found: _Rule, strips: list[Strip], args: Any, kwargs: dict[str, Any]) -> bool:
     try:
         found.signature.bind(None, *args, **kwargs)

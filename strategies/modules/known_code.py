@@ -76,6 +76,12 @@ def has_known_forward(module: nn.Module) -> bool:
     return unknown is None or unknown.is_hook
 
 
+def reading_hook(module: nn.Module) -> UnknownCode | None:
+    """A user's hook on the module that may read or replace its tensors, whatever other code the module has."""
+    found = _Judge().of_hooks(module)
+    return found if found and found.kind is Kind.HOOK else None
+
+
 def unknown_modules(model: nn.Module) -> dict[nn.Module, UnknownCode]:
     return _Judge().of_model(model)
 
@@ -153,6 +159,9 @@ class _Judge:
                 return UnknownCode(Kind.CLASS, type(variant).__name__)
         if name := self._of_any(filter(callable, attributes.values())):
             return UnknownCode(Kind.ATTRIBUTE, name)
+        return self.of_hooks(module)
+
+    def of_hooks(self, module: nn.Module) -> UnknownCode | None:
         hooks = [hook for hook in hooks_of(module) if self.of_function(hook)]
         if name := self._of_any(itertools.filterfalse(_is_blind, hooks)):
             return UnknownCode(Kind.HOOK, name)

@@ -1,16 +1,19 @@
 """Finds what a user's hooks and modules keep as a layer runs, so that later pipeline stages can be given it too.
 
-They keep it in something that their code can reach: an attribute, a list, a dict, a variable of a closure, a global.
-Every stage runs the same script, so the path from the module to that place is the same on all.
+They keep it in something that their code can reach: an attribute, a list, a dict, a variable of a closure, a global
+of their own file or of another. Every stage runs the same script, so the path from the module to that place is
+the same on all.
 """
 
 import contextlib
 import functools
+import operator
 import sys
 import sysconfig
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +25,7 @@ from strategies.refusal import PipelineRefusal
 
 _MAX_DEPTH = 7
 _MAX_ENTRIES = 10_000  # a larger mapping is data, such as a vocabulary
+_MAX_SEARCHED = 256  # entries of a list that may hold further state, such as one for each layer
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _PLAIN = (Tensor, bool, int, float, str, type(None), np.ndarray, np.generic)
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers"}
@@ -46,7 +50,7 @@ class _ModuleKey:
 class _Snapshot:
     path: tuple[Any, ...]
     holder: Any
-    before: Any  # its entries, or a list's length
+    before: Any  # its entries
     versions: dict[Any, int | None]  # of the entries, since a tensor may be added to in place
 
 
@@ -64,22 +68,20 @@ class UserState:
             if id(holder) in seen:
                 continue
             seen.add(id(holder))
-            if isinstance(holder, list):
-                self._snapshots.append(_Snapshot(path, holder, len(holder), {}))
-                continue
             entries = entries_of(holder)
             versions = {key: _version(each) for key, each in entries.items()}
-            self._snapshots.append(_Snapshot(path, holder, entries, versions))
+            before = list(holder) if isinstance(holder, list | deque) else entries
+            self._snapshots.append(_Snapshot(path, holder, before, versions))
             if len(path) < _MAX_DEPTH:
                 queue += [((*path, key), each) for key, each in entries.items() if may_hold(each, packages)]
 
     def writes(self) -> dict[Kept, dict[Any, Any]]:
         """What has changed since, in a form that can be sent."""
         writes: dict[Kept, dict[Any, Any]] = {}
-        for snapshot, key, value in self._changes():
+        for snapshot, key, value, is_appended in self._changes():
             path = tuple(map(self._portable, (*snapshot.path, key)))
             if all(isinstance(leaf, (*_PLAIN, _ModuleKey)) for leaf in compat.tree_leaves((path, value))):
-                writes.setdefault(Kept(path[:-1], isinstance(snapshot.holder, list)), {})[path[-1]] = value
+                writes.setdefault(Kept(path[:-1], is_appended), {})[path[-1]] = value
             elif _has_graph([getattr(leaf, "__dict__", leaf) for leaf in compat.tree_leaves(value)]):
                 raise PipelineRefusal(
                     f"Your code in {snapshot.path[0]} keeps a tensor in a {type(value).__name__}, which cannot be sent "
@@ -89,24 +91,29 @@ class UserState:
 
     def take_back(self, *, everything: bool = False, appends: bool = False) -> None:
         """Undoes the writes that are part of a micro-batch's graph, for a stage on which the loss never clears them."""
-        for snapshot, key, value in reversed(list(self._changes())):
-            holder = snapshot.holder
-            if isinstance(holder, list):
+        for snapshot, key, value, is_appended in reversed(list(self._changes())):
+            holder, before = snapshot.holder, snapshot.before
+            if is_appended:
                 if everything or appends or _has_graph(value):
                     del holder[key]
             elif everything or _has_graph(value):
-                assign(holder, key, snapshot.before.get(key, MISSING))
+                assign(holder, key, before[key] if isinstance(before, list) else before.get(key, MISSING))
 
-    def _changes(self) -> Iterator[tuple[_Snapshot, Any, Any]]:
+    def _changes(self) -> Iterator[tuple[_Snapshot, Any, Any, bool]]:
+        """Each with its key, its value, and whether that was appended."""
         for snapshot in self._snapshots:
-            holder = snapshot.holder
-            if isinstance(holder, list):
-                yield from ((snapshot, index, holder[index]) for index in range(snapshot.before, len(holder)))
-                continue
+            holder, before = snapshot.holder, snapshot.before
+            if isinstance(before, list):
+                num_old = _num_old_entries(holder, before)
+                yield from ((snapshot, index, holder[index], True) for index in range(num_old, len(holder)))
+                if isinstance(holder, deque):
+                    continue
+                before = dict(enumerate(before[:_MAX_SEARCHED]))
             for key, value in entries_of(holder).items():
-                is_same = value is snapshot.before.get(key, MISSING) and _version(value) == snapshot.versions.get(key)
-                if not is_same and not callable(value):
-                    yield snapshot, key, value
+                is_same = value is before.get(key, MISSING) and _version(value) == snapshot.versions.get(key)
+                was_listed = key in snapshot.versions or not isinstance(holder, list)
+                if not is_same and was_listed and not callable(value):
+                    yield snapshot, key, value, False
 
     def _portable(self, key: Any) -> Any:
         return _ModuleKey(self._names[key]) if isinstance(key, nn.Module) and key in self._names else key
@@ -137,7 +144,7 @@ def repeat_write(place: Kept, entries: dict[Any, Any], names: Mapping[nn.Module,
         if holder is None:
             return
     for key, value in entries.items():
-        if place.is_list:
+        if place.is_list or (isinstance(holder, list) and key >= len(holder)):
             holder.append(value)
         else:
             assign(holder, modules[key.name] if isinstance(key, _ModuleKey) else key, value)
@@ -146,6 +153,8 @@ def repeat_write(place: Kept, entries: dict[Any, Any], names: Mapping[nn.Module,
 def entries_of(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, dict):
         return dict(holder) if len(holder) < _MAX_ENTRIES else {}
+    if isinstance(holder, list | tuple | deque):
+        return dict(enumerate(holder)) if len(holder) <= _MAX_SEARCHED else {}
     if isinstance(holder, MethodType):
         return {"__self__": holder.__self__, "__func__": holder.__func__}
     if isinstance(holder, functools.partial):
@@ -153,7 +162,8 @@ def entries_of(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, FunctionType):
         names = sorted(names_in(holder.__code__) & holder.__globals__.keys())
         named = {name: holder.__globals__[name] for name in names} | closure_of(holder)
-        return {**dict(enumerate(holder.__defaults__ or ())), **named}
+        dotted = {key: vars(file)[key.rpartition(".")[2]] for key, file in _globals_elsewhere(holder).items()}
+        return {**dict(enumerate(holder.__defaults__ or ())), **named, **dotted}
     entries: dict[Any, Any] = dict(getattr(holder, "__dict__", {}))
     if isinstance(holder, nn.Module):
         entries = {key: each for key, each in entries.items() if key not in _TORCHS_OWN}
@@ -165,6 +175,12 @@ def assign(holder: Any, key: Any, value: Any) -> None:
     if isinstance(holder, type):
         delattr(holder, key) if value is MISSING else setattr(holder, key, value)
         return
+    if isinstance(holder, list | deque):
+        holder[key] = value
+        return
+    if isinstance(holder, FunctionType) and "." in str(key):
+        holder = _globals_elsewhere(holder, with_unset=True)[key]
+        key = key.rpartition(".")[2]
     if isinstance(holder, FunctionType) and key in holder.__code__.co_freevars:
         cell: Any = (holder.__closure__ or ())[holder.__code__.co_freevars.index(key)]
         cell.cell_contents = None if value is MISSING else value
@@ -177,12 +193,42 @@ def assign(holder: Any, key: Any, value: Any) -> None:
         entries[key] = value
 
 
+def _globals_elsewhere(function: FunctionType, with_unset: bool = False) -> dict[str, ModuleType]:
+    """What the function may name in the user's other files, such as `stats.losses`, each with its file."""
+    names = sorted(names_in(function.__code__))
+    imported = {name: function.__globals__.get(name, sys.modules.get(name)) for name in names} | closure_of(function)
+    queue = list(imported.items())
+    found = {}
+    for path, file in queue:  # it grows on the way
+        if isinstance(file, ModuleType) and path.count(".") < 3 and _is_users_file(file, function):
+            inside = {f"{path}.{name}": vars(file)[name] for name in names if name in vars(file)}
+            found |= dict.fromkeys([f"{path}.{name}" for name in names] if with_unset else inside, file)
+            queue += inside.items()
+    return found
+
+
+def _is_users_file(file: ModuleType, function: FunctionType) -> bool:
+    package = file.__name__.partition(".")[0]
+    if package in sys.stdlib_module_names and package != "__main__":
+        return False
+    is_same_package = package == package_of(function) and not is_known_function(function)
+    return is_same_package or not str(vars(file).get("__file__")).startswith(_INSTALLED)
+
+
+def _num_old_entries(now: list[Any] | deque[Any], before: list[Any]) -> int:
+    """A full deque drops its oldest entries as it grows."""
+    if isinstance(now, list) or now.maxlen is None:
+        return len(before)
+    kept = (before[dropped:] for dropped in range(len(before) + 1))
+    return next(len(each) for each in kept if len(each) <= len(now) and all(map(operator.is_, each, now)))
+
+
 def _own_hooks(module: nn.Module) -> list[Any]:
     return [hook for hook in hooks_of(module) if not is_known_function(hook)]
 
 
 def may_hold(value: Any, packages: set[str]) -> bool:
-    if isinstance(value, list | dict | SimpleNamespace | MethodType | functools.partial | nn.Module):
+    if isinstance(value, list | tuple | deque | dict | SimpleNamespace | MethodType | functools.partial | nn.Module):
         return True
     if isinstance(value, _PLAIN) or is_known_function(value if isinstance(value, FunctionType | type) else type(value)):
         return False

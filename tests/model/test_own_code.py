@@ -1,6 +1,8 @@
 """A user's hooks and modules see whole values on every layout, and cost no more than they must."""
 
+import collections
 import functools
+import types
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import transformers
 from parity import CP2, PP2, SP2, STAGE3, TP2, Script, assert_matches_reference, assert_refused, on_ranks, tiny_model
 from ranks import GPU, run_ranks
 from torch import nn
+from torch.nn.utils import prune
 
 from strategies.modules.known_code import CodeWatch
 
@@ -64,6 +67,35 @@ def test_hooks_feed_the_loss():
 )
 def test_hooks_feed_the_loss_with_the_rest(script, layouts, ranks):
     assert_matches_reference(script, *layouts, ranks=ranks)
+
+
+class KeepsAnywhere:
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.file = file = types.ModuleType("another_file")
+        file.kept = []
+        self.slots, self.lists, self.recent = [None, None], ([], []), collections.deque(maxlen=2)
+
+        def keep(number, module, inputs, output):
+            file.kept.append(output.sin())
+            file.last = output.cos() if number == 0 else file.last
+            self.slots[number] = output.abs()
+            self.lists[number].append(output.square())
+            self.recent.append(output.tanh())
+
+        for number, layer in enumerate(self.model.model.layers):
+            layer.mlp.register_forward_hook(functools.partial(keep, number))
+
+    def compute_loss(self, model, inputs, **kwargs):
+        loss = super().compute_loss(model, inputs, **kwargs)
+        kept = [*self.file.kept, self.file.last, *self.slots, *(each.pop() for each in self.lists), *self.recent]
+        self.file.kept.clear()
+        return loss + sum(each.mean() for each in kept)
+
+
+@pytest.mark.wide
+def test_what_a_hook_keeps_crosses_the_stages_from_any_container():
+    assert_matches_reference(Script(SMALL, mixin=KeepsAnywhere), PP2)
 
 
 def with_hook(path, hook, build=SMALL):
@@ -181,6 +213,25 @@ def remote_llama(is_sparse_in_evaluation):
 def test_a_model_that_is_all_its_own_is_split_unless_it_evaluates_otherwise(is_sparse_in_evaluation):
     script = Script(functools.partial(remote_llama, is_sparse_in_evaluation), args={"max_steps": 1}, micro_batches=1)
     assert on_ranks(script, TP2, whole_layers) == [[0, 1] * is_sparse_in_evaluation] * 2
+
+
+@pytest.mark.wide
+def test_a_hook_on_a_class_that_the_trials_vouch_for_gets_whole_values():
+    def centre(module, inputs, output):
+        return output - output.mean(-2, keepdim=True)
+
+    model = functools.partial(with_hook, "model.layers.0.mlp", centre, functools.partial(remote_llama, False))
+    assert_matches_reference(Script(model, micro_batches=2), SP2, CP2)
+
+
+@pytest.mark.wide
+def test_a_pruned_weight_passes_the_trials():
+    def pruned():
+        model = SMALL()
+        prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.3)
+        return model
+
+    assert_matches_reference(Script(pruned, micro_batches=2), CP2)
 
 
 def test_the_libraries_that_we_test_keep_every_fast_path(tmp_path):

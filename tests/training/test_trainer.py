@@ -338,3 +338,14 @@ def test_a_whole_model_can_be_copied_and_trained_again_and_a_split_one_cannot():
     assert_matches_reference(Script(run=again), {})
     reuse = Script(run=lambda trainer: Script(lambda: trainer.model).trainer(TP2, trainer.args.output_dir))
     assert_refused(reuse, TP2, "split by another trainer")
+
+
+@pytest.mark.wide
+def test_the_nan_filter_logs_what_it_would_in_one_process():
+    class SometimesInfinite:
+        def compute_loss(self, model, inputs, **kwargs):
+            is_odd = bool(inputs["input_ids"][0, 0] % 2)
+            return super().compute_loss(model, inputs, **kwargs) + (torch.inf if is_odd else 0)
+
+    args = {"logging_nan_inf_filter": True, "logging_steps": 2, "max_steps": 3}
+    assert_matches_reference(Script(mixin=SometimesInfinite, args=args), {}, PP2)

@@ -44,6 +44,8 @@ def parallelize(plan: ParallelPlan, args: TrainingArguments, topology: Topology)
     refusals.drop_hub_kernels(model)  # while no weight is a meta tensor, which transformers would trip over
     unknown = unknown_modules(model)
     tried = modules_tried(structure) if plan.model_parallel else set()
+    if any(strategy.suits_any_class for strategy in plan.model_parallel):
+        tried = set(model.modules())
     verdict = judge_tokens(structure, options, args)
     dtype = autocast_dtype(args) if plan.data_parallel.is_sharded else None
     linears = try_linear_layers(structure)

@@ -7,6 +7,8 @@ reported with its last micro-batch, the same on all ranks.
 
 import contextlib
 import functools
+import math
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,13 +32,13 @@ from trainer_ext.training.pipeline.runner import Pipeline
 from trainer_ext.training.state import BatchInfo
 from trainer_ext.training.users_step import UsersStep
 from trainer_ext.upstream import activation_checkpointing
-from trainer_ext.upstream.trainer import IGNORES_TP_SIZE
+from trainer_ext.upstream.trainer import IGNORES_TP_SIZE, filtered_sum
 
 _NO_CONTEXT = contextlib.nullcontext()
 
 
-class _NoLossYet(Tensor):
-    """A zero that answers the upstream loop's NaN filter without waiting for the device."""
+class _Finite(Tensor):
+    """A loss that answers the upstream loop's NaN filter without waiting for the device."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -147,7 +149,7 @@ class Steps:
             while is_last and not self._run_pipeline(pipeline):
                 self.begin()
         self.state.batch = self.batch_infos[index]  # the upstream loop goes on to count this batch's tokens
-        return self._step_loss() if is_last else torch.zeros((), device=self.topology.device).as_subclass(_NoLossYet)
+        return self._step_loss() if is_last else torch.zeros((), device=self.topology.device).as_subclass(_Finite)
 
     def predict(
         self, prediction_step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
@@ -299,7 +301,7 @@ class Steps:
             self.calls.run(chunk, step, is_guarded=self.overrides.has_own_loss)
 
     def _run_pipeline(self, pipeline: Pipeline) -> bool:
-        """False if a stage lacked a tensor. The step is then undone, and the next attempt sends that tensor."""
+        """False if the step was undone and must run again: a stage lacked a tensor, or the run was a trial."""
 
         def step(index: int) -> Tensor:
             losses: list[Tensor] = []
@@ -316,13 +318,18 @@ class Steps:
             findings, logs = pipeline.train(step, len(self.batch_infos), self.overrides.has_own_loss)
         has_logs = self._is_reporter and bool(logs)
         changes = pipeline.loss_state_changes() if pipeline.loss_state and self._is_reporter else {}
-        (has_findings, has_logs, has_changes), needs_rerun = self.finish(
-            findings.has_news, has_logs, bool(changes), needs_rerun=findings.needs_rerun
+        trial = pipeline.replica_trial
+        losses = self._losses if self._is_reporter else {}
+        flags = findings.has_news, findings.needs_rerun, has_logs, bool(changes), trial.losses_differ(losses)
+        (has_findings, lacked_tensor, has_logs, has_changes, losses_differ), needs_rerun = self.finish(
+            *flags, needs_rerun=findings.needs_rerun or trial.drops_run(bool(changes))
         )
-        if pipeline.loss_state:
-            if needs_rerun:
-                pipeline.loss_state.roll_back()
-            pipeline.end_loss_state(changes, has_changes and not needs_rerun)
+        if loss_state := pipeline.loss_state:
+            pipeline.end_loss_state(changes, has_changes and not lacked_tensor)
+            if lacked_tensor:
+                loss_state.roll_back()
+            elif needs_rerun:
+                trial.end_run(loss_state, losses, losses_differ)
         if has_findings:
             pipeline.learn(findings)
         if needs_rerun:
@@ -348,12 +355,17 @@ class Steps:
         return agreed, needs_rerun
 
     def _step_loss(self) -> Tensor:
-        """Like the upstream loop, the NaN filter leaves out single micro-batches, such as one without labels."""
-        losses = self._losses.values() if self._is_reporter else ()
+        losses = self._losses if self._is_reporter else {}
         self._queue = []
         self._losses = {}
-        own = torch.stack([*(loss.float() for loss in losses), torch.full((), torch.nan, device=self.topology.device)])
-        is_finite = own.isfinite()
-        sums = torch.stack([own[:-1].sum(), own.where(is_finite, 0).sum(), is_finite.sum()])
-        total, finite_total, num_finite = self.topology.world.all_reduce(sums).wait()
-        return finite_total.where(num_finite > 0, total) if self.trainer.args.logging_nan_inf_filter else total
+        world = self.topology.world
+        own = torch.stack([*(loss.float() for loss in losses.values()), torch.zeros((), device=self.topology.device)])
+        total = world.all_reduce(own.sum()).wait()
+        if not (self.trainer.args.logging_nan_inf_filter and self.trainer.is_in_train):
+            return total
+        if not math.isfinite(total):  # the upstream loop would wait for the device here too
+            replica = self.topology.batch.rank
+            values = {(index, replica): float(loss) for index, loss in losses.items()}
+            everyones = sorted(ChainMap(*self.topology.cpu_world.all_gather_object(values)).items())
+            total.fill_(filtered_sum(self.trainer, [loss for _, loss in everyones]))
+        return total.as_subclass(_Finite)

@@ -150,6 +150,7 @@ PARTS: dict[Feature, list[Part]] = {
         _call(f"{_TRAINER}._prepare_inputs", "inputs"),
         _call(f"{_TRAINER}._prepare_input", "data"),
         _OUTPUT_DIR,
+        *_attributes(_TRAINER, "_tr_loss"),
         *_attributes(_TRAINER, "_train_batch_size _globalstep_last_logged current_gradient_accumulation_steps"),
         *_attributes("transformers.training_args:TrainingArguments", "_setup_devices _n_gpu"),
         *_attributes(_CONFIG, "_attn_implementation _attn_implementation_internal _experts_implementation_internal"),
@@ -161,13 +162,12 @@ PARTS: dict[Feature, list[Part]] = {
     ],
     Feature.SAVING: [
         *_SAVE_CHECKPOINT,
-        *_attributes(_TRAINER, "_tr_loss"),
         *_imports("transformers.trainer", "sort_checkpoints"),
     ],
     Feature.RESUMING: [
         _LOAD_WEIGHTS,
         _override(f"{_TRAINER}._load_optimizer_and_scheduler", "checkpoint"),
-        *_attributes(_TRAINER, "_tr_loss _total_loss_scalar _load_scaler _load_rng_state"),
+        *_attributes(_TRAINER, "_total_loss_scalar _load_scaler _load_rng_state"),
     ],
     Feature.RESUMING_STOCK: [
         *_CONVERT_WEIGHTS,

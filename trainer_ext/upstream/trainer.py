@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +22,10 @@ _HAS_RESUMED_DATALOADER = hasattr(Trainer, "get_resumed_dataloader")
 # by `get_tp_size()`, which we override. Older ones do it unless `average_tokens_across_devices` is off.
 IGNORES_TP_SIZE = "get_tp_size" not in Trainer.compute_loss.__code__.co_names
 # The methods in whose overrides users look at weights and gradients. One that a version lacks is never overridden.
-BETWEEN_STEPS = ("log", "evaluate", "predict", "_maybe_log_save_evaluate", "_clip_grad_norm", "_get_grad_norm")
+BETWEEN_STEPS = (
+    *("log", "evaluate", "predict", "evaluation_loop", "get_batch_samples", "save_model", "_save_checkpoint"),
+    *("_maybe_log_save_evaluate", "_clip_grad_norm", "_get_grad_norm"),
+)
 
 
 @dataclasses.dataclass
@@ -128,6 +132,15 @@ class TrainerAdapter(SavingAdapter):
         self._tr_loss += unlogged.sum
         self._total_loss_scalar = -unlogged.sum  # the final `train_loss` covers this call of `train` alone
         self._globalstep_last_logged = unlogged.since_step
+
+
+def filtered_sum(trainer: Trainer, losses: list[float]) -> float:
+    """What `logging_nan_inf_filter` would add to the running loss for these micro-batches, one after the other."""
+    before = total = trainer._tr_loss.item()
+    num_steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
+    for loss in losses:
+        total += loss if math.isfinite(loss) else total / num_steps
+    return total - before
 
 
 def prepares_inputs(trainer: Trainer) -> bool:

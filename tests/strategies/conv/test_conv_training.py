@@ -27,7 +27,6 @@ from strategies.conv.layers import is_convolutional, split_width
 from strategies.mesh.layout import Layout
 from strategies.mesh.topology import Topology
 from strategies.modules.patches import Patches
-from strategies.parameters.gradient_sync import complete_gradients
 from strategies.parameters.placements import Placements
 
 pytestmark = pytest.mark.parity
@@ -130,6 +129,22 @@ DENSE = script("resnet").but(
 )
 
 
+@pytest.mark.wide
+def test_a_hook_on_one_rank_and_a_backward_outside_the_steps():
+    def run(trainer):
+        model, norms = trainer.model, []
+        modules = [each for each in model.modules() if isinstance(each, nn.Conv2d | nn.ReLU)][:3]
+        for module in modules if trainer.args.process_index == 0 else ():
+            module.register_forward_hook(lambda _, inputs, output: norms.append((inputs[0].std(), output.std())))
+        trainer.train()
+        assert bool(norms) == (trainer.args.process_index == 0)
+        pixels = image_rows(1)[0]["pixel_values"][None].to(trainer.args.device)
+        model.eval()(pixels).logits.square().sum().backward()
+        return modules[0].weight.grad.tolist()
+
+    assert_matches_reference(script("resnet").but(run=run), TP2)
+
+
 def test_resnet_with_its_running_statistics():
     layouts = [{"tensor_parallel_degree": 3, "tensor_parallel_overlap": overlaps} for overlaps in (True, False)]
     assert_matches_reference(script("resnet"), *layouts, ranks=3)
@@ -217,7 +232,6 @@ def test_other_families_run_unmodified():
             batch = {"pixel_values": torch.randn(2, 3, 32, 150).double(), "labels": torch.tensor([0, 2])}
             for each in (model, reference):
                 each(**batch).loss.backward()
-            complete_gradients(placements, set(placements.parameters))
             got, want = (torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (model, reference))
             found[family] = ((got - want).norm() / want.norm()).item(), ranks.gathered_by
         return found

@@ -1,6 +1,7 @@
 """Has the parts of a split model that hold a user's code run as in one process, for as long as that code is there.
 
-A *region* is what a strategy can run whole: a layer, a layer's experts, or all that follows the last layer.
+A *region* is what a strategy can run whole: a layer, a layer's experts, all that follows the last layer, or one
+module of a convolutional model.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from torch import nn
 
 from strategies.mesh.collectives import Group
 from strategies.mesh.topology import CPU
-from strategies.modules.known_code import Kind, UnknownCode
+from strategies.modules.known_code import Kind, UnknownCode, reading_hook
 from strategies.modules.layer_hooks import restore_order
 from strategies.refusal import Refusal
 from strategies.strategy import SplitModel, Strategy
@@ -53,6 +54,7 @@ class WholeRegions:
         self._needed: dict[nn.Module, str] = {}  # by this rank, with the name of some code in each
         self._may_recompute = False  # a call since `update` may be run again in backward
         self._is_in_step = False
+        self._has_experts = split.placements.topology.layout.expert > 1
         if strategies:
             topology = split.placements.topology
             self._tensor_ranks = topology.along(["tensor"], CPU)
@@ -98,7 +100,7 @@ class WholeRegions:
             return
         self.code.refresh()
         new = self._wanted_by(self._stage_ranks if self._is_in_step else self._tensor_ranks) - self._entered.keys()
-        if new - self._layers - set(self._owners):
+        if self._has_experts and new - self._layers - set(self._owners):
             raise Refusal(
                 "A hook was added within a layer's experts in the middle of a step, and all replicas must know of it "
                 "beforehand. Add it before train(), or from a callback."
@@ -129,7 +131,9 @@ class WholeRegions:
         self._needed = {}
         for module, code in self.code.readers.items():
             if code.kind is Kind.CLASS and module in self.tried:
-                continue
+                if (hook := reading_hook(module)) is None:  # no trial has run that
+                    continue
+                code = hook
             # A `forward` sees what its children return, and the loop over the layers what each of them does.
             is_loop = module in self._owners and self.split.state.tokens.are_split
             sees_children = not code.is_hook and (is_loop or module in self._in_layers)

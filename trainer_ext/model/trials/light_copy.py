@@ -35,6 +35,9 @@ def light_copy(core: nn.Module, device: torch.device) -> nn.Module:
     for module in core.modules():
         for name in ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"):
             memo[id(getattr(module, name))] = type(getattr(module, name))()
+        # `deepcopy` refuses a tensor that has a history, as a pruned weight does.
+        computed = [each for each in vars(module).values() if isinstance(each, Tensor) and not each.is_leaf]
+        memo |= {id(each): each.detach().to(device, torch.float32, copy=True) for each in computed}
     light: Any = _deepcopy(core, memo)
     vars(light).pop("forward", None)
     if hasattr(light, "config"):

@@ -23,7 +23,6 @@ from strategies.pipeline.user_state import MISSING, assign, entries_of, may_hold
 
 _MAX_DEPTH = 7
 _MAX_ELEMENTS = 2**20  # anything larger is data, and no state
-_MAX_SEARCHED = 64  # entries of a list that may hold further state
 _SEQUENCES = (list, deque, set)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _WHOLE = "(its content)"  # the key of a holder that is read and written in one piece
@@ -68,8 +67,11 @@ class LossState:
         """`roll_back` returns to this moment."""
         self._at_mark = self._read()
 
-    def roll_back(self) -> None:
-        self._write({place: self._at_mark.get(place, MISSING) for place in _differences(self._at_mark, self._read())})
+    def roll_back(self, generators_only: bool = False) -> None:
+        places = _differences(self._at_mark, self._read())
+        if generators_only:
+            places = [place for place in places if isinstance(self._holders[place[0]], _GENERATORS)]
+        self._write({place: self._at_mark.get(place, MISSING) for place in places})
         self._of_chunks = {}
 
     def changes(self) -> Values:
@@ -145,16 +147,14 @@ def _search(trainer: Any, skipped: Iterable[object]) -> Iterator[tuple[Path, Any
 
 
 def _inside(holder: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(holder, list | tuple):
-        return enumerate(holder) if len(holder) <= _MAX_SEARCHED else ()
-    if _is_read_whole(holder):
+    if _is_read_whole(holder) and not isinstance(holder, list | deque):
         return ()
     is_users_module = isinstance(holder, nn.Module) and not is_known_function(type(holder))
     return [*entries_of(holder).items(), *(holder.named_children() if is_users_module else ())]
 
 
 def _may_hold(value: Any, packages: set[str]) -> bool:
-    return type(value) is tuple or (not isinstance(value, _SEQUENCES) and may_hold(value, packages))
+    return not isinstance(value, _SEQUENCES) and may_hold(value, packages)
 
 
 def _is_read_whole(value: Any) -> bool:

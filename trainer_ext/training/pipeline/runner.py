@@ -17,6 +17,7 @@ from trainer_ext.training.pipeline.all_stages import AllStagesForward, from_stag
 from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, fresh_copy, is_in_last_chunk
 from trainer_ext.training.pipeline.evaluation import EvalBatch, EvalQueue, ReadAheadLoader
 from trainer_ext.training.pipeline.loss_state import LossState
+from trainer_ext.training.pipeline.replica_trial import ReplicaTrial
 from trainer_ext.training.pipeline.training import Findings, TrainingWork, on_all_stages, rehearse
 from trainer_ext.upstream.trl_rules import TrlRules
 
@@ -46,6 +47,7 @@ class Pipeline:
         self._training = LossPattern(skips=self.parallel.pipeline.probed.loss_pattern.skips)
         self._evaluation: dict[Any, LossPattern] = {}
         self.loss_state: LossState | None = None  # of the running step or evaluation, if the loss is a user's
+        self.replica_trial = ReplicaTrial(self.topology.layout.num_replicas)
         self._has_state = False
         self._first_step: int | None = None
 
