@@ -24,6 +24,7 @@ from trainer_ext.config.options import ParallelOptions
 from trainer_ext.config.unsupported import refused_fields
 from trainer_ext.model.guards.equal_copies import STEPS_BETWEEN_CHECKS, check_equal_copies
 from trainer_ext.model.guards.lockstep import Lockstep
+from trainer_ext.model.guards.weight_view import stepping_aside
 from trainer_ext.model.planning.gradient_check import check_gradient_path
 from trainer_ext.model.planning.plan import ParallelPlan
 from trainer_ext.model.summary import describe
@@ -191,7 +192,7 @@ class AutoParallelTrainer(Resuming):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._notice_changed_model()
         self.accelerator.rng_tracker.start()  # the sampler takes its seed before on_train_begin
-        with spanning_replicas(self.accelerator):
+        with spanning_replicas(self.accelerator), stepping_aside():  # an override's view ends where the loop begins
             return super().train(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:

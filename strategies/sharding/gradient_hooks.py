@@ -5,6 +5,7 @@ During a step one hook of ours takes their place. It joins the ranks' parts, run
 """
 
 import functools
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 
@@ -29,6 +30,14 @@ class WholeGradientHooks:
         layout = self.topology.layout
         self._sharing = {axis for axis in layout.loss_sharing_axes if layout.size([axis]) > 1}  # each rank has a term
         self._tried: set[tuple[Placement, tuple[object, ...]]] = set()
+        self._hooked: set[Placement] = set()  # on any rank, when the ranks last compared
+
+    def agree(self) -> None:
+        """A logger may hook a weight on one rank alone, and the others must join in its gradient. Collective."""
+        if self.topology.layout.size(["tensor", "context"]) * self.topology.layout.expert > 1:
+            placements = self.placements.parameters
+            own = [any(compat.gradient_hooks(each.tensor)) for each in placements]
+            self._hooked = set(itertools.compress(placements, self.topology.cpu_world.any(own)))
 
     def begin_step(self) -> None:
         """Must run before data parallelism adds hooks of its own."""
@@ -38,7 +47,7 @@ class WholeGradientHooks:
         for placement in self.placements.parameters:
             tensor = placement.tensor
             hooks = before, after = compat.gradient_hooks(tensor)
-            if not (before or after) or not tensor.requires_grad:
+            if not (before or after or placement in self._hooked) or not tensor.requires_grad:
                 continue
             # Each chunk has a backward pass of its own, and experts get the tokens of several micro-batches at once.
             sees_terms = self._num_chunks[placement] > 1 or placement.unit is not None

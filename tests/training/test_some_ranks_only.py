@@ -4,6 +4,7 @@ import functools
 import time
 from pathlib import Path
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -97,6 +98,18 @@ def test_reads_and_uneven_calls_on_two_axes(tmp_path):
 @pytest.mark.wide(but=["twice"])
 def test_calls_that_no_other_rank_can_serve_are_refused_on_all(script, layout, phrase):
     assert_refused(script, layout, phrase)
+
+
+@pytest.mark.wide
+def test_a_logger_may_hook_the_weights_on_one_rank(tmp_path):
+    def watch(trainer):
+        norms = []
+        for weight in trainer.model.parameters() if trainer.args.process_index == 0 else ():
+            weight.register_hook(lambda gradient: norms.append(float(gradient.norm())))
+        trainer.train()
+        return sorted(accelerate.utils.broadcast_object_list([norms])[0])
+
+    compare_all({"watched": SMALL.but(run=watch)}, [TP2, SP2, CP2], tmp_path, ranks=2)
 
 
 def forward(trainer):

@@ -2,13 +2,31 @@
 
 import copy
 import functools
+import gc
 import math
+import weakref
 
 import pytest
 import torch
 import transformers
-from parity import ADAMW, CP2, PP2, STAGE1, STAGE3, TP2, Script, assert_refused, compare_all, family, tiny_model
+from parity import (
+    ADAMW,
+    CP2,
+    PP2,
+    SP2,
+    STAGE1,
+    STAGE3,
+    TP2,
+    Script,
+    assert_refused,
+    compare_all,
+    family,
+    on_ranks,
+    tiny_model,
+)
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
+
+from trainer_ext import Refusal
 
 pytestmark = pytest.mark.parity
 
@@ -110,6 +128,32 @@ class Adversarial:
         return loss
 
 
+class ScalesByFanIn:
+    """And measures the weights once training is over."""
+
+    def create_optimizer(self, *_, **__):
+        weights = self.model.parameters()
+        groups = [{"params": [each], "lr": 1 / each.shape[-1] / max(1, float(each.norm()))} for each in weights]
+        self.optimizer = torch.optim.SGD(groups)
+        return self.optimizer
+
+    def train(self, *args, **kwargs):
+        output = super().train(*args, **kwargs)
+        return output._replace(training_loss=[float(each.norm()) for each in self.model.parameters()])
+
+
+class SavesInItsOwnWay:
+    """As sentence-transformers does."""
+
+    def _save(self, output_dir=None, state_dict=None):
+        self.model.model.save_pretrained(output_dir)
+        torch.save(self.model.lm_head.weight, f"{output_dir}/head.pt")
+
+    def _load_from_checkpoint(self, folder):
+        self.model.model.load_state_dict(transformers.AutoModel.from_pretrained(folder).state_dict())
+        self.model.lm_head.load_state_dict({"weight": torch.load(f"{folder}/head.pt")})
+
+
 def bema():
     import trl
 
@@ -143,6 +187,49 @@ def test_on_several_axes_and_with_experts(tmp_path):
     mixture = returning(Clips).but(model=family("mixtral", num_hidden_layers=2, num_local_experts=4).model)
     experts = {"expert_parallel_degree": 2}
     compare_all({"mixture": mixture}, [experts, experts | STAGE3], tmp_path, ranks=2)
+
+
+@pytest.mark.wide
+def test_overrides_that_build_the_optimizer_save_and_load(tmp_path):
+    def resume(trainer):
+        trainer.train()
+        return trainer.train(f"{trainer.args.output_dir}/checkpoint-1").training_loss
+
+    saving = Script(small, mixin=SavesInItsOwnWay, run=resume, args={"save_strategy": "steps", "save_steps": 1})
+    scripts = {"optimizer": Script(small, mixin=ScalesByFanIn), "saving": saving}
+    compare_all(scripts, [{}, STAGE3, TP2, PP2], tmp_path, ranks=2)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("layout", [STAGE1, STAGE3, SP2], ids=["stage1", "stage3", "sequence"])
+def test_a_backward_outside_the_steps_is_refused_with_advice_that_works(layout):
+    def gradients(trainer):
+        trainer.train()
+        ids = torch.tensor([[3, 4, 5, 6]], device=trainer.args.device)
+        with pytest.raises(Refusal, match="gather_model"):
+            trainer.model(input_ids=ids, labels=ids).loss.backward()
+        whole = trainer.gather_model().to(ids.device)
+        whole(input_ids=ids, labels=ids).loss.backward()
+        return float(whole.lm_head.weight.grad.norm())
+
+    first, second = on_ranks(Script(small, args={"max_steps": 1}), layout, gradients)
+    assert first == second > 0
+
+
+@pytest.mark.wide
+def test_a_gathered_copy_is_not_kept_alive():
+    def is_freed(trainer):
+        class Copies(transformers.TrainerCallback):
+            def on_step_end(self, *_, **__):
+                weight = trainer.gather_model().lm_head.weight
+                self.seen = float(weight.norm()), weakref.ref(weight)
+
+        trainer.add_callback(callback := Copies())
+        trainer.train()
+        gc.collect()
+        return callback.seen[1]() is None
+
+    assert on_ranks(Script(small, args={"max_steps": 1}), TP2, is_freed) == [True, True]
 
 
 @pytest.mark.wide

@@ -46,7 +46,8 @@ def download(folder: Location, manifest: Manifest | None, local: Path, with_user
     if manifest is None:
         names = files_in(folder)
     elif with_users_files:
-        names = [name for name in files_in(folder) if not name.startswith(f"{SHARDS}/") and name != WEIGHTS]
+        ours = None if manifest.get("has_users_weights") else WEIGHTS
+        names = [name for name in files_in(folder) if not name.startswith(f"{SHARDS}/") and name != ours]
     else:
         names = [name for name in (TRAINER_STATE, "config.json") if name in manifest["files"] or name == TRAINER_STATE]
     for name in set(names) - {MANIFEST}:

@@ -1,6 +1,6 @@
 """The trained model in one piece: as a stream of tensors under their saved names, or as an ordinary model."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -45,6 +45,14 @@ class WholeModel:
         num_bytes = sum(tensor.nbytes for tensor in self.skeleton.model.parameters())
         refuse_unless_it_fits(num_bytes, self.parallel.topology.cpu_world)
         tensors = ((names, tensor.to("cpu", copy=self.is_shared)) for names, tensor in self._all_tensors())
+        return self.skeleton.filled(tensors, self.parallel.model).cpu()
+
+    def on_first_rank(self) -> nn.Module | None:
+        """In host memory. The other ranks keep nothing, and get None."""
+        if self.parallel.topology.rank != 0:
+            deque(self._all_tensors(), maxlen=0)
+            return None
+        tensors = ((names, tensor.cpu()) for names, tensor in self._all_tensors())
         return self.skeleton.filled(tensors, self.parallel.model).cpu()
 
     def on_device(self, dtype: torch.dtype | None) -> nn.Module:

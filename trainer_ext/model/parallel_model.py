@@ -67,6 +67,11 @@ class ParallelModel:
         for each in self._all_wrappers:
             each.begin_step()
 
+    def agree_on_user_code(self) -> None:
+        """Before a step. Some ranks alone may have hooks. Collective."""
+        self.fast_paths.agree()
+        self._hooks.agree()
+
     def expect_user_code(self) -> None:
         """In the step that has begun. It may run backward passes of its own, or take tensors out of the layers."""
         for each in self._all_wrappers:

@@ -227,7 +227,7 @@ class Steps:
             self.overrides.has_own_loss and activation_checkpointing.is_on(self.parallel.core)
         )
         if self.state.may_differ:
-            self.parallel.fast_paths.agree()
+            self.parallel.agree_on_user_code()
         self.parallel.begin_step(len(self.batch_infos), reduces_early=is_plain)
         if self.overrides.handles_batches:
             forget_values()

@@ -23,7 +23,8 @@ _HAS_RESUMED_DATALOADER = hasattr(Trainer, "get_resumed_dataloader")
 IGNORES_TP_SIZE = "get_tp_size" not in Trainer.compute_loss.__code__.co_names
 # The methods in whose overrides users look at weights and gradients. One that a version lacks is never overridden.
 BETWEEN_STEPS = (
-    *("log", "evaluate", "predict", "evaluation_loop", "get_batch_samples", "save_model", "_save_checkpoint"),
+    *("train", "log", "evaluate", "predict", "evaluation_loop", "get_batch_samples", "create_optimizer"),
+    *("save_model", "_save_checkpoint", "_load_from_checkpoint", "_load_best_model"),
     *("_maybe_log_save_evaluate", "_clip_grad_norm", "_get_grad_norm"),
 )
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors import safe_open
 from torch import Tensor
 
 from strategies.mesh.collectives import Group
@@ -13,14 +14,16 @@ from strategies.modules.patches import Patches
 from strategies.parameters.placements import Placements
 from trainer_ext.checkpoints import local_files
 from trainer_ext.checkpoints.export import is_weights, replacing_model_in, write_weights_together
+from trainer_ext.checkpoints.whole_model import WholeModel
 from trainer_ext.model.guards.equal_copies import check_equal_copies
-from trainer_ext.model.guards.refusals import Gathered
+from trainer_ext.model.guards.refusals import Gathered, NeedsWholeModel
+from trainer_ext.model.guards.weight_view import stepping_aside
 from trainer_ext.runtime.credentials import pickled_without_credentials
 from trainer_ext.training.applied_layout import AppliedLayout
 from trainer_ext.upstream.checks import require
 from trainer_ext.upstream.parts import Feature
 from trainer_ext.weights.errors import sharing_errors
-from trainer_ext.weights.files import FileRecords, copy_file, files_in
+from trainer_ext.weights.files import FileRecords, copy_file, files_in, record_of
 from trainer_ext.weights.gathering import gathered
 from trainer_ext.weights.pretrained import WEIGHTS
 from trainer_ext.weights.remote import Location, is_url, locate
@@ -37,7 +40,9 @@ class _Destination(NamedTuple):
 
 class ModelSaving(AppliedLayout):
     _patches: Patches
+    _whole_model: Callable[[], WholeModel]
     _destination: _Destination | None = None
+    _has_users_weights = False  # in the latest save, an override of `_save` wrote the weights in its own way
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -109,16 +114,33 @@ class ModelSaving(AppliedLayout):
             require(Feature.EXPORT)
         placements = self._placements_at_rest()
         state_dict = self._full_adapters(placements) if has_adapters(model) else Gathered()
-        with sharing_errors(cpu_group, saving=folder):
+        weights = self._write_files(folder, state_dict)
+        if weights is None:
+            with Patches() as patches:
+                patches.set(self, "model", self._whole_model().on_first_rank(), "an override of _save needs all of it")
+                weights = self._write_files(folder, None)
+        self._has_users_weights = bool(weights)
+        if weights:
+            is_noted_here = cpu_group.rank == 0 and folder == for_weights
+            return {name: record_of(folder / name) for name in weights if is_noted_here}
+        if for_weights is None or has_adapters(model):
+            return {}
+        return write_weights_together(for_weights, model, placements)
+
+    def _write_files(self, folder: Location, state_dict: dict[str, Tensor] | None) -> list[str] | None:
+        """Runs `_save` on rank 0. Returns the files of weights that it wrote, or None if it needs the whole model."""
+        cpu_group = self._cpu_group
+        weights = None
+        with sharing_errors(cpu_group, saving=folder), contextlib.suppress(NeedsWholeModel), stepping_aside():
             if cpu_group.rank == 0:
                 # Other libraries rename and rewrite their files, which an object store may not allow.
                 with tempfile.TemporaryDirectory() as local:
                     self._write_model_files(local, state_dict)
-                    for name in set(files_in(Path(local))) - {WEIGHTS}:  # a plain module's, without tensors
+                    names = [name for name in files_in(Path(local)) if name != WEIGHTS or _has_tensors(local, name)]
+                    for name in names:
                         copy_file(Path(local, name), folder / name)
-        if for_weights is None or has_adapters(model):
-            return {}
-        return write_weights_together(for_weights, model, placements)
+                    weights = list(filter(is_weights, names))
+        return cpu_group.broadcast_object(weights, 0)
 
     def _full_adapters(self, placements: Placements) -> dict[str, Tensor] | None:
         """On rank 0. None where the model has them in full."""
@@ -131,3 +153,9 @@ class ModelSaving(AppliedLayout):
         own = {p.name: primary_boxes(placements, p, p.tensor) for p in saved}
         (full,) = map(dict, gathered(own, {0: [list(own)]}, cpu_group))
         return Gathered({name: full[p.name] for p in saved if p.name in full for name in p.names})
+
+
+def _has_tensors(folder: str, name: str) -> bool:
+    """Upstream writes a plain module's file even for an empty state dict."""
+    with safe_open(Path(folder, name), "pt") as file:
+        return bool(file.keys())

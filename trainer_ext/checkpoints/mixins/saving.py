@@ -235,7 +235,9 @@ class CheckpointSaving(DataPosition):
         }
         weights = {p.name: primary_boxes(placements, p, p.tensor) for p in saved}
         contents = CheckpointContents(manifest, {"model": weights}, {})
-        if not layout.splits_model and not has_adapters(model):
+        if self._has_users_weights:
+            manifest["has_users_weights"] = True
+        elif not layout.splits_model and not has_adapters(model):
             contents.model_file = WEIGHTS  # rank 0 writes all tensors in full, so from_pretrained can read them too
         values: dict[str, Any] = {"modules": extra_states(model)}
         loader = self._training_loader

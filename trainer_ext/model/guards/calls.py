@@ -205,7 +205,7 @@ class ModelCalls:
         self._around_call = self._around_call or contextlib.ExitStack()
         self._around_call.enter_context(context)
 
-    def _leave(self, module: nn.Module, *_: Any) -> None:
+    def _leave(self, module: nn.Module, _: Any, output: Any) -> None:
         self._depth -= 1
         if module not in (self._own_code or ()):
             self._resume()
@@ -213,9 +213,27 @@ class ModelCalls:
             self._pause()
         if not self.is_managed and self._depth == 0:
             self.parallel.release()
+            self._refuse_partial_gradients(output)
         if self._around_call is not None and self._depth == 0:
             self._around_call.close()
             self._around_call = None
+
+    def _refuse_partial_gradients(self, output: Any) -> None:
+        """Of a call outside the steps. Only a step keeps weights gathered for backward, and sums the ranks' terms."""
+        is_sharded = self.parallel.plan.data_parallel.is_sharded
+        trained = (each for each in self.parallel.placements.parameters if each.tensor.requires_grad)
+        has_terms = self.layout.expert > 1 or any(each.partial_over for each in trained)
+
+        def refuse(_: Tensor) -> None:
+            if is_sharded or compat.is_full_backward():
+                raise Refusal(
+                    "This backward runs outside the trainer's steps, where a rank would get only its share of the "
+                    "gradients. Compute them in compute_loss, or on the copy that trainer.gather_model() gives."
+                )
+
+        for leaf in compat.tree_leaves(output) if is_sharded or has_terms else ():
+            if isinstance(leaf, Tensor) and leaf.requires_grad:
+                leaf.register_hook(refuse)
 
     def _refuse_partial_outputs(self, config: Any, kwargs: dict[str, Any]) -> None:
         for name, instead in self._partial_outputs.items():

@@ -20,6 +20,10 @@ class Gathered(dict[str, Tensor]):
     """Full tensors, which `save_pretrained` may write even though the model is split."""
 
 
+class NeedsWholeModel(Refusal):
+    """Of a call that would work on a gathered copy."""
+
+
 def drop_hub_kernels(model: nn.Module) -> None:
     """On every layout, so that all compute alike. Each switch between training and evaluation would put kernels
     for full weights over the split layers, and a kernel may read weights that sharding has not gathered."""
@@ -82,7 +86,7 @@ def _save_if_full(model: Any, shapes: dict[str, torch.Size], *args: Any, **kwarg
         for name, tensor in kwargs["state_dict"].items()
     )
     if not (is_full or isinstance(state, Gathered)):
-        raise Refusal(
+        raise NeedsWholeModel(
             "This rank holds a part of the model, so save_pretrained would write a broken one. Call "
             "trainer.save_model(folder) on all ranks."
         )
@@ -92,7 +96,7 @@ def _save_if_full(model: Any, shapes: dict[str, torch.Size], *args: Any, **kwarg
 def _state_dict_if_whole(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if (view := WeightView.current) is not None and not view.is_paused:  # there each part knows that it is one
         return view.state_dict(module, *args, **kwargs)
-    raise Refusal(
+    raise NeedsWholeModel(
         "This rank holds a part of the model, so its state dict would pass parts off as whole tensors. Call "
         "trainer.accelerator.get_state_dict(model) or trainer.save_model(folder) on all ranks."
     )

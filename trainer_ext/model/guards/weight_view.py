@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from strategies import compat
 from strategies.parameters.placements import Placement, Slot, local_part, named_slots
@@ -48,7 +49,8 @@ class WeightView(PausableMode):
         self._cuts: dict[Placement, Cut] = {}
         self._values: weakref.WeakValueDictionary[Placement, WeightPart] = weakref.WeakValueDictionary()
         # By id. The tensor is kept too, so that the id stays its own.
-        self._parameters: dict[int, tuple[Tensor, Owner | None]] = {}
+        self._parameters: dict[int, tuple[Tensor, Owner]] = {}
+        self._strangers = WeakIdKeyDictionary()  # other models' parameters, such as a gathered copy's
         self._moments: dict[int, tuple[Tensor, Tensor]] | None = None  # each with its parameter
         self._leaves_graphs_alone = False
 
@@ -105,9 +107,12 @@ class WeightView(PausableMode):
 
     def _find(self, tensor: Tensor) -> Owner | None:
         if isinstance(tensor, nn.Parameter):
-            if id(tensor) not in self._parameters:
+            if id(tensor) not in self._parameters and tensor not in self._strangers:
                 self.learn_parameters()
-            return self._parameters.setdefault(id(tensor), (tensor, None))[1]
+            if id(tensor) in self._parameters:
+                return self._parameters[id(tensor)][1]
+            self._strangers[tensor] = True
+            return None
         if self._moments is None:
             states = getattr(self._optimizer(), "state", {}).items()
             self._moments = {id(each): (each, parameter) for parameter, state in states for each in _values_of(state)}
@@ -212,5 +217,10 @@ def _is_users_call() -> bool:
         if home.startswith(_KNOWS_THE_SPLIT):
             return False
         if home not in (__name__, weight_part.__name__) and not is_library(frame):
-            return not is_ours(frame)
+            return not is_ours(frame) and not _is_in_optimizer()
     return False
+
+
+def _is_in_optimizer() -> bool:
+    """Any optimizer makes its state for, and updates, the part that this rank holds."""
+    return any(isinstance(frame.f_locals.get("self"), torch.optim.Optimizer) for frame in callers())
