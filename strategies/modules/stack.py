@@ -34,8 +34,11 @@ class ModelStructure:
 
     @property
     def base(self) -> nn.Module:
-        """The core without its head."""
-        return getattr(self.core, "base_model", self.core)
+        """The core without its head. A wrapper that shows the config of a model inside it has that model's base."""
+        if self.config is None or hasattr(self.core, "base_model"):
+            return getattr(self.core, "base_model", self.core)
+        inner = (each for each in self.core.modules() if vars(each).get("config") is self.config)
+        return next((each.base_model for each in inner if hasattr(each, "base_model")), self.core)
 
     @property
     def layers(self) -> list[nn.Module]:

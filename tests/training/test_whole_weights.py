@@ -1,5 +1,6 @@
 """Callbacks and overrides see the whole model's weights and gradients, on every layout."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -18,6 +19,7 @@ from parity import (
     STAGE3,
     TP2,
     Script,
+    assert_matches_reference,
     assert_refused,
     compare_all,
     family,
@@ -214,6 +216,23 @@ def test_a_backward_outside_the_steps_is_refused_with_advice_that_works(layout):
 
     first, second = on_ranks(Script(small, args={"max_steps": 1}), layout, gradients)
     assert first == second > 0
+
+
+@pytest.mark.wide
+def test_a_cache_may_be_copied_and_used_again_and_its_part_is_not_read():
+    def continue_twice(trainer):
+        model = trainer.model.eval()
+        ids = torch.tensor([[3, 4, 5, 6]], device=trainer.args.device)
+        cache = transformers.DynamicCache()
+        text = model.generate(ids, past_key_values=cache, max_new_tokens=2, use_cache=True)
+        is_split = trainer.args.world_size < trainer.accelerator.state.num_processes
+        with pytest.raises(Refusal, match=r"keys.norm.* key-value cache") if is_split else contextlib.nullcontext():
+            cache.layers[0].keys.norm()
+        caches = copy.deepcopy(cache), cache
+        trainer.train()
+        return [model.generate(text, past_key_values=c, max_new_tokens=2, use_cache=True).tolist() for c in caches]
+
+    assert_matches_reference(Script(small, run=continue_twice, args={"max_steps": 1}), TP2, PP2)
 
 
 @pytest.mark.wide

@@ -16,6 +16,7 @@ from accelerate.utils import send_to_device
 
 from strategies.sharding.sharded import Sharded
 from trainer_ext.model.guards.calls import ModelCalls
+from trainer_ext.model.guards.partial_cache import mark_caches
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.runtime.rng import RngState
 from trainer_ext.training.pipeline.all_stages import AllStagesForward
@@ -88,10 +89,12 @@ class Generation:
         is_shared = self.parallel.plan.data_parallel.is_sharded or layout.experts_span_replicas
         needs_all_ranks = is_shared or layout.num_replicas == 1
         run = functools.wraps(generate)(functools.partial(self._outside_steps, run))
-        if needs_all_ranks:
-            return self.watched(run)()
-        self.calls.lockstep.meet("calls generate", tuple(layout.model_axes))
-        return run()
+        if not needs_all_ranks:
+            self.calls.lockstep.meet("calls generate", tuple(layout.model_axes))
+        result = self.watched(run)() if needs_all_ranks else run()
+        if layout.tensor * layout.pipeline > 1:
+            mark_caches(result, kwargs)
+        return result
 
     def _outside_steps(self, run: Callable[[], Any]) -> Any:
         parallel = self.parallel

@@ -146,11 +146,15 @@ class SavingAdapter(Trainer):
         return any(self._overrides_of(name) or name in vars(self) for name in _LOADERS)
 
     def _overrides_that_need_whole_state(self) -> list[str]:
-        """Those that never name the method that they override, and so move the weights or the optimizer themselves."""
+        """Those that never name the method that they override, and so move the weights or the optimizer themselves.
+
+        A class that writes its own weights in `_save` may load them too, since both get the whole model.
+        """
         return [
             f"{cls.__name__}.{name}"
             for name in _WITH_SPLIT_STATE
             for cls in self._overrides_of(name)
+            if not (name == "_load_from_checkpoint" and "_save" in vars(cls))
             if (code := getattr(inspect.unwrap(vars(cls)[name]), "__code__", None)) and name not in code.co_names
             if {"state_dict", "load_state_dict", "_save_optimizer_and_scheduler"} & set(code.co_names)
         ]

@@ -16,6 +16,7 @@ from strategies.sharding.base import SHARD_AXES
 from strategies.strategy import Chunk
 from trainer_ext.model.fast_paths.compiling import CompiledForward
 from trainer_ext.model.guards.lockstep import LAYER_AXES, Lockstep
+from trainer_ext.model.guards.partial_cache import mark_caches
 from trainer_ext.model.guards.weight_guard import WeightGuard
 from trainer_ext.model.guards.weight_view import WeightView, stepping_aside
 from trainer_ext.model.own_code import holders_of_own_code
@@ -214,6 +215,9 @@ class ModelCalls:
         if not self.is_managed and self._depth == 0:
             self.parallel.release()
             self._refuse_partial_gradients(output)
+        is_for_user = self.lockstep.is_voting or not self.is_managed
+        if self._depth == 0 and is_for_user and self.layout.tensor > 1:
+            mark_caches(output)
         if self._around_call is not None and self._depth == 0:
             self._around_call.close()
             self._around_call = None
