@@ -141,6 +141,19 @@ def test_a_call_on_one_rank_between_runs_names_its_line(layout, ranks):
     assert on_ranks(SMALL, layout | IMPATIENT, attempts, ranks)[:2] == [(1, 3, 67)] * 2
 
 
+@pytest.mark.wide
+def test_ranks_that_share_a_call_must_give_it_the_same_inputs():
+    def attempts(trainer):
+        ids = torch.tensor([[3, 4, 5 + trainer.args.process_index]], device=trainer.args.device)
+        for call in (trainer.model, functools.partial(trainer.model.generate, max_new_tokens=1)):
+            with pytest.raises(Refusal, match="different inputs"):
+                call(input_ids=ids)
+        with trainer.accelerator.split_between_processes([[3, 4], [5, 6]]) as rows:
+            return trainer.model(input_ids=ids.new_tensor(rows)).logits.shape
+
+    assert on_ranks(SMALL, TP2, attempts) == [(2, 2, 67)] * 2
+
+
 class LogsANorm(transformers.TrainerCallback):
     def on_pre_optimizer_step(self, args, *_, model, **__):
         if args.process_index == 1:

@@ -226,7 +226,7 @@ def test_a_cache_may_be_copied_and_used_again_and_its_part_is_not_read():
         cache = transformers.DynamicCache()
         text = model.generate(ids, past_key_values=cache, max_new_tokens=2, use_cache=True)
         is_split = trainer.args.world_size < trainer.accelerator.state.num_processes
-        with pytest.raises(Refusal, match=r"keys.norm.* key-value cache") if is_split else contextlib.nullcontext():
+        with pytest.raises(Refusal, match="reads a key-value cache") if is_split else contextlib.nullcontext():
             cache.layers[0].keys.norm()
         caches = copy.deepcopy(cache), cache
         trainer.train()

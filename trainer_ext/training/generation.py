@@ -16,6 +16,7 @@ from accelerate.utils import send_to_device
 
 from strategies.sharding.sharded import Sharded
 from trainer_ext.model.guards.calls import ModelCalls
+from trainer_ext.model.guards.lockstep import refuse_unequal_inputs
 from trainer_ext.model.guards.partial_cache import mark_caches
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.runtime.rng import RngState
@@ -88,7 +89,7 @@ class Generation:
                 return run()
         is_shared = self.parallel.plan.data_parallel.is_sharded or layout.experts_span_replicas
         needs_all_ranks = is_shared or layout.num_replicas == 1
-        run = functools.wraps(generate)(functools.partial(self._outside_steps, run))
+        run = functools.wraps(generate)(functools.partial(self._outside_steps, run, (args, kwargs)))
         if not needs_all_ranks:
             self.calls.lockstep.meet("calls generate", tuple(layout.model_axes))
         result = self.watched(run)() if needs_all_ranks else run()
@@ -96,9 +97,10 @@ class Generation:
             mark_caches(result, kwargs)
         return result
 
-    def _outside_steps(self, run: Callable[[], Any]) -> Any:
+    def _outside_steps(self, run: Callable[[], Any], inputs: Any) -> Any:
         parallel = self.parallel
         topology = self.topology
+        refuse_unequal_inputs(topology.cpu_model, inputs)
         topology.cpu_model.broadcast_object(RngState.capture(topology.device), 0).restore(topology.device)
         # Weights that were first gathered in inference mode could never be trained.
         with torch.inference_mode(False), torch.no_grad(), parallel.released_after():

@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from strategies import compat
+from strategies.mesh.collectives import Group
+from strategies.mesh.topology import CPU
 from strategies.modules.layer_hooks import Party, after_layer, before_layer
 from strategies.modules.patches import Patches
 from strategies.refusal import PipelineRefusal, Refusal
 from strategies.sharding.base import SHARD_AXES
 from strategies.strategy import Chunk
 from trainer_ext.model.fast_paths.compiling import CompiledForward
-from trainer_ext.model.guards.lockstep import LAYER_AXES, Lockstep
+from trainer_ext.model.guards.lockstep import LAYER_AXES, Lockstep, refuse_unequal_inputs
 from trainer_ext.model.guards.partial_cache import mark_caches
 from trainer_ext.model.guards.weight_guard import WeightGuard
 from trainer_ext.model.guards.weight_view import WeightView, stepping_aside
@@ -49,6 +51,7 @@ class ModelCalls:
         self._guards_model_only = False  # the code around the model's call is upstream's
         if not self.layout.splits_model:
             return
+        self._tensor_ranks = parallel.topology.along(["tensor"], CPU) if self.layout.tensor > 1 else Group()
         model = parallel.model
         layers = set(parallel.split.structure.layers)
         self._around_layers = {model, *(m for m in model.modules() if not layers.isdisjoint(m.modules()))}
@@ -191,6 +194,7 @@ class ModelCalls:
                 "trainer.predict or trainer.evaluate on all ranks."
             )
         self.meet("calls the model")
+        refuse_unequal_inputs(self._tensor_ranks, (args, kwargs))
         self.parallel.gather_root_weights(self.parallel.chunks[0])
 
     def _vote_on_call(self, arguments: list[Any], is_nested: bool) -> None:

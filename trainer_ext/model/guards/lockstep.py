@@ -10,15 +10,17 @@ import functools
 import itertools
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from strategies import compat
 from strategies.mesh.collectives import Group
 from strategies.mesh.topology import CPU, Topology
 from strategies.refusal import Refusal
+from strategies.tensors.checksum import tensor_checksum
 from strategies.tensors.shared_reads import SharedReads
 from trainer_ext.runtime.callers import users_line
 from trainer_ext.runtime.watchdog import Watchdog
@@ -157,6 +159,23 @@ class Lockstep(SharedReads):
                 self._offers[offer]()
         finally:
             self._is_serving = False
+
+
+def refuse_unequal_inputs(group: Group, inputs: Any) -> None:
+    """Outside the steps, where the user's code chooses them. `group` runs the call together. Collective."""
+    if group.size > 1 and len(set(group.all_gather_object(tuple(_checksums(inputs))))) > 1:
+        raise Refusal(
+            f"At {users_line()}, ranks that hold one model between them give it different inputs. Give them the same, "
+            "or split the work with trainer.accelerator.split_between_processes, which counts replicas."
+        )
+
+
+def _checksums(inputs: Any) -> Iterator[int]:
+    for leaf in compat.tree_leaves(inputs):
+        if isinstance(leaf, Mapping):  # such as a tokenizer's result
+            yield from _checksums(dict(leaf))
+        elif compat.is_plain_tensor(leaf) and not leaf.is_meta:
+            yield tensor_checksum(leaf)
 
 
 def _at(vote: _Vote, line: str) -> str:
