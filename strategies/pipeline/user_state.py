@@ -198,7 +198,7 @@ def _globals_elsewhere(function: FunctionType, with_unset: bool = False) -> dict
     names = sorted(names_in(function.__code__))
     imported = {name: function.__globals__.get(name, sys.modules.get(name)) for name in names} | closure_of(function)
     queue = list(imported.items())
-    found = {}
+    found: dict[str, ModuleType] = {}
     for path, file in queue:  # it grows on the way
         if isinstance(file, ModuleType) and path.count(".") < 3 and _is_users_file(file, function):
             inside = {f"{path}.{name}": vars(file)[name] for name in names if name in vars(file)}

@@ -81,7 +81,7 @@ class LossState:
         unchanged = {path for path, each in on_device if compat.version_of(each) == self._versions[path]}
         found = {}
         for place in _differences(self._at_start, now):
-            value, before = now.get(place, MISSING), self._at_start.get(place)
+            value, before = now.get(place, MISSING), self._at_start.get(place, MISSING)
             if place[1] == _WHOLE and isinstance(value, list):
                 has_grown = _is_same(before, value[: len(before)])
                 value = (has_grown, value[len(before) :] if has_grown else value)
