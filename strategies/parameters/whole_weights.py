@@ -31,7 +31,8 @@ def whole_weights(
         yield
     finally:
         for placement, local, whole, pieces in swapped:
-            for piece in pieces:  # the user's code may have changed it in place
+            # The user's code may have changed it in place. After a backward, sharding may have freed this rank's part.
+            for piece in pieces if local.untyped_storage().size() else ():
                 local.data[piece.local] = whole.data[piece.full]
             for slot in placement.slots:
                 if slot.get() is whole:  # or sharding has put its shard back already

@@ -71,3 +71,8 @@ def test_generated_changes(block, layout):
     print("\nverdicts:", layout, {name: count for name, count in counts.items() if name not in faults})
     assert not faults, "\n\n".join(faults)
     assert counts["matches"]
+
+
+@pytest.mark.wide
+def test_a_whole_layer_whose_backward_ends_after_sharding_has_freed_its_weights():
+    assert list(verdicts([760200], 4, TP2 | STAGE3)) == ["matches"]
