@@ -34,10 +34,13 @@ def divide(
     autocast: Autocast | None = None,
 ) -> list[Part]:
     """The part with the layers is the last. Without `kind_of` it is the only one."""
-    layer_of = {slot: layer for layer in structure.layers for _, slot in named_slots(layer)}
+    layers_of: dict[Slot, set[nn.Module]] = {}  # several, where layers share a module
+    for owner in structure.layers:
+        for _, slot in named_slots(owner):
+            layers_of.setdefault(slot, set()).add(owner)
     home: dict[Placement, nn.Module | None] = {}  # its layer, or None for a root weight
     for placement in placements:
-        layer, *others = {layer_of.get(slot) for slot in placement.slots}
+        layer, *others = {each for slot in placement.slots for each in layers_of.get(slot, [None])}
         home[placement] = None if others else layer  # a weight that layers share is a root weight
     dtypes = _gather_cast(home, autocast) if kind_of and autocast else {}
     groups = _group(home, structure, kind_of) if kind_of else [placements]
@@ -50,7 +53,7 @@ def divide(
             members += [layer] if has_layers and layer is not None else placement.slots
         members = list(dict.fromkeys(members))
         held = {slot for placement in group for slot in placement.slots}
-        left_out = {slot for slot, layer in layer_of.items() if slot not in held and layer in members}
+        left_out = {slot for slot, layers in layers_of.items() if slot not in held and not layers.isdisjoint(members)}
         parts.append(Part(members, left_out, _stacks_of(members, structure), dtypes, patches))
     return parts
 

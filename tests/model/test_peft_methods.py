@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,15 @@ def with_tasks(method, rows):
     return batch
 
 
+def without_noise():
+    """Poly and PVeRA draw in each forward, and no layout keeps one process's draws."""
+
+    def rand(*shape, generator=None, **settings):
+        return torch.ones(*shape, **settings) / 3
+
+    return mock.patch.multiple(torch, rand=rand, randn_like=torch.ones_like)
+
+
 def train(method, layout):
     extras = {"data_collator": functools.partial(with_tasks, method)}
     script = Script(
@@ -31,7 +41,8 @@ def train(method, layout):
     with tempfile.TemporaryDirectory() as folder:
         try:
             trainer = script.trainer(layout, folder)
-            trainer.train()
+            with without_noise():
+                trainer.train()
         except Refusal:
             return "refused"
     trained = {name for name, weight in trainer.model.named_parameters() if weight.requires_grad}
