@@ -119,6 +119,8 @@ class ContextParallel(Strategy):
         if getattr(structure.core, "main_input_name", None) != "input_ids" or structure.config is None:
             raise Refusal("its input is not text")
         light = ModelStructure.of(light_copy())
+        if len(light.stacks) != 1:
+            raise Refusal("its layers are not alike")
         self._light = ModelStructure.of(light_copy())  # for `_confirm`, made while the model is still unsplit
         device = next(light.model.parameters()).device
         found = run_trial(MixerFinder(light, self.access(light), device).run, device, has_gradients=False)

@@ -151,13 +151,13 @@ class _Judge:
         for cls in type(module).__mro__:
             if name := self._of_class(cls):
                 return UnknownCode(Kind.CLASS, name)
-        match type(module).__module__.split("."):
-            case ["peft", "tuners", method, _, *_] if method not in KNOWN_PEFT_METHODS:
-                return UnknownCode(Kind.CLASS, f"peft's {method}")
+        if name := _unknown_peft_method(module):
+            return UnknownCode(Kind.CLASS, name)
         for variant in attributes.get("lora_variant", {}).values():
             if not type(variant).__name__.startswith(_KNOWN_LORA_VARIANT):
                 return UnknownCode(Kind.CLASS, type(variant).__name__)
-        if name := self._of_any(filter(callable, attributes.values())):
+        lender = getattr(attributes.get("forward"), "__self__", None)  # as with X-LoRA, whose layers are no modules
+        if name := self._of_any(filter(callable, attributes.values())) or _unknown_peft_method(lender):
             return UnknownCode(Kind.ATTRIBUTE, name)
         return self.of_hooks(module)
 
@@ -225,6 +225,13 @@ def _is_from_library(function: Any) -> bool:
         file = (function if isinstance(function, type) else type(function)).__module__
     package = str(file).partition(".")[0]
     return package in _LIBRARIES or (package in sys.stdlib_module_names and package not in ("__main__", "unittest"))
+
+
+def _unknown_peft_method(value: Any) -> str | None:
+    match type(value).__module__.split("."):
+        case ["peft", "tuners", method, _, *_] if method not in KNOWN_PEFT_METHODS:
+            return f"peft's {method}"
+    return None
 
 
 def _is_blind(hook: Any) -> bool:
