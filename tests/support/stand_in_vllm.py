@@ -165,7 +165,7 @@ class _Server(HTTPServer):
         return {"data": [{"id": "stand-in"}]}
 
     def server_info(self):
-        model_config = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}
+        model_config = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False, "quantization": None}
         return {"vllm_config": {"weight_transfer_config": {"backend": "nccl"}, "model_config": model_config}}
 
     def get_world_size(self):
