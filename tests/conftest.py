@@ -1,4 +1,5 @@
 import importlib.util
+import multiprocessing.forkserver
 import os
 import re
 from pathlib import Path
@@ -61,6 +62,14 @@ def pytest_make_collect_report(collector):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     return skip_if_a_package_is_missing(item, (yield))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fork_server():
+    """It keeps the environment that it starts in, so it starts before any test can change that."""
+    import ranks  # noqa: F401  # names what the server imports
+
+    multiprocessing.forkserver.ensure_running()
 
 
 @pytest.fixture(autouse=True)

@@ -106,7 +106,7 @@ def kind_of(module: nn.Module) -> tuple[Any, ...]:
         (
             type(each),
             *((name, value) for name, value in vars(each).items() if _is_setting(name, value)),
-            *(parameter.shape for parameter in each.parameters(recurse=False)),
+            *((name, parameter.shape) for name, parameter in each.named_parameters(recurse=False)),
         )
         for each in module.modules()
     )

@@ -12,6 +12,7 @@ from parity import CP2, PP2, SP2, STAGE3, TP2, Script, assert_matches_reference,
 from ranks import GPU, run_ranks
 from torch import nn
 from torch.nn.utils import prune
+from torch.nn.utils import prune
 
 from strategies.modules.known_code import CodeWatch
 
@@ -311,3 +312,14 @@ def test_a_patched_function_of_torch_is_noticed_however_it_is_reached(name, monk
     monkeypatch.setattr(F, name, functools.wraps(own)(lambda *args, **kwargs: own(*args, **kwargs)))
     watch.refresh(functions)
     assert watch.modules or not watch.functions["attention"]
+
+
+def with_pruned_second_layer():
+    model = SMALL()
+    prune.l1_unstructured(model.model.layers[1].self_attn.q_proj, "weight", 0.3)
+    return model
+
+
+@pytest.mark.wide
+def test_a_pruned_layer_does_not_take_the_plan_of_the_first():
+    assert_matches_reference(Script(with_pruned_second_layer, micro_batches=2), TP2, SP2)

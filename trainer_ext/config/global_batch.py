@@ -1,6 +1,7 @@
 """`global_batch_size`, from which `gradient_accumulation_steps` follows on any number of ranks."""
 
 import math
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
@@ -18,12 +19,13 @@ def fit_accumulation(args: Any, world_size: int) -> list[str]:
     # The planner starts from a replica on each rank, and keeps the global batch whatever it chooses.
     replica_size = 1 if options.auto_parallel else math.prod(options.degrees(Layout().model_axes).values())
     num_replicas, remainder = divmod(world_size, replica_size)
-    if remainder or not all(isinstance(each, Integral) and each > 0 for each in (size, num_rows)):
+    if remainder or not all(isinstance(each, Integral) and int(each) > 0 for each in (size, num_rows)):
         return []  # it is not set, or another check names the mistake
     assert size is not None
     if args.auto_find_batch_size:
         return ["auto_find_batch_size would change the batch that global_batch_size fixes. Leave one of them out."]
-    if "num_steps" in (accelerator_option("gradient_accumulation_kwargs")(args.accelerator_config) or {}):
+    accumulation = accelerator_option("gradient_accumulation_kwargs")(args.accelerator_config)
+    if isinstance(accumulation, Mapping) and "num_steps" in accumulation:
         return ["accelerator_config's num_steps would change the batch that global_batch_size fixes. Leave one out."]
     if size % (num_rows * num_replicas):
         return [_why_not(size, num_rows, num_replicas, replica_size)]
