@@ -33,6 +33,8 @@ def splittable_linears(structure: ModelStructure) -> list[nn.Module]:
 def why_not_plain(module: Any) -> str | None:
     base = base_of(module)
     if not (is_plain_linear(base) or planned_packing(base) or _only_multiplies(base)):
+        if isinstance(base, nn.Linear) and "weight" not in base._parameters:
+            return "those that are pruned or parametrized"
         if "forward" in vars(base):
             return "those whose forward has been replaced"
         return f"those of the class {type(base).__module__}.{type(base).__name__}"

@@ -12,7 +12,6 @@ from parity import CP2, PP2, SP2, STAGE3, TP2, Script, assert_matches_reference,
 from ranks import GPU, run_ranks
 from torch import nn
 from torch.nn.utils import prune
-from torch.nn.utils import prune
 
 from strategies.modules.known_code import CodeWatch
 
