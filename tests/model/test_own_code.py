@@ -321,4 +321,4 @@ def with_pruned_second_layer():
 
 @pytest.mark.wide
 def test_a_pruned_layer_does_not_take_the_plan_of_the_first():
-    assert_matches_reference(Script(with_pruned_second_layer, micro_batches=2), TP2, SP2)
+    assert_refused(Script(with_pruned_second_layer), TP2, "pruned", "q_proj")
