@@ -77,8 +77,13 @@ class Dispatch(SplitLayer):
 
     def _run_whole(self, *inputs: Tensor) -> Tensor:
         """The weights travel in place of the tokens, so a user's code sees this replica's tokens and no others."""
+        # Its plan goes unused. It notes the load, and refuses ranks that would gather different layers' weights.
+        self.plan_all_to_all(self._chosen_experts(*inputs), False)
         with self.with_all_experts():
             return self.own_forward(*inputs)
+
+    def _chosen_experts(self, *inputs: Tensor) -> Tensor:
+        return inputs[1].flatten()
 
     def route(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         tokens, index, weights = (each.flatten(0, -2) for each in (hidden, index, weights))

@@ -25,6 +25,10 @@ class UnroutedDispatch(Dispatch):
         self._num_experts = experts.module.num_experts
         self.unit.run = functools.partial(_run_in_blocks, experts.module, self.unit.run)
 
+    def _chosen_experts(self, *inputs: Tensor) -> Tensor:
+        is_used = inputs[0].flatten(0, -2).any(1)
+        return is_used.view(self._num_experts, -1).nonzero()[:, 0]
+
     def route(self, blocks: Tensor, *_: Tensor) -> Tensor:  # type: ignore[override]
         rows = blocks.flatten(0, -2)
         chosen = rows.any(1).nonzero()[:, 0]

@@ -343,10 +343,11 @@ def test_an_ordinary_step_has_one_all_reduce_of_flags_and_pickles_no_batch():
             setattr(Group, name, lambda *args, name=name, real=real: (calls.update([name]), real(*args))[1])
         trainer.get_batch_samples = lambda *args: (marks.append(calls.copy()), step(*args))[1]
         trainer.train()
-        return [dict(after - before) for before, after in itertools.pairwise(marks)]
+        # Before the first step, the ranks also compare their hooks.
+        return [dict(after - before) for before, after in itertools.pairwise(marks[1:])]
 
     script = small("llama").but(args={"max_steps": 3, "logging_steps": 100})
-    assert on_ranks(script, TP2, count, ranks=4) == [[{"any": 1}] * 2] * 4
+    assert on_ranks(script, TP2, count, ranks=4) == [[{"any": 1}]] * 4
 
 
 def test_a_flag_that_one_rank_sets_late_stops_all_after_the_next_step():

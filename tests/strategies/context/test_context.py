@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from instruments import count_as_known
 from parity import (
     ADAMW,
     CP2,
@@ -209,6 +210,7 @@ def test_a_gradient_hook_sees_the_whole_gradient():
 
 def test_ranks_draw_other_dropout_masks_and_keep_one_generator():
     def run(trainer):
+        count_as_known(__name__)  # a layer with a user's hook would run whole
         masks_drawn, draws, layer = [], [], trainer.model.transformer.h[0]
         layer.mlp.dropout.register_forward_hook(lambda _, __, output: masks_drawn.append(output[0, 0] == 0))
         trainer.model.register_forward_hook(lambda *_: draws.append(torch.rand((), device=DEVICE)))
