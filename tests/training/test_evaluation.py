@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from instruments import count_as_known
 from parity import (
     PP2,
     SP2,
@@ -74,6 +75,7 @@ def test_a_pretrained_model_switches_between_training_and_evaluation(name, tmp_p
 
 def test_a_pipelines_first_stage_evaluates_a_batch_ahead():
     def batches_run_at_each_result(trainer):
+        count_as_known(__name__)  # or the list would be sent to the later stage
         layers, calls, seen = trainer.model.model.layers, [], []
         for layer in (layers[0], layers[-1]):
             layer.mlp.register_forward_hook(lambda *_: calls.append(None))

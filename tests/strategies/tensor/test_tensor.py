@@ -151,6 +151,7 @@ def test_a_subclass_that_reads_the_logits_gets_them_whole():
 
 def test_a_layer_saves_at_most_six_tenths_of_one_process():
     def saved_in_a_layer(trainer):
+        count_as_known(__name__)  # a layer with a user's hook would run whole
         layer, storages, is_inside = trainer.model.model.layers[1], {}, []
         layer.register_forward_pre_hook(lambda *_: is_inside.append(True))
         layer.register_forward_hook(lambda *_: is_inside.clear())
