@@ -16,6 +16,7 @@ from strategies.mesh.layout import Layout
 from strategies.mesh.topology import Topology
 from strategies.modules.patches import Patches
 from strategies.pipeline.schedule.timeline import Timeline
+from strategies.refusal import refuse
 from trainer_ext.arguments import AutoParallelArguments, as_config
 from trainer_ext.checkpoints.mixins.resuming import Resuming
 from trainer_ext.checkpoints.whole_model import WholeModel
@@ -305,6 +306,7 @@ class AutoParallelTrainer(Resuming):
             choose_layout(self, self._inputs, self._tensor_plan)
         problems = refused_fields(args, num_ranks(args)) + fit_accumulation(args, num_ranks(args))
         layout = ParallelOptions.of(args).resolve(num_ranks(args), args.gradient_accumulation_steps, problems)
+        refuse(self._trl.refused_settings(layout))  # before TRL's constructor acts on them
         check_features(self, layout)
         return layout
 

@@ -17,7 +17,7 @@ _WITHIN_STEP = ("on_step_begin", "on_substep_end")
 _AROUND_UPDATE = ("on_pre_optimizer_step", "on_optimizer_step", "on_step_end")
 
 
-def runs_within_steps(handler: CallbackHandler) -> bool:
+def _runs_within_steps(handler: CallbackHandler) -> bool:
     return _listens(handler.callbacks, _WITHIN_STEP)
 
 
@@ -63,7 +63,6 @@ class CallbackSync:
         self._users_events: set[str] = set()  # those that the user's among `_callbacks` listen to
         self.expects_report = False  # all ranks are about to log the upstream loop's loss or metrics
         self.is_in_epoch = False
-        self._watches_substeps = False
         self._step_state = step_state
         self._late_flags: set[str] = set()
 
@@ -90,7 +89,7 @@ class CallbackSync:
         if (
             is_report
             or (event in _COLLECTIVE and not skips_sync)
-            or (event == "on_substep_end" and self._watches_substeps)
+            or (event == "on_substep_end" and self._step_state.has_callbacks_within)
         ):
             self._sync_flags(control)
         return control
@@ -110,8 +109,8 @@ class CallbackSync:
 
     def _sync_flags(self, control: TrainerControl) -> None:
         """After a micro-batch this makes the replicas wait, so there it starts only once a callback needs it."""
-        own = [runs_within_steps(self.handler), *(bool(getattr(control, flag)) for flag in _FLAGS)]
-        self._watches_substeps, *flags = self.get_parallel().topology.cpu_world.any(own)
+        own = [_runs_within_steps(self.handler), *(bool(getattr(control, flag)) for flag in _FLAGS)]
+        self._step_state.has_callbacks_within, *flags = self.get_parallel().topology.cpu_world.any(own)
         for name, is_set in zip(_FLAGS, flags, strict=True):
             setattr(control, name, is_set)
 

@@ -29,6 +29,7 @@ class StepState:
     is_collecting: bool = False  # the evaluation loop is gathering what a prediction step returned
     is_local: bool = False  # gathers and reductions see this replica only
     writes_own_files: bool = False  # each rank is the main process
+    has_callbacks_within: bool = False  # on any rank, a callback runs before a step's micro-batches or between them
     may_differ: bool = True  # a user's code may have changed the model on some ranks since the last step
     needs_agreement: bool = True  # some rank may set a flag of `TrainerControl` at the end of this step
     has_late_flags: bool = False  # this rank set one after the others had been told that it would not

@@ -23,7 +23,7 @@ from strategies.tensors.host_copy import forget_values
 from trainer_ext.model.guards.calls import ModelCalls
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.training.accelerator import ReplicaAccelerator
-from trainer_ext.training.callbacks import may_decide, runs_within_steps
+from trainer_ext.training.callbacks import may_decide
 from trainer_ext.training.data.dataloader import LoaderIterator
 from trainer_ext.training.overrides import UserOverrides
 from trainer_ext.training.pipeline.all_stages import AllStagesForward
@@ -232,7 +232,7 @@ class Steps:
         if self.overrides.handles_batches:
             forget_values()
         has_own_loss = self.overrides.has_own_loss
-        has_code_within_step = has_own_loss or runs_within_steps(self.trainer.callback_handler)
+        has_code_within_step = has_own_loss or self.state.has_callbacks_within
         self.parallel.fast_paths.begin_step(has_own_loss, has_code_within_step, self.overrides.reader)
         if self.overrides.has_unknown_loss or self.parallel.fast_paths.code.is_present:
             self.parallel.expect_user_code()

@@ -55,12 +55,15 @@ class TrlRules:
         return list(inspect.signature(next(owners).__init__).parameters)[1:]  # type: ignore[misc]
 
     def problems(self, layout: Layout) -> list[str]:
+        has_evaluation = self.name is not None and getattr(self.trainer, "eval_dataset", None) is not None
+        return self.refused_settings(layout) + (self._evaluation_problems(layout) if has_evaluation else [])
+
+    def refused_settings(self, layout: Layout) -> list[str]:
         if self.name is None:
             return []
-        trainer = self.trainer
         has_pipeline = layout.pipeline > 1
         reads_parts = layout.splits_model and not self.is_online
-        problems = [
+        return [
             f"{name}=True {cause}. Leave it out."
             for name, applies, cause in (
                 ("activation_offloading", has_pipeline, "keeps one micro-batch, and a pipeline has several in flight"),
@@ -69,8 +72,6 @@ class TrlRules:
             )
             if applies and self._setting(name)
         ]
-        has_evaluation = getattr(trainer, "eval_dataset", None) is not None
-        return problems + (self._evaluation_problems(layout) if has_evaluation else [])
 
     def check_reference(self, parallel: Any) -> None:
         """A stage can update its part of the reference only from the same part of the policy."""
