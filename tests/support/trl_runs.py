@@ -126,7 +126,9 @@ class Run:
             extras["reward_funcs"] = [reward, f"{models}/scorer"]
         mixins = [self.mixin] * bool(self.mixin) + [Greedy] * (method in ONLINE and not self.samples)
         cls = type("UsersTrainer", (*mixins, cls), {}) if mixins else cls
-        extras |= {"train_dataset": rows_for(method, self.num_rows), "eval_dataset": rows_for(method, 6)}
+        # ORPO's metrics leave out rows of a step's full micro-batches where its last is short, in one process too.
+        num_rows = self.num_rows + self.num_rows % 2 * (method == "ORPO")
+        extras |= {"train_dataset": rows_for(method, num_rows), "eval_dataset": rows_for(method, 6)}
         trainer = cls(model=path, args=args, **extras | (self.extras(models) if self.extras else {}))
         trainer.remove_callback(transformers.PrinterCallback)
         if hasattr(trainer, "generation_config"):
