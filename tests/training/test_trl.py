@@ -6,6 +6,7 @@ import re
 import tempfile
 
 import pytest
+import transformers
 from parity import CP2, PP2, SP2, STAGE1, STAGE2, STAGE3, TP2, TRAINING
 from ranks import ROOT, run_ranks
 from trl_runs import Run, assert_all_match, local_size, reward, rows_for, save_models
@@ -94,7 +95,7 @@ class GeneratesAgain:
     """As with tools, only some replicas call `generate` a second time."""
 
     def _generate_single_turn(self, *args, **kwargs):
-        if self.args.dataset_rank == 0:
+        if self.accelerator.process_index == 0:
             super()._generate_single_turn(*args, **kwargs)
         return super()._generate_single_turn(*args, **kwargs)
 
@@ -108,6 +109,11 @@ def rollout(prompts, trainer):
     }
 
 
+def other_reference(models):
+    """With the policy as its own reference, the first rewards tie, and rounding decides the logged accuracy."""
+    return {"ref_model": transformers.AutoModelForCausalLM.from_pretrained(f"{models}/teacher")}
+
+
 def two_teachers(models):
     rows = rows_for("Distillation", 16).add_column("teacher_id", ["a"] * 13 + ["b"] * 3)
     teachers = {"a": f"{models}/teacher", "b": f"{models}/policy"}
@@ -118,7 +124,7 @@ def two_teachers(models):
 @pytest.mark.parametrize(
     ("run", "layouts"),
     [
-        (Run("DPO", args=PRECOMPUTED), [STAGE2, TP2, PP2]),
+        (Run("DPO", args=PRECOMPUTED, extras=other_reference), [STAGE2, TP2, PP2]),
         (Run("DPO", args=SYNCED), [STAGE2]),
         (Run("SFT", policy="mixture", args={"router_aux_loss_coef": 0.5}), [PP2]),
         (Run("DPO", policy="mixture", args={"router_aux_loss_coef": 0.5}), [PP2]),
