@@ -90,6 +90,11 @@ def is_known_function(function: Any) -> bool:
     return _Judge().of_function(function) is None
 
 
+def is_known_file(name: str) -> bool:
+    package = name.partition(".")[0]
+    return package in _LIBRARIES or (package in sys.stdlib_module_names and package not in ("__main__", "unittest"))
+
+
 def hooks_of(module: nn.Module) -> list[Any]:
     tables = [*(vars(module)[name] for name in _HOOKS), *_GLOBAL_HOOKS]
     return [hook for table in tables for hook in table.values()]
@@ -223,8 +228,7 @@ def _is_from_library(function: Any) -> bool:
         file = function.__globals__.get("__name__", "")
     else:
         file = (function if isinstance(function, type) else type(function)).__module__
-    package = str(file).partition(".")[0]
-    return package in _LIBRARIES or (package in sys.stdlib_module_names and package not in ("__main__", "unittest"))
+    return is_known_file(str(file))
 
 
 def _unknown_peft_method(value: Any) -> str | None:

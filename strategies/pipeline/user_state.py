@@ -2,7 +2,7 @@
 
 They keep it in something that their code can reach: an attribute, a list, a dict, a variable of a closure, a global
 of their own file or of another. Every stage runs the same script, so the path from the module to that place is
-the same on all.
+the same on all. Of what another installed package keeps, only tensors count: the rest may be a logger's own affairs.
 """
 
 import contextlib
@@ -20,14 +20,23 @@ import numpy as np
 from torch import Tensor, nn
 
 from strategies import compat
-from strategies.modules.known_code import closure_of, hooks_of, is_known_function, names_in, unknown_modules
+from strategies.modules.known_code import (
+    closure_of,
+    hooks_of,
+    is_known_file,
+    is_known_function,
+    names_in,
+    unknown_modules,
+)
 from strategies.refusal import PipelineRefusal
 
 _MAX_DEPTH = 7
 _MAX_ENTRIES = 10_000  # a larger mapping is data, such as a vocabulary
 _MAX_SEARCHED = 256  # entries of a list that may hold further state, such as one for each layer
+_MAX_FOREIGN = 200  # holders inside other packages, the nearest first
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _PLAIN = (Tensor, bool, int, float, str, type(None), np.ndarray, np.generic)
+_HOLDERS = (list, tuple, deque, dict, SimpleNamespace, MethodType, functools.partial, nn.Module)
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers"}
 MISSING: Any = object()
 
@@ -52,6 +61,21 @@ class _Snapshot:
     holder: Any
     before: Any  # its entries
     versions: dict[Any, int | None]  # of the entries, since a tensor may be added to in place
+    is_foreign: bool  # it lies inside another package
+
+    def changes(self) -> Iterator[tuple[Any, Any, bool]]:
+        holder, before = self.holder, self.before
+        if isinstance(before, list):
+            num_old = _num_old_entries(holder, before)
+            yield from ((index, holder[index], True) for index in range(num_old, len(holder)))
+            if isinstance(holder, deque):
+                return
+            before = dict(enumerate(before[:_MAX_SEARCHED]))
+        for key, value in entries_of(holder).items():
+            is_same = value is before.get(key, MISSING) and _version(value) == self.versions.get(key)
+            was_listed = key in self.versions or not isinstance(holder, list)
+            if not is_same and was_listed and not callable(value):
+                yield key, value, False
 
 
 class UserState:
@@ -61,19 +85,32 @@ class UserState:
         self._names = names
         self._snapshots: list[_Snapshot] = []
         queue: list[tuple[tuple[Any, ...], Any]] = [((names[module],), module) for module in modules]
-        # Another library's objects are left alone, unless the hook itself is that library's.
         packages = {package_of(each) for _, module in queue for each in (module, *_own_hooks(module))}
-        seen = set()
-        for path, holder in queue:  # it grows on the way
+        foreign: list[tuple[tuple[Any, ...], Any]] = []
+        seen: set[int] = set()
+        for path, each in self._walk(queue, seen, is_foreign=False):
+            if may_hold(each, packages):
+                queue.append((path, each))
+            elif _is_unknown_object(each):
+                foreign.append((path, each))
+        for path, each in self._walk(foreign, seen, is_foreign=True):
+            if len(foreign) < _MAX_FOREIGN and (isinstance(each, _HOLDERS) or _is_unknown_object(each)):
+                foreign.append((path, each))
+
+    def _walk(
+        self, queue: list[tuple[tuple[Any, ...], Any]], seen: set[int], is_foreign: bool
+    ) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        """Takes a snapshot of each holder, and yields its entries. The caller adds to `queue` on the way."""
+        for path, holder in queue:
             if id(holder) in seen:
                 continue
             seen.add(id(holder))
             entries = entries_of(holder)
             versions = {key: _version(each) for key, each in entries.items()}
             before = list(holder) if isinstance(holder, list | deque) else entries
-            self._snapshots.append(_Snapshot(path, holder, before, versions))
+            self._snapshots.append(_Snapshot(path, holder, before, versions, is_foreign))
             if len(path) < _MAX_DEPTH:
-                queue += [((*path, key), each) for key, each in entries.items() if may_hold(each, packages)]
+                yield from (((*path, key), each) for key, each in entries.items())
 
     def writes(self) -> dict[Kept, dict[Any, Any]]:
         """What has changed since, in a form that can be sent."""
@@ -82,7 +119,7 @@ class UserState:
             path = tuple(map(self._portable, (*snapshot.path, key)))
             if all(isinstance(leaf, (*_PLAIN, _ModuleKey)) for leaf in compat.tree_leaves((path, value))):
                 writes.setdefault(Kept(path[:-1], is_appended), {})[path[-1]] = value
-            elif _has_graph([getattr(leaf, "__dict__", leaf) for leaf in compat.tree_leaves(value)]):
+            elif _has_graph(_leaves_inside(value)):
                 raise PipelineRefusal(
                     f"Your code in {snapshot.path[0]} keeps a tensor in a {type(value).__name__}, which cannot be sent "
                     "to the stage that runs the loss. Keep it in a list or in a dict with string keys."
@@ -102,18 +139,9 @@ class UserState:
     def _changes(self) -> Iterator[tuple[_Snapshot, Any, Any, bool]]:
         """Each with its key, its value, and whether that was appended."""
         for snapshot in self._snapshots:
-            holder, before = snapshot.holder, snapshot.before
-            if isinstance(before, list):
-                num_old = _num_old_entries(holder, before)
-                yield from ((snapshot, index, holder[index], True) for index in range(num_old, len(holder)))
-                if isinstance(holder, deque):
-                    continue
-                before = dict(enumerate(before[:_MAX_SEARCHED]))
-            for key, value in entries_of(holder).items():
-                is_same = value is before.get(key, MISSING) and _version(value) == snapshot.versions.get(key)
-                was_listed = key in snapshot.versions or not isinstance(holder, list)
-                if not is_same and was_listed and not callable(value):
-                    yield snapshot, key, value, False
+            for key, value, is_appended in snapshot.changes():
+                if not snapshot.is_foreign or any(isinstance(leaf, Tensor) for leaf in _leaves_inside(value)):
+                    yield snapshot, key, value, is_appended
 
     def _portable(self, key: Any) -> Any:
         return _ModuleKey(self._names[key]) if isinstance(key, nn.Module) and key in self._names else key
@@ -194,25 +222,17 @@ def assign(holder: Any, key: Any, value: Any) -> None:
 
 
 def _globals_elsewhere(function: FunctionType, with_unset: bool = False) -> dict[str, ModuleType]:
-    """What the function may name in the user's other files, such as `stats.losses`, each with its file."""
+    """What the function may name in other files than our libraries', such as `stats.losses`, each with its file."""
     names = sorted(names_in(function.__code__))
     imported = {name: function.__globals__.get(name, sys.modules.get(name)) for name in names} | closure_of(function)
     queue = list(imported.items())
     found: dict[str, ModuleType] = {}
     for path, file in queue:  # it grows on the way
-        if isinstance(file, ModuleType) and path.count(".") < 3 and _is_users_file(file, function):
+        if isinstance(file, ModuleType) and path.count(".") < 3 and not is_known_file(file.__name__):
             inside = {f"{path}.{name}": vars(file)[name] for name in names if name in vars(file)}
             found |= dict.fromkeys([f"{path}.{name}" for name in names] if with_unset else inside, file)
             queue += inside.items()
     return found
-
-
-def _is_users_file(file: ModuleType, function: FunctionType) -> bool:
-    package = file.__name__.partition(".")[0]
-    if package in sys.stdlib_module_names and package != "__main__":
-        return False
-    is_same_package = package == package_of(function) and not is_known_function(function)
-    return is_same_package or not str(vars(file).get("__file__")).startswith(_INSTALLED)
 
 
 def _num_old_entries(now: list[Any] | deque[Any], before: list[Any]) -> int:
@@ -228,12 +248,26 @@ def _own_hooks(module: nn.Module) -> list[Any]:
 
 
 def may_hold(value: Any, packages: set[str]) -> bool:
-    if isinstance(value, list | tuple | deque | dict | SimpleNamespace | MethodType | functools.partial | nn.Module):
+    """Whether it is a container, or an object of the user's own files or of `packages`."""
+    if isinstance(value, _HOLDERS):
         return True
-    if isinstance(value, _PLAIN) or is_known_function(value if isinstance(value, FunctionType | type) else type(value)):
+    if not _is_unknown_object(value):
         return False
     file = getattr(sys.modules.get(package_of(value)), "__file__", None) or ""
     return package_of(value) in packages or not file.startswith(_INSTALLED)
+
+
+def _is_unknown_object(value: Any) -> bool:
+    code = value if isinstance(value, FunctionType | type) else type(value)
+    return not (isinstance(value, _PLAIN) or is_known_function(code))
+
+
+def _leaves_inside(value: Any) -> list[Any]:
+    """With the attributes of any objects among them."""
+    leaves = compat.tree_leaves(value)
+    return compat.tree_leaves(
+        [leaf if isinstance(leaf, Tensor) else getattr(leaf, "__dict__", leaf) for leaf in leaves]
+    )
 
 
 def package_of(value: Any) -> str:

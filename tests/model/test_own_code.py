@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import sys
+import sysconfig
 import types
 
 import pytest
@@ -96,6 +98,51 @@ class KeepsAnywhere:
 @pytest.mark.wide
 def test_what_a_hook_keeps_crosses_the_stages_from_any_container():
     assert_matches_reference(Script(SMALL, mixin=KeepsAnywhere), PP2)
+
+
+INSTALLED = """
+class Tracker:
+    def __init__(self):
+        self.by_name, self.num_added = {"terms": []}, 0
+
+    def add(self, term):
+        self.by_name["terms"].append(term)
+        self.num_added += 1
+
+kept, hidden, tracker = [], Tracker(), Tracker()
+
+def add(term):
+    hidden.by_name["terms"].append(term)
+"""
+
+
+class KeepsInAPackage:
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.package = package = sys.modules["installed"] = types.ModuleType("installed")
+        package.__file__ = f"{sysconfig.get_path('purelib')}/installed.py"
+        exec(INSTALLED, vars(package))
+        add, tracker = package.add, package.tracker
+
+        def keep(module, inputs, output):
+            package.kept.append(output.sin())
+            add(output.cos())
+            tracker.add(output.abs())
+
+        for layer in self.model.model.layers:
+            layer.mlp.register_forward_hook(keep)
+
+    def compute_loss(self, model, inputs, **kwargs):
+        loss = super().compute_loss(model, inputs, **kwargs)
+        for kept in (self.package.kept, self.package.hidden.by_name["terms"], self.package.tracker.by_name["terms"]):
+            loss = loss + sum(each.mean() for each in kept)
+            kept.clear()
+        return loss
+
+
+@pytest.mark.wide
+def test_what_a_hook_keeps_in_an_installed_package_crosses_the_stages():
+    assert_matches_reference(Script(SMALL, mixin=KeepsInAPackage), PP2)
 
 
 def with_hook(path, hook, build=SMALL):
