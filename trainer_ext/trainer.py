@@ -30,7 +30,7 @@ from trainer_ext.model.planning.gradient_check import check_gradient_path
 from trainer_ext.model.planning.plan import ParallelPlan
 from trainer_ext.model.summary import describe
 from trainer_ext.planner.auto import choose_layout
-from trainer_ext.runtime.logs import logger, report
+from trainer_ext.runtime.logs import report
 from trainer_ext.runtime.process_group import join_launched_processes, num_ranks
 from trainer_ext.runtime.watchdog import Watchdog
 from trainer_ext.training.accelerator import ReplicaAccelerator
@@ -219,7 +219,8 @@ class AutoParallelTrainer(Resuming):
             if (pipeline := self._get_steps().pipeline) and getattr(loop, "__func__", None) is Trainer.evaluation_loop:
                 loader = pipeline.reading_ahead(loader)
             parallel.running.forget_tables()
-            output = super().evaluation_loop(loader, *args, **kwargs)
+            with self._metrics_on_whole_model():
+                output = super().evaluation_loop(loader, *args, **kwargs)
         parallel.running.refuse_differences()
         return output
 
@@ -231,7 +232,7 @@ class AutoParallelTrainer(Resuming):
             self._callback_sync.expects_report = False
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._steps and self._steps.pipeline and self._steps.pipeline.holds(logs):
+        if self._steps and self._steps.holds(logs):
             return
         if "loss" in logs:
             logs.update(self._strategy_logs)
@@ -360,8 +361,6 @@ class AutoParallelTrainer(Resuming):
             steps.state.may_differ = True  # the callbacks are yet to hear of it
             if self.is_world_process_zero():
                 report(describe(steps.parallel, self.args, steps.overrides.reader))
-                for warning in self._trl.warnings(steps.topology.layout):
-                    logger.warning(warning)
         elif event == "on_pre_optimizer_step":
             steps.state.batch = None
             self._frozen.release()

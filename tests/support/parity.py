@@ -247,7 +247,7 @@ def assert_refused(script, layout, *phrases, ranks=2):
         results = run_ranks(ranks, attempt, folder)
     assert results == [(results[0][0], 0)] * ranks
     for phrase in phrases:
-        assert phrase in results[0][0]
+        assert phrase in results[0][0], results[0][0]
 
 
 def family(name, **settings):

@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import inspect
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +16,7 @@ from parity import TRAINING, VOCABULARY, assert_alike, assert_same_updates, tiny
 from ranks import run_ranks
 
 ONLINE = ("GRPO", "RLOO", "Distillation")
+MIXED_BY_THE_USER = ("CPO",)
 ENDS = list(range(2, 20))  # many, so that texts end at different lengths
 SETTINGS = {
     "DPO": {"beta": 0.5},
@@ -65,6 +68,20 @@ def reward(completion_ids, **_):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
+def generate_turn(trainer, prompt_ids, num_generations):
+    """The completions. The method's other parameters differ between TRL's versions and trainers."""
+    owner = next(cls for cls in reversed(type(trainer).__mro__) if "_generate_single_turn" in vars(cls))
+    given = {"images": None, "multimodal_fields": {}, "num_generations": num_generations}
+    names = inspect.signature(owner._generate_single_turn).parameters
+    generated = trainer._generate_single_turn(prompt_ids, *(given[name] for name in names if name in given))
+    return generated[0] if isinstance(generated, tuple) else generated
+
+
+def follows_a_tool(args, kwargs):
+    """Of a call of `_generate_single_turn`."""
+    return kwargs.get("num_generations", args[-1]) == 1
+
+
 class Greedy:
     """Replicas sample other texts than one process. So a group's prompts differ by a word, and nothing is sampled."""
 
@@ -80,6 +97,15 @@ class Greedy:
     def _with_words(self, prompts):
         first, group = self.accelerator.process_index * len(prompts), getattr(self, "num_generations", 1)
         return [(prompt, 30 + (first + index) % group) for index, prompt in enumerate(prompts)]
+
+
+def mixed(module, method):
+    """This file, with the two classes that a user would write."""
+    from trainer_ext import AutoParallelArguments, AutoParallelTrainer
+
+    for name, ours in ((f"{method}Config", AutoParallelArguments), (f"{method}Trainer", AutoParallelTrainer)):
+        globals()[name] = type(name, (ours, getattr(module, name)), {"__module__": __name__})
+    return sys.modules[__name__]
 
 
 @dataclass
@@ -101,8 +127,10 @@ class Run:
         import trainer_ext.trl
 
         method, extras = self.method, {}
-        home = f"trl.experimental.{method.lower()}" if method in ("ORPO", "GKD") else "trl"
-        module = importlib.import_module(home) if layout is None else trainer_ext.trl
+        home = f"trl.experimental.{method.lower()}" if method in ("ORPO", "GKD", *MIXED_BY_THE_USER) else "trl"
+        module = importlib.import_module(home)
+        if layout is not None:
+            module = mixed(module, method) if method in MIXED_BY_THE_USER else trainer_ext.trl
         settings = TRAINING | {"bf16": False, "output_dir": folder, "pad_to_multiple_of": None}
         settings |= SETTINGS.get(method, {}) | ({"max_completion_length": 6} if method in ONLINE else {})
         config, cls = getattr(module, f"{method}Config"), getattr(module, f"{method}Trainer")
@@ -120,7 +148,7 @@ class Run:
             )
         if method in ("GKD", "Distillation"):
             extras["teacher_model"] = f"{models}/teacher"
-        if method in ("GKD", "ORPO"):
+        if method in ("GKD", "ORPO", "CPO"):
             extras["processing_class"] = transformers.AutoTokenizer.from_pretrained(path)
         if method in ("GRPO", "RLOO"):
             extras["reward_funcs"] = [reward, f"{models}/scorer"]

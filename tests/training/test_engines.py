@@ -13,7 +13,7 @@ from parity import CP2, PP2, SP2, STAGE1, STAGE2, STAGE3, TP2, TRAINING, tiny_mo
 from ranks import GPU, run_ranks
 from recipe_models import byte_tokenizer
 from safetensors.torch import load_file
-from trl_runs import ENDS, Run, assert_all_match, reward, save_models
+from trl_runs import ENDS, Run, assert_all_match, follows_a_tool, generate_turn, reward, save_models
 
 from trainer_ext import Refusal
 
@@ -70,8 +70,7 @@ def engines_texts(trainer, prompts=PROMPTS, is_greedy=True):
             return trainer.vllm_generation.generate(prompts, None, 1)[1]
         finally:
             trainer.vllm_generation.temperature = 1.0
-    generated = trainer._generate_single_turn(prompts, None, {}, 1)
-    return generated[0] if isinstance(generated, tuple) else generated
+    return generate_turn(trainer, prompts, 1)
 
 
 def models_texts(trainer):
@@ -259,6 +258,27 @@ def test_continuous_batching_casts_no_trained_weight_and_keeps_no_copy(layout, r
 
 
 @pytest.mark.wide
+@pytest.mark.parametrize("layout", [{}, STAGE3, TP2, PP2], ids=["data", "stage3", "tensor", "pipeline"])
+def test_the_copy_follows_later_hooks_and_the_adapters_settings(layout, tmp_path):
+    def texts(build):
+        trainer = build()
+        model = trainer.model
+        seen = [has_trained_weights(trainer)]
+        layer = model.base_model.model.model.layers[0]
+        with layer.mlp.register_forward_hook(lambda module, args, kwargs, output: -5 * output, with_kwargs=True):
+            seen.append(has_trained_weights(trainer))
+        layer.mlp.down_proj.scale_layer(30)
+        seen.append(has_trained_weights(trainer))
+        with model.disable_adapter():
+            seen.append(has_trained_weights(trainer))
+        layer.mlp.down_proj.unscale_layer(30)
+        assert has_trained_weights(trainer) == seen[0]
+        assert len(set(map(str, seen))) == len(seen)
+
+    on_ranks(texts, EngineRun("GRPO", True, BATCHING), layout, tmp_path)
+
+
+@pytest.mark.wide
 @pytest.mark.parametrize("layout", [{}, STAGE3], ids=["data", "stage3"])
 def test_continuous_batching_unpacks_a_quantized_base(layout, tmp_path):
     def train(build):
@@ -289,10 +309,10 @@ def test_one_replica_goes_on_calling_tools(kind, layout, tmp_path):
         from trainer_ext.trl import GRPOConfig, GRPOTrainer
 
         class FirstReplicaRolls(GRPOTrainer):
-            def _generate_single_turn(self, prompt_ids, images, fields, num_generations, **kwargs):
-                if num_generations == 1 or self.accelerator.topology.batch.rank:
-                    return super()._generate_single_turn(prompt_ids, images, fields, num_generations, **kwargs)
-                super()._generate_single_turn(prompt_ids, images, fields, num_generations, **kwargs)
+            def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+                if follows_a_tool(args, kwargs) or self.accelerator.topology.batch.rank:
+                    return super()._generate_single_turn(prompt_ids, *args, **kwargs)
+                super()._generate_single_turn(prompt_ids, *args, **kwargs)
                 call = tokenizer('<tool_call>\n{"name": "roll", "arguments": {}}\n</tool_call><|im_end|>').input_ids
                 logprobs = [[-1.0] * len(call) for _ in prompt_ids] if self.use_vllm else None
                 return [call[:] for _ in prompt_ids], logprobs, None

@@ -9,7 +9,9 @@ import pytest
 import transformers
 from parity import CP2, PP2, SP2, STAGE1, STAGE2, STAGE3, TP2, TRAINING
 from ranks import ROOT, run_ranks
-from trl_runs import Run, assert_all_match, local_size, reward, rows_for, save_models
+from trl_runs import Run, assert_all_match, generate_turn, local_size, reward, rows_for, save_models
+
+from strategies.mesh.layout import Layout
 
 pytestmark = pytest.mark.parity
 
@@ -101,10 +103,10 @@ class GeneratesAgain:
 
 
 def rollout(prompts, trainer):
-    ids, images, fields = trainer._tokenize_prompts(prompts)
+    ids, *_ = trainer._tokenize_prompts(prompts)
     return {
         "prompt_ids": ids,
-        "completion_ids": trainer._generate_single_turn(ids, images, fields, 2)[0],
+        "completion_ids": generate_turn(trainer, ids, 2),
         "logprobs": None,
     }
 
@@ -191,3 +193,23 @@ def test_the_module_has_the_tables_classes_and_the_rest_of_trl(tmp_path):
         return type(args) is trainer_ext.trl.GRPOConfig, args.generation_batch_size, args.learning_rate
 
     assert run_ranks(2, check) == [(True, 8, 1e-6)] * 2
+
+
+@pytest.mark.wide
+def test_a_trainer_that_we_dont_know_runs_as_a_users_would():
+    assert_all_match((Run("CPO", num_rows=16), [{}, STAGE3, TP2, PP2]))
+
+
+@pytest.mark.wide
+def test_a_trainer_that_sends_vllm_its_own_weights_is_not_split(tmp_path):
+    def build():
+        import trainer_ext.trl
+        from trainer_ext.upstream.trl_rules import TrlRules
+
+        # Its constructor would wait for a server.
+        trainer = object.__new__(trainer_ext.trl.AsyncGRPOTrainer)
+        trainer.args = trainer_ext.trl.AsyncGRPOConfig(str(tmp_path), use_cpu=True, bf16=False)
+        return [TrlRules(trainer).refused_settings(Layout(**{axis: 2})) for axis in ("data", "tensor")]
+
+    (([], [problem]),) = run_ranks(1, build)
+    assert "parts of the weights" in problem

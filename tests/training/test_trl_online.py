@@ -11,7 +11,7 @@ import torch
 import transformers
 from parity import CP2, PP2, STAGE3, TP2, TRAINING, tiny_model
 from ranks import run_ranks
-from trl_runs import Run, assert_all_match, reward, rows_for, save_models
+from trl_runs import Run, assert_all_match, follows_a_tool, generate_turn, reward, rows_for, save_models
 
 from trainer_ext.upstream.trl.joined_batches import join_batches
 
@@ -108,7 +108,7 @@ def judged_rollouts(models):
                 without = trainer.model(batch).logits
             np.testing.assert_allclose(without.cpu(), base(batch.cpu()).logits.detach(), atol=1e-4)
             for _ in range(1 + int(2 * noise())):
-                completions = trainer._generate_single_turn(ids, None, {}, 2)[0]
+                completions = generate_turn(trainer, ids, 2)
             return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None, "handle": (x for x in ids)}
 
         base = transformers.AutoModelForCausalLM.from_pretrained(f"{models}/policy")
@@ -144,10 +144,10 @@ def in_environment(cls, config, calls):
             return self.total
 
     class CallsTheTool(cls):
-        def _generate_single_turn(self, prompt_ids, images, fields, num_generations, **kwargs):
-            if num_generations == 1:
+        def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+            if follows_a_tool(args, kwargs):
                 self.generation_config.max_new_tokens = 3
-                return super()._generate_single_turn(prompt_ids, images, fields, num_generations, **kwargs)
+                return super()._generate_single_turn(prompt_ids, *args, **kwargs)
             call = '<tool_call>\n{"name": "roll", "arguments": {}}\n</tool_call><|im_end|>'
             return [self.processing_class(call)["input_ids"] for _ in prompt_ids], None, None
 

@@ -24,6 +24,7 @@ from parity import (
     compare_all,
     family,
     on_ranks,
+    text_rows,
     tiny_model,
 )
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
@@ -156,6 +157,15 @@ class SavesInItsOwnWay:
         self.model.lm_head.load_state_dict({"weight": torch.load(f"{folder}/head.pt")})
 
 
+def with_metrics_of_weights(model):
+    weight = model.model.layers[0].mlp.up_proj
+    return {
+        "preprocess_logits_for_metrics": lambda logits, _: logits[:, :1, 0] * model.lm_head.weight.data.max(),
+        "compute_metrics": lambda found: {"norm": float(weight.weight.norm()), "sum": float(found.predictions.sum())},
+        "eval_dataset": text_rows(4, seed=1),
+    }
+
+
 def bema():
     import trl
 
@@ -176,6 +186,12 @@ LAYOUTS = {"data": {}, "stage1": STAGE1, "stage3": STAGE3, "tensor": TP2, "pipel
 @pytest.mark.wide(but=["tensor", "pipeline"])
 def test_code_between_steps_sees_the_whole_model(layout, tmp_path):
     compare_all(CALLBACKS | ({} if layout == "pipeline" else OWN_STEPS), [LAYOUTS[layout]], tmp_path, ranks=2)
+
+
+@pytest.mark.wide
+def test_metrics_see_the_whole_model():
+    script = Script(small, extras=with_metrics_of_weights, args={"eval_strategy": "steps", "eval_steps": 1})
+    assert_matches_reference(script, STAGE3, TP2, PP2)
 
 
 @pytest.mark.wide

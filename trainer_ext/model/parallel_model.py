@@ -121,7 +121,7 @@ class ParallelModel:
             own = [(weight, add) for weight, add in deferred if each.holds(weight)]
             each.run_deferred(own, is_last=self._count_down(each))
 
-    def finish_step(self, flags: Sequence[bool], is_spoiled: bool = False) -> tuple[list[bool], bool]:
+    def finish_step(self, flags: Sequence[bool], is_spoiled: bool = False) -> list[bool]:
         """Complete every gradient, or drop this step's if it `is_spoiled` on any rank. That and `flags` ride on the
         step's one all-reduce of flags; returns which any rank set."""
         self.fast_paths.finish_step()
@@ -145,7 +145,7 @@ class ParallelModel:
             for each in self._all_wrappers:
                 each.take_late_gradients()
             self.finish_step((), is_spoiled)
-        return flags[len(parameters) :], is_spoiled
+        return flags[len(parameters) :]
 
     def share_buffers(self) -> None:
         """Where replicas' buffers may drift apart, they evaluate with the first one's, which are the ones saved."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from strategies import compat
 from strategies.modules.known_code import is_known_function
 from strategies.modules.stack import ModelStructure
 from strategies.ops.quantized import Packing
@@ -24,6 +25,9 @@ from trainer_ext.upstream.parts import Feature
 from trainer_ext.weights.state import extra_states
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+_TORCHS_OWN = vars(nn.Module()).keys()
+_PLAIN = (bool, int, float, str, type(None))
 _SHARED = (Tensor, PreTrainedConfig)  # with the model, but for the tensors that are saved
 
 
@@ -40,6 +44,11 @@ class Skeleton:
         # During a step the configuration names our attention function, which a copy must not get.
         self._attention = getattr(ModelStructure.of(model).config, modeling.ATTENTION, None)
         self._model = attempt(lambda: _without_weights(model, self.dtype))
+        self._settings: dict[str, dict[str, Any]] = {}  # by a module's name
+
+    def note_settings(self, model: nn.Module) -> None:
+        """Once the layout has made its changes. Any later ones are the user's, and copies follow them."""
+        self._settings = {name: copy.deepcopy(_settings_of(module)) for name, module in model.named_modules()}
 
     @property
     def model(self) -> Any:
@@ -71,8 +80,43 @@ class Skeleton:
             core.generation_config = copy.deepcopy(like_core.generation_config)
         if core is not model and isinstance(like.active_adapter, str):
             model.set_adapter(like.active_adapter)
+        modules = dict(like.named_modules())
+        for name, module in model.named_modules():
+            if name in modules and name in self._settings:
+                _follow_hooks(module, modules[name])
+                _follow_settings(module, modules[name], self._settings[name])
         for name, state in extra_states(like).items():
             model.get_submodule(name).set_extra_state(copy.deepcopy(state))
+
+
+def _settings_of(module: nn.Module) -> dict[str, Any]:
+    """Its numbers, flags and names, such as an adapter's scale and whether it is disabled.
+
+    Left out are those that go with something which a copy lacks: a table that grew, or a function for checkpointing.
+    """
+    if module._non_persistent_buffers_set:
+        return {}
+    own = {key: each for key, each in vars(module).items() if key not in _TORCHS_OWN and "checkpointing" not in key}
+    return {key: each for key, each in own.items() if all(isinstance(x, _PLAIN) for x in compat.tree_leaves(each))}
+
+
+def _follow_settings(module: nn.Module, like: nn.Module, before: dict[str, Any]) -> None:
+    for key, value in _settings_of(like).items():
+        has_changed = before[key] != value if key in before else not key.startswith("_")  # that is a library's mark
+        if has_changed:
+            vars(module)[key] = copy.deepcopy(value)
+
+
+def _follow_hooks(module: nn.Module, like: nn.Module) -> None:
+    """The user's, which may come and go at any time. A layout's hooks are left out."""
+    for name in _HOOKS:
+        table, present = vars(module)[name], vars(like)[name]
+        kept = {key: hook for key, hook in present.items() if key in table or not is_known_function(hook)}
+        table.clear()
+        table.update(kept)
+    for name in _HOOK_OPTIONS:  # by a hook's key
+        vars(module)[name].update(vars(like)[name])
+    module._is_full_backward_hook = like._is_full_backward_hook
 
 
 @calls_foreign_code

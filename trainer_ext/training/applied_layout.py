@@ -1,12 +1,14 @@
 """The part of the trainer that applies the layout to its models, and applies it anew when the model changes."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
 from strategies.modules.outline import outline_of
+from strategies.modules.patches import Patches
 from strategies.refusal import Refusal
 from trainer_ext.config.options import ParallelOptions
 from trainer_ext.model.guards.refusals import is_split
@@ -68,6 +70,7 @@ class AppliedLayout(TrainerAdapter):
             all_stages = steps.pipeline.all_stages if steps.pipeline else None
             self._generation = Generation(steps.calls, self.args, self._watched, all_stages)
             self._outline = outline_of(model)
+            self._skeleton.note_settings(model)
         return self._steps
 
     def _current_steps(self) -> Steps:
@@ -88,6 +91,7 @@ class AppliedLayout(TrainerAdapter):
             return
         steps.overrides = UserOverrides.of(self, self.compute_loss_func)
         steps.calls.forget_own_code()
+        steps.replica_trial.start_over()
         if steps.pipeline is not None:
             steps.pipeline.forget_loss_pattern()
         steps.abandon()
@@ -117,6 +121,15 @@ class AppliedLayout(TrainerAdapter):
     def _call_on_whole_model(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._showing_whole_model():
             return method(*args, **kwargs)
+
+    def _metrics_on_whole_model(self) -> Patches:
+        """For an evaluation, since the user may set these at any time."""
+        patches = Patches()
+        for name in ("compute_metrics", "preprocess_logits_for_metrics"):
+            if (function := getattr(self, name)) is not None and self.accelerator.topology.layout.splits_model:
+                wrapper = functools.update_wrapper(functools.partial(self._call_on_whole_model, function), function)
+                patches.set(self, name, wrapper, "it sees the whole model")
+        return patches
 
     def _place_model(self, model: nn.Module, is_frozen: bool) -> bool:
         if model is self.model:

@@ -33,7 +33,7 @@ class UserOverrides:
     has_own_loss: bool  # so it may read any output or weight
     step_owners: tuple[type, ...]  # the classes that override training_step
     has_own_batches: bool  # it overrides get_batch_samples
-    has_unknown_loss: bool  # its own loss is no library's, so it may do anything, and on some ranks only
+    has_unknown_loss: bool  # its own loss is none that we test, so it may do anything, and on some ranks only
 
     @classmethod
     def of(cls, trainer: Trainer, compute_loss_func: Any) -> Self:
@@ -45,6 +45,7 @@ class UserOverrides:
         has_own_loss = overrides_loss or compute_loss_func is not None
         has_unknown_func = compute_loss_func is not None and not is_known_function(compute_loss_func)
         is_unknown = is_patched or has_unknown_func or bool(unknown_overrides(trainer, _STEP_METHODS))
+        is_unknown |= TrlRules(trainer).is_untested
         return cls(trainer, has_own_loss, owners("training_step"), bool(owners("get_batch_samples")), is_unknown)
 
     @property

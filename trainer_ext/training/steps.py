@@ -7,8 +7,6 @@ reported with its last micro-batch, the same on all ranks.
 
 import contextlib
 import functools
-import math
-from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from strategies import compat
 from strategies.modules.known_code import is_known_function
 from strategies.refusal import Refusal
 from strategies.tensors.host_copy import forget_values
@@ -24,26 +21,23 @@ from trainer_ext.model.guards.calls import ModelCalls
 from trainer_ext.model.parallel_model import ParallelModel
 from trainer_ext.training.accelerator import ReplicaAccelerator
 from trainer_ext.training.callbacks import may_decide
+from trainer_ext.training.data.batch_copy import fresh_copy
 from trainer_ext.training.data.dataloader import LoaderIterator
 from trainer_ext.training.overrides import UserOverrides
 from trainer_ext.training.pipeline.all_stages import AllStagesForward
-from trainer_ext.training.pipeline.chunk_runner import fresh_copy
 from trainer_ext.training.pipeline.runner import Pipeline
+from trainer_ext.training.replica_trial import ReplicaTrial
 from trainer_ext.training.state import BatchInfo
+from trainer_ext.training.step_loss import no_loss_yet, step_loss
 from trainer_ext.training.users_step import UsersStep
 from trainer_ext.upstream import activation_checkpointing
-from trainer_ext.upstream.trainer import IGNORES_TP_SIZE, filtered_sum
+from trainer_ext.upstream.trainer import IGNORES_TP_SIZE
 
 _NO_CONTEXT = contextlib.nullcontext()
 
 
-class _Finite(Tensor):
-    """A loss that answers the upstream loop's NaN filter without waiting for the device."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with compat.without_subclass_dispatch():
-            return False if func in (torch.isnan, torch.isinf) else func(*args, **kwargs or {})
+class _LossIsKnown(BaseException):
+    """Ends a trial's micro-batch. It is not an `Exception`, so that a handler in the user's step lets it pass."""
 
 
 class Steps:
@@ -66,11 +60,12 @@ class Steps:
         self.batch_infos: list[BatchInfo] = []  # of the running step
         self.epoch_share: float | None = None  # how far through the epoch the step's last batch is
         self.pipeline = Pipeline(trainer, accelerator, self.calls, frozen) if parallel.plan.pipeline else None
-        self._queue: list[Callable[[], Tensor]] = []
+        self._queue: list[Callable[[], Tensor]] = []  # the micro-batches that wait for the pipeline
         self._losses: dict[int, Tensor] = {}  # by micro-batch
         self._num_started = 0
         self.is_open = False  # between a step's first forward and the end of its gradient reduction
         self._is_as_one = False
+        self.replica_trial = ReplicaTrial(trainer, parallel, accelerator.rng_tracker.replica)
         self.users = UsersStep(self, frozen_parallels, lambda: getattr(trainer, "optimizer", None))
 
     @property
@@ -132,24 +127,28 @@ class Steps:
         self._num_started += 1
         if not self.is_open:
             self.begin()
-        is_last = self._num_started == len(self.batch_infos)
-        pipeline = self.pipeline
-        if pipeline is None:
-            step = functools.partial(training_step, model, inputs, *args, **kwargs)
-            if self.overrides.has_unknown_loss and not self.topology.layout.is_plain:
-                step = functools.partial(self.users.train, step, self.overrides.has_own_step)
-            self._queue.append(step)
-            with self.as_one_process(), self.parallel.fast_paths.active():
-                self._run_unpipelined(index)
-            if is_last and self.is_open:
-                self.finish()
-        else:
-            inputs = self._prepared(pipeline, inputs, index)
-            self._queue.append(lambda: training_step(model, fresh_copy(inputs), *args, **kwargs))
-            while is_last and not self._run_pipeline(pipeline):
-                self.begin()
+        is_last = self.is_at_last_micro_batch
+
+        def step(batch: Any) -> Tensor:
+            return training_step(model, batch, *args, **kwargs)
+
+        if self.pipeline is not None:
+            inputs = self._prepared(self.pipeline, inputs, index)
+            self._queue.append(lambda: step(fresh_copy(inputs)))
+        with self._watching(step, inputs, index):
+            if self.pipeline is None:
+                self._run_unpipelined(functools.partial(step, inputs), index)
+                if is_last and self.is_open:
+                    self.finish()
+            elif is_last:
+                self._run_pipeline(self.pipeline)
         self.state.batch = self.batch_infos[index]  # the upstream loop goes on to count this batch's tokens
-        return self._step_loss() if is_last else torch.zeros((), device=self.topology.device).as_subclass(_Finite)
+        if not is_last:
+            return no_loss_yet(self.topology.device)
+        losses = self._losses if self._is_reporter else {}
+        self._queue = []
+        self._losses = {}
+        return step_loss(losses, self.trainer, self.topology)
 
     def predict(
         self, prediction_step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
@@ -196,6 +195,10 @@ class Steps:
             args.average_tokens_across_devices = averages_tokens
             self._is_as_one = was_inside
 
+    def holds(self, entry: dict[str, float]) -> bool:
+        """Whether what the user's code logs now is dropped, or kept for later."""
+        return self.replica_trial.is_running or (self.pipeline is not None and self.pipeline.holds(entry))
+
     def close(self) -> None:
         """Completes the gradients of the micro-batches so far. Any that follow add to them."""
         if self.is_open:
@@ -206,7 +209,6 @@ class Steps:
         """Takes over the step that is under way."""
         self.batch_infos = earlier.batch_infos
         self.epoch_share = earlier.epoch_share
-        self._queue = earlier._queue
         self._losses = earlier._losses
         self._num_started = earlier._num_started
 
@@ -234,7 +236,7 @@ class Steps:
         has_own_loss = self.overrides.has_own_loss
         has_code_within_step = has_own_loss or self.state.has_callbacks_within
         self.parallel.fast_paths.begin_step(has_own_loss, has_code_within_step, self.overrides.reader)
-        if self.overrides.has_unknown_loss or self.parallel.fast_paths.code.is_present:
+        if self._has_user_code:
             self.parallel.expect_user_code()
         self.is_open = True
 
@@ -264,7 +266,7 @@ class Steps:
                     "Seed its generator alike on all ranks, and don't split the data by rank."
                 )
 
-    def _run_micro_batch(self, index: int, backward: Callable[..., None]) -> None:
+    def _run_micro_batch(self, step: Callable[[], Tensor], index: int, backward: Callable[..., None]) -> None:
         info = self.batch_infos[index]
         self.parallel.fast_paths.counts.is_real_batch = not info.is_padding
         num_calls = 0
@@ -272,6 +274,8 @@ class Steps:
         def weighted_backward(loss: Tensor, **kwargs: Any) -> None:
             nonlocal num_calls
             num_calls += 1
+            if num_calls == 1:
+                self.replica_trial.note(index, loss)
             with self.calls.unguarded():
                 backward(loss * 0 if info.is_padding else loss, **kwargs)
 
@@ -280,7 +284,7 @@ class Steps:
         with self.state.restored(), recording:
             self.state.backward = weighted_backward
             self.state.batch = info
-            loss = self._queue[index]()
+            loss = step()
         if not num_calls and not self.topology.layout.is_plain:
             raise Refusal(
                 "training_step must run backward through self.accelerator.backward(loss), which weights and sums it."
@@ -288,24 +292,32 @@ class Steps:
         if not info.is_padding:
             self._losses[index] = loss.detach()
 
-    def _run_unpipelined(self, index: int) -> None:
+    def _run_unpipelined(self, step: Callable[[], Tensor], index: int) -> None:
         chunk = self.parallel.chunks[0]
 
         def backward(loss: Tensor, **kwargs: Any) -> None:
+            if self.replica_trial.is_running:
+                raise _LossIsKnown
             self.parallel.backward(chunk, loss, **kwargs)
             if self.overrides.has_own_step:  # which may go on to call the model again
                 self.parallel.gather_root_weights(chunk)
 
-        step = functools.partial(self._run_micro_batch, index, backward)
-        with self.accelerator.rng_tracker.replica.active():
-            self.calls.run(chunk, step, is_guarded=self.overrides.has_own_loss)
+        if self.overrides.has_unknown_loss and not self.topology.layout.is_plain:
+            step = functools.partial(self.users.train, step, self.overrides.has_own_step)
+        run = functools.partial(self._run_micro_batch, step, index, backward)
+        with self.as_one_process(), self.parallel.fast_paths.active(), self.accelerator.rng_tracker.replica.active():
+            self.calls.run(chunk, run, is_guarded=self.overrides.has_own_loss)
 
-    def _run_pipeline(self, pipeline: Pipeline) -> bool:
-        """False if the step was undone and must run again: a stage lacked a tensor, or the run was a trial."""
+    def _run_pipeline(self, pipeline: Pipeline) -> None:
+        while not self._attempt_pipeline(pipeline):
+            self.begin()
+
+    def _attempt_pipeline(self, pipeline: Pipeline) -> bool:
+        """False if a stage lacked a tensor. The step has then been undone, and must run again."""
 
         def step(index: int) -> Tensor:
             losses: list[Tensor] = []
-            self._run_micro_batch(index, losses.append)
+            self._run_micro_batch(self._queue[index], index, losses.append)
             return losses[0]
 
         rng_state = pipeline.rng.state
@@ -317,19 +329,13 @@ class Steps:
         with self.as_one_process(), self.parallel.fast_paths.active(), voting:
             findings, logs = pipeline.train(step, len(self.batch_infos), self.overrides.has_own_loss)
         has_logs = self._is_reporter and bool(logs)
-        changes = pipeline.loss_state_changes() if pipeline.loss_state and self._is_reporter else {}
-        trial = pipeline.replica_trial
-        losses = self._losses if self._is_reporter else {}
-        flags = findings.has_news, findings.needs_rerun, has_logs, bool(changes), trial.losses_differ(losses)
-        (has_findings, lacked_tensor, has_logs, has_changes, losses_differ), needs_rerun = self.finish(
-            *flags, needs_rerun=findings.needs_rerun or trial.drops_run(bool(changes))
-        )
+        changes = pipeline.loss_state.changes() if pipeline.loss_state and self._is_reporter else {}
+        flags = findings.has_news, findings.needs_rerun, has_logs, bool(changes)
+        has_findings, needs_rerun, has_logs, has_changes = self.finish(*flags, is_spoiled=findings.needs_rerun)
         if loss_state := pipeline.loss_state:
-            pipeline.end_loss_state(changes, has_changes and not lacked_tensor)
-            if lacked_tensor:
+            pipeline.end_loss_state(changes, has_changes and not needs_rerun)
+            if needs_rerun:
                 loss_state.roll_back()
-            elif needs_rerun:
-                trial.end_run(loss_state, losses, losses_differ)
         if has_findings:
             pipeline.learn(findings)
         if needs_rerun:
@@ -341,31 +347,44 @@ class Steps:
                 self.trainer.log(entry)
         return not needs_rerun
 
+    def _watching(self, step: Callable[[Any], Tensor], inputs: Any, index: int) -> contextlib.AbstractContextManager:
+        """Around the step's last micro-batch. The trial repeats that, or all that a pipeline runs with it."""
+        trial = self.replica_trial
+        if not (self.is_at_last_micro_batch and trial.is_due()):
+            return _NO_CONTEXT
+
+        def run_again(batch: Any = None) -> None:
+            losses = self._losses
+            self._losses = {}
+            with self.parallel.fast_paths.counts.uncounted():
+                self.begin()
+                if self.pipeline is not None:
+                    self._run_pipeline(self.pipeline)
+                else:
+                    with contextlib.suppress(_LossIsKnown):
+                        self._run_unpipelined(functools.partial(step, batch), index)
+                    self.finish()
+            self._losses = losses
+
+        if self.pipeline is not None:
+            return trial.watching(self._has_user_code, run_again)
+        return trial.watching_batch(self._has_user_code, run_again, inputs)
+
+    @property
+    def _has_user_code(self) -> bool:
+        return self.overrides.has_unknown_loss or self.parallel.fast_paths.code.is_present
+
     @property
     def _is_reporter(self) -> bool:
         return self.topology.cpu_model.rank == self.parallel.reporter
 
-    def finish(self, *flags: bool, needs_rerun: bool = False) -> tuple[list[bool], bool]:
+    def finish(self, *flags: bool, is_spoiled: bool = False) -> list[bool]:
+        """Returns which of the flags any rank has set."""
         self.is_open = False
         has_news = self.overrides.has_own_loss or self.state.has_late_flags or may_decide(self.trainer)
         callbacks = self.trainer.callback_handler.callbacks
         may_differ = self.overrides.has_own_loss or not all(is_known_function(type(each)) for each in callbacks)
-        agreed, needs_rerun = self.parallel.finish_step([*flags, has_news, may_differ], needs_rerun)
-        *agreed, self.state.needs_agreement, self.state.may_differ = agreed
-        return agreed, needs_rerun
-
-    def _step_loss(self) -> Tensor:
-        losses = self._losses if self._is_reporter else {}
-        self._queue = []
-        self._losses = {}
-        world = self.topology.world
-        own = torch.stack([*(loss.float() for loss in losses.values()), torch.zeros((), device=self.topology.device)])
-        total = world.all_reduce(own.sum()).wait()
-        if not (self.trainer.args.logging_nan_inf_filter and self.trainer.is_in_train):
-            return total
-        if not math.isfinite(total):  # the upstream loop would wait for the device here too
-            replica = self.topology.batch.rank
-            values = {(index, replica): float(loss) for index, loss in losses.items()}
-            everyones = sorted(ChainMap(*self.topology.cpu_world.all_gather_object(values)).items())
-            total.fill_(filtered_sum(self.trainer, [loss for _, loss in everyones]))
-        return total.as_subclass(_Finite)
+        own = [*flags, has_news, may_differ, self._has_user_code]
+        everyones = self.parallel.finish_step(own, is_spoiled or self.replica_trial.is_running)
+        *agreed, self.state.needs_agreement, self.state.may_differ, self.replica_trial.is_watched = everyones
+        return agreed

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from strategies.mesh.layout import Layout
+from strategies.modules.known_code import names_in
 from strategies.refusal import Refusal, refuse
 from strategies.strategy import SplitModel
 from trainer_ext.upstream.parts import Feature
 from trainer_ext.upstream.trl.heads import SplitHeads
-from trainer_ext.upstream.trl.metrics import PooledMetrics, saved_metrics
+from trainer_ext.upstream.trl.metrics import RECORDED, PooledMetrics, saved_metrics
 from trainer_ext.upstream.trl.online import OnlineSteps, prepare_ahead
 from trainer_ext.upstream.trl.rollouts import SharedRollouts
 
@@ -63,6 +64,9 @@ class TrlRules:
             return []
         has_pipeline = layout.pipeline > 1
         reads_parts = layout.splits_model and not self.is_online
+        always_uses_vllm = self._setting("use_vllm") is None and self._setting("vllm_server_base_url") is not None
+        if reads_parts and always_uses_vllm:  # the asynchronous trainers
+            return [f"{self.name} would hand vLLM this rank's parts of the weights. Use plain data parallelism."]
         return [
             f"{name}=True {cause}. Leave it out."
             for name, applies, cause in (
@@ -82,13 +86,15 @@ class TrlRules:
         if calls is None or calls.parallel.pipeline.edges != parallel.pipeline.edges:
             raise Refusal("sync_ref_model=True needs the reference cut as the policy is. Set pipeline_layers.")
 
-    def warnings(self, layout: Layout) -> list[str]:
-        warnings = []
-        if self.name is not None and self.name not in TESTED_TRAINERS and layout.world_size > 1:
-            warnings.append(f"{self.name} has not been compared with one process. Try a short run on both first.")
-        if self._setting("use_adaptive_entropy"):
-            warnings.append("Checkpoints don't hold the adapted entropy_coef. To resume, pass the last one logged.")
-        return warnings
+    @property
+    def is_untested(self) -> bool:
+        """Then its loss is treated as a user's."""
+        return self.name is not None and self.name not in TESTED_TRAINERS
+
+    @property
+    def own_attributes(self) -> frozenset[str]:
+        """Of the trainer: the records and counts that these rules keep right."""
+        return _attributes_of_tested_classes(type(self.trainer).__mro__)
 
     @property
     def uses_engine(self) -> bool:
@@ -176,7 +182,8 @@ class TrlRules:
             return True
         owners = [cls for cls in type(self.trainer).__mro__ if _LOSS_METHODS & vars(cls).keys()]
         is_unchanged = all(cls.__module__.startswith(("trl.", "transformers.")) for cls in owners)
-        return is_unchanged and bool(self.names & TESTED_TRAINERS)
+        may_generate = any("training_step" in vars(cls) for cls in owners if cls.__module__.startswith("trl."))
+        return is_unchanged and self.name is not None and not (self.is_untested and may_generate)
 
     def _without_redirection(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For DDP's sake it runs its whole loss as the student's forward, in which a pipeline would see one call."""
@@ -214,3 +221,12 @@ class TrlRules:
         with state.restored(), self.metrics_restored() if is_padding else contextlib.nullcontext():
             state.is_local = True
             return method(*args, **kwargs)
+
+
+@functools.cache
+def _attributes_of_tested_classes(classes: tuple[type, ...]) -> frozenset[str]:
+    """The private ones that their code names. A subclass may well change a public one, such as `beta`."""
+    tested = [cls for cls in classes if cls.__module__.startswith("trl.") and cls.__name__ in TESTED_TRAINERS]
+    methods = [inspect.unwrap(each) for cls in tested for each in vars(cls).values() if inspect.isfunction(each)]
+    private = {name for method in methods for name in names_in(method.__code__) if name.startswith("_")}
+    return frozenset({*private, *RECORDED} if tested else ())

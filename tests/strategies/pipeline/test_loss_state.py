@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from parity import PP2, STAGE3, TP2, Script, assert_refused, compare_all, text_rows
+from parity import PP2, TP2, Script, assert_refused, compare_all, text_rows
 
 pytestmark = pytest.mark.parity
 
@@ -77,20 +77,3 @@ def test_inputs_that_depend_on_earlier_losses_are_refused():
             return loss
 
     assert_refused(Script(mixin=Curriculum), PP2, "differ between the pipeline's stages", "on_step_end")
-
-
-@pytest.mark.wide
-def test_with_replicas_a_record_is_kept_and_state_that_feeds_the_loss_is_refused(tmp_path):
-    class Records:
-        calls = 0
-
-        def compute_loss(self, model, inputs, **kwargs):
-            self.calls += 1
-            return super().compute_loss(model, inputs, **kwargs) * (1 + self.state.global_step)
-
-    def count_calls(trainer):
-        trainer.train()
-        return trainer.calls * trainer.args.world_size
-
-    compare_all({"record": Script(mixin=Records, run=count_calls)}, [PP2, PP2 | STAGE3], tmp_path, ranks=4)
-    assert_refused(SCRIPTS["once"], PP2, "keeps state that feeds the loss", ranks=4)

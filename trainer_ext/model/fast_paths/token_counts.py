@@ -48,6 +48,14 @@ class TokenCounts:
         """A pipeline may drop a step, and run it again."""
         self._in_step = [0, 0, 0]
 
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        in_step = self._in_step
+        try:
+            yield
+        finally:
+            self._in_step = in_step
+
     def start_clock(self) -> None:
         """After an evaluation or a save, which don't count."""
         self._started = time.perf_counter()

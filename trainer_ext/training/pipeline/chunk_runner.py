@@ -1,9 +1,8 @@
 """Runs a function that calls the model, such as the trainer's step, for one chunk and with the right RNG state."""
 
 import contextlib
-import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +15,11 @@ from strategies.pipeline.record import LossPattern, MicroBatchRecord, ModelCall
 from strategies.pipeline.remote_tensor import RemoteReads, remote_tensors_in
 from strategies.refusal import PipelineRefusal, Refusal
 from strategies.tensors.checksum import tensor_checksum
-from strategies.tensors.host_copy import known_values, note_values
 from trainer_ext.model.guards.calls import ModelCalls
 from trainer_ext.runtime.callers import users_line
 from trainer_ext.runtime.rng import RngScope, RngState
-from trainer_ext.training.pipeline.loss_state import LossState
+from trainer_ext.training.data.batch_copy import fresh_copy
+from trainer_ext.training.loss_state import LossState
 
 _NO_CONTEXT = contextlib.nullcontext()
 _PLAIN_TYPES = (Tensor, bool, int, float, str, type(None))
@@ -176,15 +175,6 @@ def rehearsed_generation() -> Any:
     result, rng_state = listener.rehearsal.generations[listener.num_generated - 1]
     rng_state.restore(listener.runner.device)
     return fresh_copy(result)
-
-
-def fresh_copy(inputs: Any) -> Any:
-    """A loss may pop labels or mask tokens in place, and the next chunk must start from the same batch."""
-    copied = copy.deepcopy(inputs)
-    for name, value in inputs.items() if isinstance(inputs, Mapping) else ():
-        if isinstance(value, Tensor) and (on_host := known_values(value)) is not None:
-            note_values(copied[name], on_host)
-    return copied
 
 
 def _as_rehearsed(arguments: Arguments, rehearsed: Arguments) -> Arguments:

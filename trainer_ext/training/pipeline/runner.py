@@ -12,12 +12,12 @@ from strategies.pipeline.executor import Executor
 from strategies.pipeline.record import LossPattern
 from trainer_ext.model.guards.calls import ModelCalls
 from trainer_ext.training.accelerator import ReplicaAccelerator
+from trainer_ext.training.data.batch_copy import fresh_copy
 from trainer_ext.training.data.dataloader import ReplicaLoader
+from trainer_ext.training.loss_state import LossState
 from trainer_ext.training.pipeline.all_stages import AllStagesForward, from_stage
-from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, fresh_copy, is_in_last_chunk
+from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, is_in_last_chunk
 from trainer_ext.training.pipeline.evaluation import EvalBatch, EvalQueue, ReadAheadLoader
-from trainer_ext.training.pipeline.loss_state import LossState
-from trainer_ext.training.pipeline.replica_trial import ReplicaTrial
 from trainer_ext.training.pipeline.training import Findings, TrainingWork, on_all_stages, rehearse
 from trainer_ext.upstream.trl_rules import TrlRules
 
@@ -47,21 +47,13 @@ class Pipeline:
         self._training = LossPattern(skips=self.parallel.pipeline.probed.loss_pattern.skips)
         self._evaluation: dict[Any, LossPattern] = {}
         self.loss_state: LossState | None = None  # of the running step or evaluation, if the loss is a user's
-        self.replica_trial = ReplicaTrial(self.topology.layout.num_replicas)
         self._has_state = False
         self._first_step: int | None = None
 
     def watch_loss_state(self) -> None:
         skipped = {module for each in self._models for module in each.parallel.model.modules()}
         skipped -= {each.parallel.model for each in self._models}
-        datasets = [self.trainer.train_dataset, self.trainer.eval_dataset]
-        self.loss_state = LossState(self.trainer, [*skipped, *datasets], max(self.parallel.chunks))
-
-    def loss_state_changes(self) -> dict[Any, Any]:
-        """TRL's own records are left to its rules."""
-        changes = self.loss_state.changes() if self.loss_state else {}
-        is_trls = self.trl.name is not None
-        return {place: each for place, each in changes.items() if not (is_trls and _is_private_attribute(*place))}
+        self.loss_state = LossState(self.trainer, skipped, max(self.parallel.chunks))
 
     def end_loss_state(self, changes: dict[Any, Any], has_changes: bool) -> None:
         """Gives all stages the last one's `changes`. Collective, if there are any."""
@@ -122,7 +114,7 @@ class Pipeline:
                 if len(queue.batches) == 1:
                     self._share_rng_state()
                     if self.loss_state:
-                        self.end_loss_state(self.loss_state_changes(), has_changes=True)
+                        self.end_loss_state(self.loss_state.changes(), has_changes=True)
                 for entry in logs:
                     self.trainer.log(entry)
                 return result
@@ -180,8 +172,3 @@ class Pipeline:
             yield self._held_logs
         finally:
             self._held_logs = before
-
-
-def _is_private_attribute(path: tuple[Any, ...], key: Any) -> bool:
-    root, name, *_ = (*path, key)
-    return root == 0 and str(name).startswith("_")

@@ -22,8 +22,9 @@ from strategies.pipeline.record import LossPattern, MicroBatchRecord
 from strategies.pipeline.schedule.jobs import Job
 from strategies.refusal import PipelineRefusal, Refusal, refuse
 from trainer_ext.runtime.rng import RngScope, RngState
+from trainer_ext.training.data.batch_copy import fresh_copy
 from trainer_ext.training.pipeline.all_stages import AllStagesForward
-from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, Rehearsal, fresh_copy
+from trainer_ext.training.pipeline.chunk_runner import ChunkRunner, Rehearsal
 
 
 class Findings:

@@ -14,13 +14,15 @@ from typing import Any
 _RECORDS = ("_metrics", "_stored_metrics")  # by mode and name, a list of numbers. ORPO has the second
 _TOKENS = "_total_train_tokens"
 _ADAPTED_ENTROPY = ("entropy_coef", "_last_world_entropy")
+RECORDED = (*_RECORDS, _TOKENS, *_ADAPTED_ENTROPY, "_entropy_window_stats")  # the attributes that a loss writes
 
 
 def saved_metrics(trainer: Any) -> Callable[[], None]:
     """Returns a function that drops all that the trainer's loss records from now on."""
     attributes = vars(trainer)
-    names = (*_RECORDS, _TOKENS, *_ADAPTED_ENTROPY, "_entropy_window_stats")
-    return functools.partial(attributes.update, {name: _copy(attributes[name]) for name in names if name in attributes})
+    return functools.partial(
+        attributes.update, {name: _copy(attributes[name]) for name in RECORDED if name in attributes}
+    )
 
 
 class PooledMetrics:

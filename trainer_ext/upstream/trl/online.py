@@ -8,7 +8,7 @@ one process's counts. So a loss that depends on which completions share a micro-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch.nn.functional as F
 from accelerate.utils import send_to_device
@@ -25,10 +25,17 @@ _LARGE = {"pixel_values"}  # those of all replicas wait in host memory
 
 
 class Prepared(dict[str, Any]):
-    """A batch that has been generated and scored, for a step that a pipeline runs later."""
+    """A batch that has been generated and scored, for a loss that is run later, or again."""
 
     step: int  # one process's count of micro-batches before it
     ends_step: bool
+
+    @classmethod
+    def just_now(cls, trainer: Any, micro_batch: dict[str, Any]) -> Self:
+        prepared = cls(micro_batch)
+        prepared.step = trainer._step
+        prepared.ends_step = trainer.accelerator.sync_gradients
+        return prepared
 
 
 def prepare_ahead(trainer: Any, inputs: Any, is_training: bool) -> Prepared:
@@ -36,11 +43,23 @@ def prepare_ahead(trainer: Any, inputs: Any, is_training: bool) -> Prepared:
     if is_training:
         trainer.model.train()
     with _one_process_counts(trainer):
-        prepared = Prepared(trainer._prepare_inputs(inputs))
-    prepared.step = trainer._step
-    prepared.ends_step = trainer.accelerator.sync_gradients
+        prepared = Prepared.just_now(trainer, trainer._prepare_inputs(inputs))
     trainer._step += trainer.accelerator.topology.batch.size * is_training
     return prepared
+
+
+def noting_prepared(trainer: Any, note: Callable[[Prepared], None]) -> Patches:
+    """Inside, `note` gets each micro-batch on its way to the loss."""
+    prepare = trainer._prepare_inputs
+
+    def prepare_and_note(inputs: Any) -> Any:
+        micro_batch = prepare(inputs)
+        note(Prepared.just_now(trainer, micro_batch))
+        return micro_batch
+
+    patches = Patches()
+    patches.set(trainer, "_prepare_inputs", prepare_and_note, "a loss may be run again, without generating")
+    return patches
 
 
 class OnlineSteps:

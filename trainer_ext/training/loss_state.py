@@ -1,4 +1,4 @@
-"""Keeps what a user's loss remembers, such as a count of its calls or a running mean, as one process would have it.
+"""What a user's loss remembers, such as a count of its calls or a running mean. It can be set back, and sent.
 
 A pipeline runs the loss once for each chunk, and sometimes runs a step twice. So each chunk of a rank continues from
 its own values, and a run that is dropped leaves none. Only the last chunk reaches the end of the loss, so after a step
@@ -8,9 +8,11 @@ all stages take its values.
 import ast
 import contextlib
 import itertools
+import math
+import operator
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +22,11 @@ from torch import Tensor, nn
 from strategies import compat
 from strategies.modules.known_code import is_known_function
 from strategies.pipeline.user_state import MISSING, assign, entries_of, may_hold, package_of
+from trainer_ext.upstream.trl_rules import TrlRules
 
 _MAX_DEPTH = 7
 _MAX_ELEMENTS = 2**20  # anything larger is data, and no state
+_MAX_ELEMENTS_IN_ALL = 2**24
 _SEQUENCES = (list, deque, set)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _WHOLE = "(its content)"  # the key of a holder that is read and written in one piece
@@ -39,11 +43,18 @@ class _Count(NamedTuple):
 
 
 class LossState:
-    """All that the trainer's own code can reach, from now on, but for `skipped`: data, and the chunks' own modules."""
+    """All that the trainer's own code and `modules` can reach, from now on, but for `skipped` and the datasets."""
 
-    def __init__(self, trainer: Any, skipped: Iterable[object], main_chunk: int) -> None:
+    def __init__(
+        self,
+        trainer: Any,
+        skipped: Iterable[object],
+        main_chunk: int = 0,
+        modules: Mapping[str, nn.Module] | None = None,
+    ) -> None:
         self._main_chunk = main_chunk  # this rank's last, whose values stay in place between the runs
-        self._holders = dict(_search(trainer, skipped))
+        self._holders = dict(_search(trainer, modules or {}, [*skipped, trainer.train_dataset, trainer.eval_dataset]))
+        self._trls_own = TrlRules(trainer).own_attributes
         self._at_start = self._at_mark = self._read()
         self._versions = {path: compat.version_of(each) for path, each in self._tensors()}
         self._of_chunks: dict[int, Values] = {}  # what each of the others has changed
@@ -67,20 +78,26 @@ class LossState:
         """`roll_back` returns to this moment."""
         self._at_mark = self._read()
 
-    def roll_back(self, generators_only: bool = False) -> None:
+    def roll_back(self, keeps_memory: bool = False) -> None:
+        """`keeps_memory` sets back only the generators, and what is TRL's own."""
         places = _differences(self._at_mark, self._read())
-        if generators_only:
-            places = [place for place in places if isinstance(self._holders[place[0]], _GENERATORS)]
+        if keeps_memory:
+            places = [place for place in places if self._is_generator(place) or self._is_trls(place)]
         self._write({place: self._at_mark.get(place, MISSING) for place in places})
         self._of_chunks = {}
 
-    def changes(self) -> Values:
-        """Since the start, as far as they can be sent. Of a list that has only grown, they hold the new entries."""
+    def changes(self, with_generators: bool = True) -> Values:
+        """Since the start, as far as they can be sent. Of a list that has only grown, they hold the new entries.
+
+        TRL's own records are left to its rules.
+        """
         now = self._read()
         on_device = [(path, each) for path, each in self._tensors() if not each.is_cpu]
         unchanged = {path for path, each in on_device if compat.version_of(each) == self._versions[path]}
         found = {}
         for place in _differences(self._at_start, now):
+            if self._is_trls(place) or (self._is_generator(place) and not with_generators):
+                continue
             value, before = now.get(place, MISSING), self._at_start.get(place, MISSING)
             if place[1] == _WHOLE and isinstance(value, list):
                 has_grown = _is_same(before, value[: len(before)])
@@ -99,6 +116,13 @@ class LossState:
                 has_grown, entries = value
                 value = self._at_start[place] + entries if has_grown else entries
             self._write({place: value})
+
+    def _is_generator(self, place: tuple[Path, Any]) -> bool:
+        return isinstance(self._holders[place[0]], _GENERATORS)
+
+    def _is_trls(self, place: tuple[Path, Any]) -> bool:
+        root, attribute, *_ = (*place[0], place[1])
+        return root == 0 and attribute in self._trls_own
 
     def _tensors(self) -> list[tuple[Path, Tensor]]:
         return [(path, each) for path, each in self._holders.items() if isinstance(each, Tensor)]
@@ -129,16 +153,23 @@ class _OnDevice:
         self.on_host = on_host
 
 
-def _search(trainer: Any, skipped: Iterable[object]) -> Iterator[tuple[Path, Any]]:
+def _search(trainer: Any, modules: Mapping[str, nn.Module], skipped: Iterable[object]) -> Iterator[tuple[Path, Any]]:
     """Every rank runs the same script, so a path leads to the same holder on all."""
     classes = [each for each in type(trainer).__mro__ if not is_known_function(each)]
-    packages = set(map(package_of, classes))
-    queue: list[tuple[Path, Any]] = [((index,), root) for index, root in enumerate([trainer, *classes])]
+    packages = set(map(package_of, [*classes, *modules.values()]))
+    queue: list[tuple[Path, Any]] = [
+        ((key,), root) for key, root in (*enumerate([trainer, *classes]), *modules.items())
+    ]
     seen = set(map(id, skipped))
+    num_elements = 0
     for path, holder in queue:  # it grows on the way
         if id(holder) in seen:
             continue
         seen.add(id(holder))
+        if isinstance(holder, Tensor | np.ndarray):
+            num_elements += math.prod(holder.shape)
+            if num_elements > _MAX_ELEMENTS_IN_ALL:
+                continue
         if not isinstance(holder, tuple):
             yield path, holder
         if len(path) < _MAX_DEPTH:
@@ -209,7 +240,7 @@ def _is_same(before: Any, now: Any, key: Any = _WHOLE) -> bool:
     if key != _WHOLE:
         return before is now or (isinstance(before, _Count) and before == now) or callable(now)
     if isinstance(before, list):
-        return len(before) == len(now) and all(a is b for a, b in zip(before, now, strict=True))
+        return len(before) == len(now) and all(map(operator.is_, before, now))
     if isinstance(before, Tensor):
         return before.is_cpu and torch.equal(before, now)
     pairs = zip(compat.tree_leaves(before), compat.tree_leaves(now), strict=True)
