@@ -24,7 +24,7 @@ import transformers
 from tests.support.object_store import BUCKET, S3Server, use_s3
 from trainer_ext import AutoParallelArguments, AutoParallelTrainer, launch
 
-NUM_REPEATS = 3
+NUM_REPEATS = 5
 QUIET = {"use_cpu": True, "disable_tqdm": True, "logging_strategy": "no", "report_to": "none", "log_level": "error"}
 
 
@@ -55,6 +55,13 @@ def timed(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def seconds_to_begin(rows: Any, resumes: bool, settings: dict[str, Any]) -> float:
+    trainer, times = build(1024, 2, rows, **settings)
+    start = time.perf_counter()
+    trainer.train(resumes)
+    return times["on_train_begin"] - start
+
+
 def over_s3(port: int, url: str) -> dict[str, float]:
     """On two ranks. The plain transfer is fsspec's `put` and `get`, and each rank takes its own files there too."""
     use_s3(port)
@@ -66,10 +73,10 @@ def over_s3(port: int, url: str) -> dict[str, float]:
         trainer, times = build(1024, 2, rows, **settings)
         trainer.train()
         seconds["save"] = times["on_save"] - times["on_step_end"]
-        trainer, times = build(1024, 2, rows, **settings)
-        start = time.perf_counter()
-        trainer.train(True)
-        seconds["load"] = times["on_train_begin"] - start
+        seconds["resume"] = seconds_to_begin(rows, True, settings)
+        # Every call of `train` takes this long, most of it for upstream's garbage collection. No store is involved.
+        seconds["start"] = seconds_to_begin(rows, False, settings | {"checkpoint_dir": None, "save_strategy": "no"})
+        seconds["load"] = seconds["resume"] - seconds["start"]
 
         sizes = {name: info["size"] for name, info in client.find(url, detail=True).items()}
         own = [name for name in sizes if ("00001" in name) == (os.environ["RANK"] == "1")]
@@ -89,7 +96,7 @@ def s3(given_port: str | None = None) -> None:
     urls = [f"s3://{BUCKET}/{uuid.uuid4().hex}" for _ in range(NUM_REPEATS)]
     runs = launch(lambda: [over_s3(port, url) for url in urls], nproc=2)[0]
     print("| | trainer, s | plain, s | ratio | ratios of the runs |\n" + "| --- " * 5 + "|")
-    for ours, plain in (("save", "upload"), ("load", "download")):
+    for ours, plain in (("save", "upload"), ("load", "download"), ("resume", "download")):
         times = [statistics.median(run[key] for run in runs) for key in (ours, plain)]
         ratios = ", ".join(f"{run[ours] / run[plain]:.2f}" for run in runs)
         cells = " | ".join(f"{each:.2f}" for each in (*times, times[0] / times[1]))

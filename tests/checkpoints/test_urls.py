@@ -1,5 +1,6 @@
 """Checkpoints and models in S3. The server is on the loopback, and each rank has a working folder of its own."""
 
+import collections
 import functools
 import itertools
 import os
@@ -135,6 +136,15 @@ def test_a_rank_fetches_little_but_its_own_part(server):
     for rank in "01":
         own = [size for request, size in server.sent if request.key[-1] == rank and "safetensors" in request.path]
         assert 0.45 * total < sum(own) < 0.6 * total
+
+
+@pytest.mark.wide
+def test_a_resume_on_the_same_layout_takes_a_few_requests_a_file(server):
+    url = server.new_url()
+    on_machines(2, server, lambda: train(url, STAGE3, max_steps=1) and None)
+    on_machines(2, server, lambda: train(url, STAGE3, True, save_strategy="no") and None)
+    reads = [request for request, _ in server.sent if request.method == "GET" and "safetensors" in request.path]
+    assert max(collections.Counter(reads).values()) == 2  # by rank and file: the header, and the tensors
 
 
 def test_any_box_is_read_right(server):

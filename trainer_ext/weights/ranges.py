@@ -1,4 +1,4 @@
-"""Reads boxes of a safetensors file behind a URL. It fetches only the rows that they lie in, and checks those.
+"""Reads boxes of safetensors files behind a URL. It fetches only the rows that they lie in, and checks those.
 
 Checking whole files first would download a checkpoint twice. So the writer notes the file's running checksum at
 many offsets, and any range between two of them can be checked by itself.
@@ -11,7 +11,7 @@ import math
 import warnings
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -26,6 +26,8 @@ from trainer_ext.weights.tensor_files import DTYPES, Box
 _REQUEST_BYTES = 64 * 2**20  # about an upload's parts, as S3's guide advises
 _REQUESTS_AT_ONCE = 8
 
+Read = tuple[str, Box, Tensor]  # a tensor's key, the box of it that is wanted, and where to put that
+
 
 class _Rows(NamedTuple):
     """Whole rows of a stored tensor, from which `out` takes `columns`."""
@@ -39,6 +41,7 @@ class _Rows(NamedTuple):
 
 
 class _Request(NamedTuple):
+    reader: "RangeReader"
     start: int
     end: int
     rows: list[_Rows]
@@ -53,21 +56,24 @@ class RangeReader:
         if progress:
             self._data_start = progress[0][0]
         else:
-            self._data_start = 8 + int.from_bytes(self._fetch(0, 8), "little")
-        self._header = json.loads(self._fetch(0, self._data_start)[8:])
+            self._data_start = 8 + int.from_bytes(self.fetch(0, 8), "little")
+        self._header = json.loads(self.fetch(0, self._data_start)[8:])
 
-    def read(self, boxes: Iterable[tuple[str, Box, Tensor]]) -> None:
-        """Takes each tensor's key, the box of it that is wanted, and where to put that."""
-        wanted = sorted((rows for box in boxes for rows in self._rows_of(*box)), key=lambda rows: rows.start)
-        requests = self._requests(wanted)
-        num_at_once = _REQUESTS_AT_ONCE if self.file.takes_requests_at_once else 1
-        # Threads fetch and check. The copies stay in this one, whose stream and autograd mode are the caller's.
-        with ThreadPoolExecutor(num_at_once) as pool:
-            fetches = (pool.submit(self._fetch, request.start, request.end) for request in requests)
-            under_way = deque(itertools.islice(fetches, num_at_once))
-            for request in requests:
-                _copy_out(request, under_way.popleft().result())
-                under_way.extend(itertools.islice(fetches, 1))
+    def requests_for(self, reads: Iterable[Read]) -> list[_Request]:
+        """Each runs between two known checksums. Neighbours share one."""
+        requests: list[_Request] = []
+        for rows in sorted((rows for read in reads for rows in self._rows_of(*read)), key=lambda rows: rows.start):
+            start, end = rows.start, rows.end
+            if self._offsets:
+                start = self._offsets[bisect.bisect_right(self._offsets, start) - 1]
+                end = self._offsets[bisect.bisect_left(self._offsets, end)]
+            last = requests[-1] if requests else None
+            if last and start <= last.end and end - last.start <= _REQUEST_BYTES:
+                last.rows.append(rows)
+                requests[-1] = last._replace(end=max(end, last.end))
+            else:
+                requests.append(_Request(self, start, end, [rows]))
+        return requests
 
     def _rows_of(self, key: str, box: Box, out: Tensor) -> Iterator[_Rows]:
         entry = self._header[key]
@@ -82,23 +88,7 @@ class RangeReader:
             yield _Rows(start, end, dtype, [len(part), *row_shape], box[1:], part)
             start = end
 
-    def _requests(self, wanted: list[_Rows]) -> list[_Request]:
-        """Each runs between two known checksums. Neighbours share one."""
-        requests: list[_Request] = []
-        for rows in wanted:
-            start, end = rows.start, rows.end
-            if self._offsets:
-                start = self._offsets[bisect.bisect_right(self._offsets, start) - 1]
-                end = self._offsets[bisect.bisect_left(self._offsets, end)]
-            last = requests[-1] if requests else None
-            if last and start <= last.end and end - last.start <= _REQUEST_BYTES:
-                last.rows.append(rows)
-                requests[-1] = last._replace(end=max(end, last.end))
-            else:
-                requests.append(_Request(start, end, [rows]))
-        return requests
-
-    def _fetch(self, start: int, end: int) -> bytes:
+    def fetch(self, start: int, end: int) -> bytes:
         (data,) = self.file.read_ranges([(start, end)])
         is_changed = self._checksums and zlib.crc32(data, self._checksums[start]) != self._checksums[end]
         if is_changed or len(data) != end - start:
@@ -106,6 +96,20 @@ class RangeReader:
                 f"{self.file} has changed since it was saved. Restore that file, or use an earlier checkpoint."
             )
         return data
+
+
+def read_ranges(folder: RemotePath, open_file: Callable[[str], RangeReader], reads: Mapping[str, list[Read]]) -> None:
+    """`reads` are by file. After a change of layout they lie in many, so all files share the requests under way."""
+    num_at_once = _REQUESTS_AT_ONCE if folder.takes_requests_at_once else 1
+    # Threads fetch and check. The copies stay in this one, whose stream and autograd mode are the caller's.
+    with ThreadPoolExecutor(num_at_once) as pool:
+        readers = dict(zip(reads, pool.map(open_file, reads), strict=True))
+        requests = [request for file, reader in readers.items() for request in reader.requests_for(reads[file])]
+        fetches = (pool.submit(request.reader.fetch, request.start, request.end) for request in requests)
+        under_way = deque(itertools.islice(fetches, num_at_once))
+        for request in requests:
+            _copy_out(request, under_way.popleft().result())
+            under_way.extend(itertools.islice(fetches, 1))
 
 
 def _copy_out(request: _Request, data: bytes) -> None:

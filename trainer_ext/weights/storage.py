@@ -1,5 +1,6 @@
 """Boxes of tensors in safetensors files, which each rank writes for itself, with a JSON index."""
 
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from strategies.mesh.collectives import Group
 from trainer_ext.weights.errors import sharing_errors
 from trainer_ext.weights.files import FileRecord, FileRecords, Progress, write_file
 from trainer_ext.weights.index import Boxes, HeldBox, Index, box_at
-from trainer_ext.weights.ranges import RangeReader
+from trainer_ext.weights.ranges import RangeReader, read_ranges
 from trainer_ext.weights.remote import Location, RemotePath
 from trainer_ext.weights.tensor_files import Box, box_reader, write_tensors
 from trainer_ext.weights.values import read_json
@@ -67,6 +68,8 @@ def _write_share(folder: Location, file: str, tensors: dict[str, Boxes]) -> File
     }
     if not parts:
         return {}
+    # Every rank reads the scalars, such as Adam's step counts. Side by side, they take one request.
+    parts = dict(sorted(parts.items(), key=lambda item: item[1].ndim > 0))
     progress: Progress | None = [] if isinstance(folder, RemotePath) else None
     records = {file: write_tensors(folder / file, parts, parts.__getitem__, progress)}
     if progress:
@@ -100,10 +103,9 @@ class StoredTensors:
                 for tile, in_tile, in_part in overlaps[alike]:
                     key = _key(name, boxes.shape, tile.offsets, tile.sizes)
                     by_file[tile.holder].append((key, in_tile, part[in_part]))
+        if isinstance(self.folder, RemotePath):
+            return read_ranges(self.folder, functools.partial(self._reader, self.folder), by_file)
         for file, reads in by_file.items():
-            if isinstance(self.folder, RemotePath):
-                self._reader(self.folder, file).read(reads)
-                continue
             with box_reader() as read:
                 for key, in_tile, out in reads:
                     read(self.folder / file, key, in_tile, out)
