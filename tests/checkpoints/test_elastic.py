@@ -110,8 +110,8 @@ class Cluster(contextlib.ExitStack):
                 process.kill()
         agent.wait()
 
-    def log(self):
-        return (self.folder / "first/log").read_text()
+    def log(self, name="first"):
+        return (self.folder / name / "log").read_text()
 
     def steps_on(self, world_size):
         lines = (self.folder / "steps").read_text().split("\n")[:-1]
@@ -146,15 +146,17 @@ def test_a_run_under_torchrun_gains_a_machine(tmp_path):
 
 
 @pytest.mark.wide
-def test_a_run_under_torchrun_loses_a_machine(tmp_path):
+@pytest.mark.parametrize("order", [("first", "second"), ("second", "first")], ids=["rank 1", "rank 0"])
+def test_a_run_under_torchrun_loses_a_machine(order, tmp_path):
+    """The first holds the rendezvous. Ranks go by the order in which the agents were started."""
     with Cluster(tmp_path) as cluster:
         cluster.hold_at(6, 2)
-        first, second = (cluster.start(name, max_restarts=1, patience=15) for name in ("first", "second"))
+        agents = {name: cluster.start(name, max_restarts=1, patience=15) for name in order}
         cluster.wait_for(6, 2)
-        cluster.kill(second)
-        cluster.assert_ends_as_an_unbroken_run(first)
+        assert "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in cluster.log(order[0])  # which rank 0 says
+        cluster.kill(agents["second"])
+        cluster.assert_ends_as_an_unbroken_run(agents["first"])
     assert (cluster.steps_on(2), cluster.steps_on(1)) == ([0, 1, 2, 3, 4, 5, 6], [6, 7, 8])
-    assert "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in cluster.log()
 
 
 if __name__ == "__main__":
