@@ -7,7 +7,21 @@ import tempfile
 import pytest
 import torch
 import transformers
-from parity import CP2, PP2, STAGE1, STAGE2, STAGE3, TP2, Script, assert_refused, compare_all, on_ranks, tiny_model
+from parity import (
+    CP2,
+    PP2,
+    STAGE1,
+    STAGE2,
+    STAGE3,
+    TP2,
+    Script,
+    assert_refused,
+    collate,
+    compare_all,
+    on_ranks,
+    text_rows,
+    tiny_model,
+)
 from ranks import run_ranks
 from trl_runs import Run, assert_all_match, compare
 
@@ -77,6 +91,25 @@ class ScalesByLastStep:
         return loss / self.mean
 
 
+class ReadsASecondDataset:
+    def compute_loss(self, model, inputs, **kwargs):
+        if not hasattr(self, "others"):
+            loader = torch.utils.data.DataLoader(text_rows(seed=1), 2, collate_fn=collate)
+            self.others, self.losses = iter(self.accelerator.prepare(loader)), []
+        loss = super().compute_loss(model, inputs, **kwargs) + model(**next(self.others)).loss
+        self.losses.append(loss.item())
+        return loss
+
+
+class StopsAfterSomeCalls:
+    calls = 0
+
+    def compute_loss(self, model, inputs, **kwargs):
+        self.calls += self.args.world_size
+        self.control.should_training_stop |= self.calls > 4 and self.state.global_step == 0
+        return super().compute_loss(model, inputs, **kwargs)
+
+
 HARMLESS = {
     "records": Script(mixin=Records, run=with_records),
     "once a step": Script(mixin=DecaysOnceAStep, micro_batches=2, args={"max_steps": 4}),
@@ -92,6 +125,12 @@ def test_a_record_has_each_micro_batch_once(tmp_path):
 def test_records_on_other_layouts(tmp_path):
     compare_all(HARMLESS, [STAGE1, STAGE2, STAGE3 | {"offload": "optimizer,parameters"}], tmp_path / "two", ranks=2)
     compare_all(HARMLESS, [PP2, PP2 | STAGE3, TP2 | STAGE3, CP2], tmp_path, ranks=4)
+
+
+@pytest.mark.wide
+def test_a_trial_moves_no_iterator_on_and_stops_no_run(tmp_path):
+    scripts = {each.__name__: Script(mixin=each) for each in (ReadsASecondDataset, StopsAfterSomeCalls)}
+    compare_all(scripts, [{}], tmp_path, ranks=2)
 
 
 class Counts:

@@ -277,3 +277,16 @@ def test_a_step_may_use_each_micro_batchs_gradient_where_there_is_one_replica(tm
     compare_all({"adversarial": SCRIPTS["adversarial"]}, [TP2, CP2], tmp_path, ranks=2)
     assert_refused(SCRIPTS["adversarial"], {}, "weight.grad / weight.grad.norm()", "on_pre_optimizer_step")
     assert_refused(SCRIPTS["adversarial"].but(micro_batches=2), {}, "goes on at", "one replica")
+
+
+@pytest.mark.wide
+def test_a_loop_over_one_stages_optimizer_is_refused_with_advice_that_works():
+    class Clips(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, optimizer, **__):
+            clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
+
+    def train(trainer):
+        with pytest.raises(Refusal, match=r"clip_grad_norm_\(optimizer.*Loop over model.parameters\(\)"):
+            trainer.train()
+
+    on_ranks(Script(small, extras={"callbacks": [Clips]}), PP2 | {"absent_rank_timeout": 2}, train)

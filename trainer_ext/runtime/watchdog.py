@@ -82,10 +82,10 @@ class Watchdog:
 
         return watched if self._client else method
 
-    def meet(self, action: str, ranks: Sequence[int] | None = None) -> None:
+    def meet(self, action: str, ranks: Sequence[int] | None = None, advice: str = "") -> None:
         """Returns once `ranks`, or all, are here with the same `action`, such as "calls the model"."""
         if self._client and (ranks is None or len(ranks) > 1):
-            self._client.meet(action, ranks)
+            self._client.meet(action, ranks, advice)
 
     def are_all_stuck(self) -> bool:
         """For a rank that has waited long. Whether all others wait too."""
@@ -139,7 +139,7 @@ class _Client:
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.connection.fileno())) as same:
                 same.shutdown(socket.SHUT_RDWR)
 
-    def meet(self, action: str, ranks: Sequence[int] | None) -> None:
+    def meet(self, action: str, ranks: Sequence[int] | None, advice: str = "") -> None:
         def has_gone(failure: RankFault) -> bool:
             return failure.call is None and (failure.rank == 0 or ranks is None or failure.rank in ranks)
 
@@ -157,8 +157,8 @@ class _Client:
         missing = f"rank {fault.rank} has exited" if absent is None and fault else f"ranks {absent} didn't in time"
         raise Refusal(
             f"At {users_line()}, rank {self.rank} {action}, and {missing}. Each rank does a part of that, so take it "
-            "out of any `if rank == 0`, and only print or write there. If ranks are only slow to get there, raise "
-            "absent_rank_timeout."
+            f"out of any `if rank == 0`, and only print or write there. {advice}If ranks are only slow to get there, "
+            "raise absent_rank_timeout."
         )
 
     def are_all_stuck(self) -> bool:

@@ -7,6 +7,7 @@ all stages take its values.
 
 import ast
 import contextlib
+import io
 import itertools
 import math
 import operator
@@ -43,17 +44,17 @@ class _Count(NamedTuple):
 
 
 class LossState:
-    """All that the trainer's own code and `modules` can reach, from now on, but for `skipped` and the datasets."""
+    """All that the trainer's own code and `others` can reach, from now on, but for `skipped` and the datasets."""
 
     def __init__(
         self,
         trainer: Any,
         skipped: Iterable[object],
         main_chunk: int = 0,
-        modules: Mapping[str, nn.Module] | None = None,
+        others: Mapping[str, Any] | None = None,
     ) -> None:
         self._main_chunk = main_chunk  # this rank's last, whose values stay in place between the runs
-        self._holders = dict(_search(trainer, modules or {}, [*skipped, trainer.train_dataset, trainer.eval_dataset]))
+        self._holders = dict(_search(trainer, others or {}, [*skipped, trainer.train_dataset, trainer.eval_dataset]))
         self._trls_own = TrlRules(trainer).own_attributes
         self._at_start = self._at_mark = self._read()
         self._versions = {path: compat.version_of(each) for path, each in self._tensors()}
@@ -73,6 +74,11 @@ class LossState:
             changed = {*self._of_chunks.get(chunk, ()), *_differences(main, now)}
             self._of_chunks[chunk] = {place: now.get(place, MISSING) for place in changed}
             self._write({place: main.get(place, MISSING) for place in changed})
+
+    @property
+    def has_iterator(self) -> bool:
+        """Such as one over a second dataset. It cannot be set back, and another run of the loss would move it on."""
+        return any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in self._read().values())
 
     def mark(self) -> None:
         """`roll_back` returns to this moment."""
@@ -153,13 +159,11 @@ class _OnDevice:
         self.on_host = on_host
 
 
-def _search(trainer: Any, modules: Mapping[str, nn.Module], skipped: Iterable[object]) -> Iterator[tuple[Path, Any]]:
+def _search(trainer: Any, others: Mapping[str, Any], skipped: Iterable[object]) -> Iterator[tuple[Path, Any]]:
     """Every rank runs the same script, so a path leads to the same holder on all."""
     classes = [each for each in type(trainer).__mro__ if not is_known_function(each)]
-    packages = set(map(package_of, [*classes, *modules.values()]))
-    queue: list[tuple[Path, Any]] = [
-        ((key,), root) for key, root in (*enumerate([trainer, *classes]), *modules.items())
-    ]
+    packages = set(map(package_of, [*classes, *others.values()]))
+    queue: list[tuple[Path, Any]] = [((key,), root) for key, root in (*enumerate([trainer, *classes]), *others.items())]
     seen = set(map(id, skipped))
     num_elements = 0
     for path, holder in queue:  # it grows on the way

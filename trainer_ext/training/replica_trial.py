@@ -109,9 +109,11 @@ class ReplicaTrial:
             self._next_watch = self._num_steps + _STEPS_BETWEEN_WATCHES
 
     def _try(self, before: LossState, own: Values, gives_other_loss: Callable[[], bool]) -> None:
+        after = self._snapshot()
+        if self.topology.cpu_world.any([after.has_iterator])[0]:
+            return
         have_changes = self._replicas.all_gather_object(bool(own))
         changes = self._replicas.broadcast_object(own, have_changes.index(any(have_changes)))
-        after = self._snapshot()
         rng_state = self.rng.state
         try:
             before.roll_back(keeps_memory=True)
@@ -124,6 +126,7 @@ class ReplicaTrial:
                 return
             before.roll_back()
             if gives_other_loss():  # from the same state too, as where the loss asks a server
+                self._is_needed = False
                 return
         finally:
             after.roll_back()
@@ -151,7 +154,7 @@ class ReplicaTrial:
         unknown = parallel.fast_paths.code.modules
         modules = {name: each for name, each in parallel.model.named_modules() if each in unknown} if unknown else {}
         saved_buffers = [each.tensor for each in parallel.placements if not each.is_parameter]  # see `RunningState`
-        return LossState(self.trainer, saved_buffers, modules=modules)
+        return LossState(self.trainer, saved_buffers, others=modules | {"the control": self.trainer.control})
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

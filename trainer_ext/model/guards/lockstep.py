@@ -61,12 +61,12 @@ class Lockstep(SharedReads):
             cls._by_topology[topology] = cls(topology)
         return cls._by_topology[topology]
 
-    def meet(self, action: str, axes: tuple[str, ...] | None = None) -> None:
-        """Waits for the ranks along `axes`, or for all, to get here too."""
+    def meet(self, action: str, axes: tuple[str, ...] | None = None, advice: str = "") -> None:
+        """Waits for the ranks along `axes`, or for all, to get here too. A refusal adds `advice` to its own."""
         if axes is not None and axes not in self._ranks_along:
             self._ranks_along[axes] = self._topology.ranks_along(axes)
         if self.watchdog is not None:
-            self.watchdog.meet(action, None if axes is None else self._ranks_along[axes])
+            self.watchdog.meet(action, None if axes is None else self._ranks_along[axes], advice)
 
     @contextlib.contextmanager
     def voting(self, replicas_vote: bool) -> Iterator[None]:

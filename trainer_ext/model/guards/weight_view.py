@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -26,6 +27,7 @@ _OF_THE_PARAMETER = (MEMORY | AUTOGRAD) - {"grad"} | {
     *("requires_grad", "dtype", "__hash__", "__dir__", "register_hook", "register_post_accumulate_grad_hook"),
 }
 _KNOWS_THE_SPLIT = ("torch.distributed.", "torch.optim.")
+_OPTIMIZER_HAS_ONE_STAGE = "Loop over model.parameters(), since the optimizer has only one pipeline stage's. "
 
 Owner = tuple[ParallelModel, Placement]
 
@@ -182,7 +184,9 @@ class WeightView(PausableMode):
 
     def _cut_of(self, parallel: ParallelModel, placement: Placement) -> Cut:
         if placement not in self._cuts:
-            self._cuts[placement] = Cut(parallel.placements, placement, Lockstep.of(parallel.topology).meet)
+            advice = _OPTIMIZER_HAS_ONE_STAGE if parallel.topology.pipeline.size > 1 else ""
+            announce = functools.partial(Lockstep.of(parallel.topology).meet, advice=advice)
+            self._cuts[placement] = Cut(parallel.placements, placement, announce)
         return self._cuts[placement]
 
 
