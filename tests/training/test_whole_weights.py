@@ -286,7 +286,7 @@ def test_a_loop_over_one_stages_optimizer_is_refused_with_advice_that_works():
             clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
 
     def train(trainer):
-        with pytest.raises(Refusal, match=r"clip_grad_norm_\(optimizer.*Loop over model.parameters\(\)"):
+        with pytest.raises(Refusal, match=r"reads model.*Loop over model.parameters\(\)"):
             trainer.train()
 
     on_ranks(Script(small, extras={"callbacks": [Clips]}), PP2 | {"absent_rank_timeout": 2}, train)
