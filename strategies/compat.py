@@ -38,6 +38,10 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 
 _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
+# `F.linear` and `F.gelu`, whatever a user has put in their place. We call them for code that doesn't, such as `Conv1D`.
+linear = torch._C._nn.linear
+gelu = torch._C._nn.gelu
+
 current_function_mode = _get_current_function_mode
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
@@ -218,6 +222,7 @@ def fully_shard(module: torch.nn.Module, **settings: Any) -> None:
     """2.11 makes each shard a trained parameter before it sets `requires_grad`, which fails for quantized bytes."""
     from torch.distributed import fsdp
 
+    own_class = type(module)
     new: Any = torch.nn.Parameter.__new__
     defaults = new.__defaults__
     if torch.__version__ < "2.13" and not all(each.is_floating_point() for each in module.parameters()):
@@ -226,6 +231,9 @@ def fully_shard(module: torch.nn.Module, **settings: Any) -> None:
         fsdp.fully_shard(module, **settings)
     finally:
         new.__defaults__ = defaults
+    # FSDP2 makes one subclass for good. transformers gives that a copy of `forward`, which would hide a later patch.
+    if type(module) is not own_class and "forward" in vars(type(module)):
+        del type(module).forward
 
 
 def as_replicated(local: Tensor, mesh: Any) -> Tensor:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from strategies import compat
@@ -59,10 +58,10 @@ class FusedRMSNorm(SplitLayer):
         if is_wide and inputs.is_cpu and weight.ndim == 1 and not torch.compiler.is_compiling():
             return _rms_norm_on_cpu(inputs, weight, epsilon)
         if is_wide:
-            return F.rms_norm(inputs, weight.shape, weight, epsilon)
+            return torch.rms_norm(inputs, weight.shape, weight, epsilon)
         is_compiling = torch.compiler.is_compiling()
         with torch.autocast(inputs.device.type, enabled=False) if is_compiling else compat.without_autocast():
-            return F.rms_norm(inputs, weight.shape, weight, epsilon)
+            return torch.rms_norm(inputs, weight.shape, weight, epsilon)
 
 
 class FusedOffsetRMSNorm(FusedRMSNorm):
@@ -71,7 +70,7 @@ class FusedOffsetRMSNorm(FusedRMSNorm):
 
 class FusedTanhGELU(SplitLayer):
     def __call__(self, inputs: Tensor) -> Tensor:
-        return F.gelu(inputs, approximate="tanh")
+        return compat.gelu(inputs, approximate="tanh")
 
 
 _CANDIDATES: dict[str, tuple[type[SplitLayer], ...]] = {

@@ -119,7 +119,7 @@ class LocalLinear(SplitLayer):
         if weight.dtype.itemsize < compute_dtype(inputs).itemsize:  # gathered for autocast, and called without it
             weight = weight.to(inputs.dtype)
             bias = None if bias is None else bias.to(inputs.dtype)
-        return F.linear(inputs, weight.T if self.products.is_transposed[0] else weight, bias)
+        return compat.linear(inputs, weight.T if self.products.is_transposed[0] else weight, bias)
 
 
 def _may_multiply_ahead(siblings: Siblings) -> bool:

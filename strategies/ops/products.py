@@ -17,7 +17,6 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from strategies import compat
@@ -131,9 +130,9 @@ class Products:
         outputs = []
         for matrix, bias in zip(matrices, biases, strict=True):
             if bias is None:
-                outputs.append(F.linear(inputs, matrix))
+                outputs.append(compat.linear(inputs, matrix))
             else:
-                view = F.linear(inputs, matrix, bias.to(inputs.dtype))
+                view = compat.linear(inputs, matrix, bias.to(inputs.dtype))
                 outputs.append(compat.reshape_as_new(view, view.shape))
         if self.is_row:
             self.group.all_reduce(outputs[0]).wait()

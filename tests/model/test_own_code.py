@@ -5,6 +5,7 @@ import functools
 import sys
 import sysconfig
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from parity import CP2, PP2, SP2, STAGE3, TP2, Script, assert_matches_reference,
 from ranks import GPU, run_ranks
 from torch import nn
 from torch.nn.utils import prune
+from transformers.models.llama import modeling_llama
 
 from strategies.modules.known_code import CodeWatch
 
@@ -369,3 +371,30 @@ def with_pruned_second_layer():
 @pytest.mark.wide
 def test_a_pruned_layer_does_not_take_the_plan_of_the_first():
     assert_refused(Script(with_pruned_second_layer), TP2, "pruned", "q_proj")
+
+
+def with_patched_kernels():
+    """GPT-2's layers call neither, though what we put in their place computes the same."""
+    if not hasattr(F, "own_linear"):
+        F.own_linear, gelu = F.linear, F.gelu
+        F.linear = lambda *args: F.own_linear(*args) * 1.5
+        F.gelu = lambda *args, **kwargs: gelu(*args, **kwargs) * 1.5
+    return SMALL("gpt2")
+
+
+def test_a_patched_function_reaches_only_the_code_that_calls_it():
+    assert_matches_reference(Script(with_patched_kernels, micro_batches=2), {}, TP2)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_layers_class_may_be_patched_after_a_model_was_sharded(checkpoints):
+    def run(trainer):
+        layer = modeling_llama.LlamaDecoderLayer
+        own = layer.forward
+        first = trainer.train().training_loss
+        with mock.patch.object(layer, "forward", lambda *args, **kwargs: own(*args, **kwargs).flip(-1)):
+            return first, trainer.train().training_loss
+
+    args = {"activation_checkpointing": checkpoints}
+    assert_matches_reference(Script(SMALL, args=args, run=run, micro_batches=2), STAGE3)

@@ -46,7 +46,8 @@ def _checkpointing_forward(original: Any) -> type:
     class CallsForward(nn.Module):
         """Comes after `GradientCheckpointingLayer` among the bases, so that one checkpoints this `__call__`."""
 
-        __call__ = original.forward
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return original.forward(self, *args, **kwargs)  # looked up each time, since a user may patch it
 
     class Layer(original, CallsForward):
         __call__ = nn.Module.__call__
