@@ -33,6 +33,7 @@ FAMILIES = {
     "gpt_neox": {},
     "mixtral": {"num_local_experts": 2, "intermediate_size": 48},
 }
+FUNCTIONS = ["linear", "embedding", "scaled_dot_product_attention", "layer_norm", "gelu", "silu", "softmax", "dropout"]
 PEFT_METHODS = ["LORA", "DoRA", "activated LoRA", "IA3", "LOHA", "PROMPT_TUNING", "PREFIX_TUNING", "LN_TUNING"]
 
 
@@ -177,7 +178,7 @@ def patched_class(model, user):
 def patched_function(model, user):
     file = sys.modules[next(type(each).__module__ for each in model.modules() if "Attention" in type(each).__name__)]
     places = [(file, name) for name in ("rotate_half", "apply_rotary_pos_emb") if hasattr(file, name)]
-    places += [(F, name) for name in ("linear", "embedding", "scaled_dot_product_attention", "layer_norm")]
+    places += [(F, name) for name in FUNCTIONS]
     owner, name = user.random.choice(places)
     user.story.append(name)
     user.patch(owner, name, mixing_output(user.mix()))
