@@ -1,5 +1,6 @@
 """Replicas run side by side. So what a user's code remembers may be a record, and is refused if it feeds the loss."""
 
+import collections
 import os
 import random
 import tempfile
@@ -41,6 +42,8 @@ class Records:
     def compute_loss(self, model, inputs, **kwargs):
         if self.factor is None:
             self.factor = torch.tensor(0.5)
+            self.graph = torch.eye(3).to_sparse()
+            self.unpicklable = collections.defaultdict(lambda: [], {"seen": [1]})
         inputs["input_ids"].add_(inputs["input_ids"] % 2 * (inputs["input_ids"] < 60))
         loss = super().compute_loss(model, inputs, **kwargs) * self.factor * (1 + self.state.global_step)
         self.calls += 1

@@ -11,6 +11,7 @@ import io
 import itertools
 import math
 import operator
+import pickle
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -108,7 +109,7 @@ class LossState:
             if place[1] == _WHOLE and isinstance(value, list):
                 has_grown = _is_same(before, value[: len(before)])
                 value = (has_grown, value[len(before) :] if has_grown else value)
-            if place[0] not in unchanged and all(map(_is_sendable, compat.tree_leaves((place, value)))):
+            if place[0] not in unchanged and _is_sendable((place, value)):
                 found[place] = value
         return compat.tree_map_only(Tensor, lambda each: each.cpu() if each.is_cpu else _OnDevice(each.cpu()), found)
 
@@ -194,7 +195,8 @@ def _may_hold(value: Any, packages: set[str]) -> bool:
 
 def _is_read_whole(value: Any) -> bool:
     if type(value) is Tensor:
-        return value.numel() <= _MAX_ELEMENTS and not (value.requires_grad or value.is_inference() or value.is_meta)
+        is_dense = value.layout == torch.strided and not (value.is_nested or value.is_meta)
+        return is_dense and value.numel() <= _MAX_ELEMENTS and not (value.requires_grad or value.is_inference())
     if isinstance(value, np.ndarray):
         return value.size <= _MAX_ELEMENTS and value.flags.writeable
     if isinstance(value, _SEQUENCES):
@@ -252,4 +254,11 @@ def _is_same(before: Any, now: Any, key: Any = _WHOLE) -> bool:
 
 
 def _is_sendable(value: Any) -> bool:
-    return isinstance(value, _PLAIN) or (isinstance(value, Tensor) and _is_read_whole(value))
+    leaves = compat.tree_leaves(value)
+    if not all(isinstance(each, _PLAIN) or (isinstance(each, Tensor) and _is_read_whole(each)) for each in leaves):
+        return False
+    try:
+        pickle.dumps(compat.tree_map_only(Tensor, lambda _: None, value))
+    except (pickle.PicklingError, AttributeError, TypeError):  # such as a defaultdict with a lambda
+        return False
+    return True
