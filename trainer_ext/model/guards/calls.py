@@ -65,7 +65,6 @@ class ModelCalls:
     def run(self, chunk: Chunk, function: Callable[[], Any], *, is_guarded: bool) -> Any:
         """Run `function`, which calls the model, with the weights of one chunk."""
         parallel = self.parallel
-        parallel.gather_root_weights(chunk)
 
         def guarded() -> Any:
             if self.layout.splits_model and (self._find_own_code() or is_guarded):
@@ -82,6 +81,7 @@ class ModelCalls:
         self._guard = None
         try:
             with self.managed(), contextlib.ExitStack() as contexts:
+                parallel.gather_root_weights(chunk)  # inside, where FSDP2 sees this rank's parts as they are
                 for context in parallel.split.call_contexts:
                     contexts.enter_context(context())
                 contexts.enter_context(chunk.without_foreign_weights())
