@@ -78,8 +78,8 @@ class LossState:
 
     @property
     def has_iterator(self) -> bool:
-        """Such as one over a second dataset. It cannot be set back, and another run of the loss would move it on."""
-        return any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in self._read().values())
+        """At the start, as over a second dataset. It cannot be set back, and another run would move it on."""
+        return any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in self._at_start.values())
 
     def mark(self) -> None:
         """`roll_back` returns to this moment."""
